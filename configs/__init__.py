@@ -1,0 +1,1 @@
+"""Hydra configs; this file lets Hydra find them inside an installed wheel."""

@@ -1,0 +1,23 @@
+"""Check and time PyTorch gradients through compilation."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gradgauge.case import Case as Case
+    from gradgauge.results import load_results as load_results
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that `gradgauge --help` does not wait for torch.
+_HOMES = {
+    "Case": "gradgauge.case",
+    "load_results": "gradgauge.results",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'gradgauge' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

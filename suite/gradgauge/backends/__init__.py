@@ -1,0 +1,1 @@
+"""Backends: each turns a callable into a compiled one and shows that compiled code ran."""

@@ -1,0 +1,50 @@
+"""Errors that are the caller's to mend, and how any error is put into one sentence."""
+
+import re
+import site
+import sysconfig
+import traceback
+from functools import cache
+from pathlib import Path
+
+_LONGEST_SUMMARY = 300
+_LIBRARY_FOLDERS = (
+    sysconfig.get_path("stdlib"),
+    site.getusersitepackages(),
+    *site.getsitepackages(),
+)
+_OWN_FOLDER = Path(__file__).parent
+_OWN_CASES = (str(_OWN_FOLDER / "scenarios"), str(_OWN_FOLDER / "corpus"))
+
+
+class UsageError(ValueError):
+    """A wrong call or an unusable input. The message names the cause and the remedy; commands exit 2."""
+
+
+@cache
+def is_user_file(filename: str) -> bool:
+    """Whether code in this file belongs to a case, and not to a library or to gradgauge."""
+    if filename.startswith(_OWN_CASES):
+        return True
+    generated = filename.startswith(("<frozen", "<eval_with_key"))
+    installed = "site-packages" in filename or filename.startswith((*_LIBRARY_FOLDERS, f"{_OWN_FOLDER}/"))
+    return not (generated or installed)
+
+
+def user_line(error: BaseException) -> str | None:
+    """The innermost line of the user's own code that the error passed through, as `file.py:12`."""
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if is_user_file(frame.filename):
+            return f"{Path(frame.filename).name}:{frame.lineno}"
+    return None
+
+
+def summarise(error: BaseException) -> str:
+    """The error's type and the telling part of its message, on one line."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    if lines and "TorchScript interpreter" in lines[0]:
+        lines = [line for line in lines if re.match(r"[\w.]*(Error|Exception): ", line)][-1:] or lines
+    text = " ".join(lines[:2] if lines and lines[0].endswith(":") else lines[:1])
+    if len(text) > _LONGEST_SUMMARY:
+        text = text[: _LONGEST_SUMMARY - 3] + "..."
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

@@ -1,0 +1,205 @@
+"""Verdicts, timings and measurements, and what may be concluded from them."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from functools import cached_property
+from typing import Any, TypeVar
+
+BASELINE = "eager"
+
+
+class Verdict(str, Enum):
+    OK = "ok"
+    WRONG = "wrong"
+    DROPPED = "dropped"
+    SPURIOUS = "spurious"
+    ERROR = "error"
+    CRASH = "crash"
+    TIMEOUT = "timeout"
+    NOT_COMPILED = "not_compiled"
+    UNAVAILABLE = "unavailable"
+    INCONCLUSIVE = "inconclusive"
+
+    def __str__(self) -> str:
+        return self.value
+
+    @property
+    def is_silent_fault(self) -> bool:
+        return self in (Verdict.WRONG, Verdict.DROPPED, Verdict.SPURIOUS)
+
+    @property
+    def is_loud_fault(self) -> bool:
+        return self in (Verdict.ERROR, Verdict.CRASH, Verdict.TIMEOUT)
+
+    @property
+    def is_fault(self) -> bool:
+        return self.is_silent_fault or self.is_loud_fault
+
+    @property
+    def is_judged(self) -> bool:
+        return self is Verdict.OK or self.is_fault
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    """What every row has. `environment` is set only where it differs from the document's."""
+
+    scenario: str
+    backend: str
+    params: Mapping[str, Any] = field(default_factory=dict)
+    environment: Mapping[str, Any] | None = None
+
+    @property
+    def pair(self) -> tuple[str, str, str]:
+        """Shared by the cells and the timing of one scenario and backend at one set of params."""
+        return self.scenario, self.backend, json.dumps(self.params, sort_keys=True)
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        """Identifies the row when runs are merged, resumed or compared."""
+        return self.pair
+
+    @property
+    def case_label(self) -> str:
+        """The scenario with its variant."""
+        variant = self.params.get("variant")
+        return f"{self.scenario}/{variant}" if variant else self.scenario
+
+
+@dataclass(frozen=True)
+class TensorError:
+    """A tensor's distance from the reference, and what rounding allows, where the two come closest."""
+
+    name: str
+    error: float
+    allowance: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cell(Row):
+    probe: str
+    verdict: Verdict
+    detail: str = ""
+    notes: tuple[str, ...] = ()
+    evidence: Mapping[str, Any] = field(default_factory=dict)
+    tensors: tuple[TensorError, ...] = ()
+    call_seconds: tuple[tuple[str, float], ...] = ()
+    compile_seconds: float | None = None
+    command: str | None = None
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        return (*self.pair, self.probe)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timing(Row):
+    seconds: float
+    speedup: float
+    speedup_interval: tuple[float, float]
+    compile_seconds: float
+    eager_seconds: float | None = None
+    calls_to_repay: int | None = None
+    peak_bytes: int | None = None
+    eager_peak_bytes: int | None = None
+    rounds: int | None = None
+    threads: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measurement(Row):
+    """A figure that a scenario takes besides its timing. `detail` says it as a sentence."""
+
+    name: str
+    value: float
+    unit: str
+    detail: str = ""
+    data: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        return (*self.pair, self.name)
+
+
+@dataclass(frozen=True)
+class Standing:
+    """A timing, and the reason why its speed is no win, if there is one."""
+
+    timing: Timing
+    objection: str | None
+
+
+AnyRow = TypeVar("AnyRow", bound=Row)
+
+
+@dataclass(frozen=True)
+class Results:
+    environment: Mapping[str, Any]
+    cells: tuple[Cell, ...] = ()
+    timings: tuple[Timing, ...] = ()
+    measurements: tuple[Measurement, ...] = ()
+
+    def environment_of(self, row: Row) -> Mapping[str, Any]:
+        return row.environment or self.environment
+
+    def with_rows(self, rows: Iterable[Row]) -> "Results":
+        """These results and more; a new row replaces one with the same key."""
+        new = list(rows)
+
+        def joined(old: tuple[AnyRow, ...], kind: type[AnyRow]) -> tuple[AnyRow, ...]:
+            return tuple({row.key: row for row in (*old, *new) if isinstance(row, kind)}.values())
+
+        return Results(
+            self.environment,
+            joined(self.cells, Cell),
+            joined(self.timings, Timing),
+            joined(self.measurements, Measurement),
+        )
+
+    def merged(self, newer: "Results") -> "Results":
+        """Both sets of rows, each keeping the environment that it was measured in."""
+
+        def carried(row: Row) -> Row:
+            own = newer.environment_of(row)
+            return replace(row, environment=None if own == self.environment else own)
+
+        return self.with_rows(map(carried, (*newer.cells, *newer.timings, *newer.measurements)))
+
+    def objection(self, row: Row) -> str | None:
+        """Why this row's backend cannot be called right for its scenario; None if it can."""
+        cells = self._cells_by_pair.get(row.pair, [])
+        for cell in sorted(cells, key=lambda cell: not cell.verdict.is_silent_fault):
+            if cell.verdict.is_fault or cell.verdict is Verdict.NOT_COMPILED:
+                return f"{cell.verdict} on {cell.probe}"
+        return None if any(cell.verdict is Verdict.OK for cell in cells) else "not judged"
+
+    def standings(self) -> list[Standing]:
+        return [Standing(timing, self.objection(timing)) for timing in self.timings]
+
+    def fastest_right(self) -> list[Timing]:
+        """For each scenario and set of params, the fastest backend that is right.
+
+        Eager keeps the title unless another's whole interval lies above 1.
+        """
+
+        def merit(timing: Timing) -> float:
+            if timing.backend == BASELINE:
+                return 1.0
+            return timing.speedup if timing.speedup_interval[0] > 1 else min(timing.speedup, 1.0) - 1e-9
+
+        rivals: dict[str, list[Timing]] = {}
+        for standing in self.standings():
+            if standing.objection is None:
+                timing = standing.timing
+                shared = {key: value for key, value in timing.params.items() if key != "options"}
+                rivals.setdefault(json.dumps([timing.scenario, shared], sort_keys=True), []).append(timing)
+        return [max(timings, key=merit) for timings in rivals.values()]
+
+    @cached_property
+    def _cells_by_pair(self) -> dict[tuple[str, ...], list[Cell]]:
+        grouped: dict[tuple[str, ...], list[Cell]] = {}
+        for cell in self.cells:
+            grouped.setdefault(cell.pair, []).append(cell)
+        return grouped

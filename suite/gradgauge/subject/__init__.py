@@ -1,0 +1,1 @@
+"""Independent copies of a case, and what one call to a copy shows."""

@@ -1,0 +1,93 @@
+"""Nested arguments and results: containers, TensorDicts, dataclasses and plain objects.
+
+torch's pytree sees only registered types, so a tensor inside a user's own class would go unjudged.
+"""
+
+import copy
+import dataclasses
+import enum
+import types
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_OPAQUE = (Tensor, torch.nn.Module, type, enum.Enum, types.ModuleType, types.FunctionType, types.MethodType)
+
+
+def is_tensordict(node: Any) -> bool:
+    return isinstance(node, Mapping) and hasattr(node, "batch_size") and hasattr(node, "batch_dims")
+
+
+def children(node: Any) -> dict[Any, Any]:
+    """What `node` holds, by key, index or attribute name; nothing for a leaf."""
+    if isinstance(node, _OPAQUE):
+        return {}
+    if isinstance(node, Mapping):
+        return dict(node.items())
+    if isinstance(node, list | tuple):
+        return dict(enumerate(node))
+    if dataclasses.is_dataclass(node):
+        return {field.name: getattr(node, field.name, None) for field in dataclasses.fields(node)}
+    return dict(getattr(node, "__dict__", {}))
+
+
+def named_leaves(tree: Any, name: str, _ancestors: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """Every leaf, with the expression that reaches it from `name`."""
+    held = children(tree)
+    if not held:
+        yield name, tree
+    elif id(tree) not in _ancestors:
+        indexed = isinstance(tree, Mapping | list | tuple)
+        for key, child in held.items():
+            step = f"[{key!r}]" if indexed else f".{key}"
+            yield from named_leaves(child, name + step, (*_ancestors, id(tree)))
+
+
+def tensors(tree: Any) -> list[Tensor]:
+    return [leaf for _, leaf in named_leaves(tree, "") if isinstance(leaf, Tensor)]
+
+
+def map_tensors(change: Callable[[Tensor], Any], tree: Any, _ancestors: tuple[int, ...] = ()) -> Any:
+    """A copy of the containers, with each tensor changed in the order of `tensors`."""
+    if isinstance(tree, Tensor):
+        return change(tree)
+    if id(tree) in _ancestors:
+        return tree
+    held = children(tree)
+    changed = {key: map_tensors(change, child, (*_ancestors, id(tree))) for key, child in held.items()}
+    if type(tree) is dict:
+        return changed
+    if type(tree) in (list, tuple):
+        return type(tree)(changed.values())
+    if all(changed[key] is child for key, child in held.items()):
+        return tree
+    return _rebuilt(tree, changed)
+
+
+def with_tensors(tree: Any, replacements: Sequence[Tensor]) -> Any:
+    """The inverse of `tensors`."""
+    remaining = iter(replacements)
+    return map_tensors(lambda _: next(remaining), tree)
+
+
+def _rebuilt(node: Any, held: dict[Any, Any]) -> Any:
+    if is_tensordict(node):
+        # The new tensors may have another batch size.
+        sizes = {
+            tuple(child.shape[: node.batch_dims]) for child in held.values() if isinstance(child, Tensor)
+        }
+        return type(node)(held, batch_size=sizes.pop() if len(sizes) == 1 else node.batch_size)
+    if isinstance(node, list | tuple):
+        values = list(held.values())
+        return type(node)(*values) if hasattr(node, "_fields") else type(node)(values)
+    if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
+        return type(node)(held)  # type: ignore[call-arg]
+    fresh = copy.copy(node)
+    for key, child in held.items():
+        if isinstance(fresh, MutableMapping):
+            fresh[key] = child
+        else:
+            object.__setattr__(fresh, key, child)
+    return fresh
