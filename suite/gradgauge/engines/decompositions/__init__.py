@@ -1,0 +1,22 @@
+"""ATen ops written in simpler ones. Each rule takes the op's own arguments, and may return NotImplemented.
+
+No rule needs more memory than a fixed multiple of its inputs and results.
+"""
+
+from gradgauge.engines.decompositions import attention, convolution, pooling, scatter, shapes, statistics
+from gradgauge.engines.decompositions.promotion import promoted
+
+__all__ = ["LACKING", "PLAINER", "promoted"]
+
+# Used wherever an engine can run the result: they remove what converters mishandle.
+PLAINER = shapes.PLAINER
+
+# Used for ops that an engine lacks.
+LACKING = {
+    **attention.RULES,
+    **convolution.RULES,
+    **pooling.RULES,
+    **scatter.RULES,
+    **shapes.RULES,
+    **statistics.RULES,
+}

@@ -1,0 +1,53 @@
+"""Type promotion, spelled out. Converters cast a scalar to its tensor's dtype, so `count * 0.5` is 0."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node, map_arg
+
+aten = torch.ops.aten
+
+_COMPARISONS = {aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge}
+_LOGICAL = {aten.logical_and, aten.logical_or, aten.logical_xor, aten.logical_not}
+_GATHERING = {aten.cat, aten.sum, aten.prod, aten.cumsum, aten.mean}
+# The position of the argument that stays a mask.
+_MASKS = {aten.where: 0, aten.masked_fill: 1}
+
+
+def promoted(node: Node) -> Callable[..., Any] | None:
+    """The node's op with its tensors first cast to the dtype that it computes in; None if they have it."""
+    op: Any = node.target
+    packet, result = op.overloadpacket, node.meta["val"]
+    if not isinstance(result, Tensor):
+        return None
+    args: Any = map_arg(node.args, lambda read: read.meta["val"])
+    if packet in _COMPARISONS:
+        dtype = torch.result_type(*args[:2])
+    elif (
+        packet in _LOGICAL
+        or packet in _GATHERING
+        or packet in _MASKS
+        or (torch.Tag.pointwise in op.tags and result.dtype is not torch.bool)
+    ):
+        dtype = result.dtype
+    else:
+        return None
+    mask = _MASKS.get(packet)
+    operands = [arg for position, arg in enumerate(args) if position != mask]
+    given = {
+        value.dtype for value in (args[0] if packet is aten.cat else operands) if isinstance(value, Tensor)
+    }
+    if given <= {dtype} or any(other.is_complex for other in given):
+        return None
+
+    def cast(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [cast(part) for part in value]
+        return value.to(dtype) if isinstance(value, Tensor) else value
+
+    def rule(*args: Any, **kwargs: Any) -> Any:
+        return op(*(arg if position == mask else cast(arg) for position, arg in enumerate(args)), **kwargs)
+
+    return rule

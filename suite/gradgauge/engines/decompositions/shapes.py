@@ -1,0 +1,201 @@
+"""Ops that only make, move or cast values."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+
+
+def _filled(value: float) -> dict[str, Any]:
+    def fresh(size: Sequence[int], *_: Any, dtype: Any = None, device: Any = None, **__: Any) -> Tensor:
+        return torch.full(size, value, dtype=dtype or torch.get_default_dtype(), device=device)
+
+    def like(other: Tensor, **options: Any) -> Tensor:
+        return new_full(other, other.shape, value, **options)
+
+    def new(other: Tensor, size: Sequence[int], *_: Any, **options: Any) -> Tensor:
+        return new_full(other, size, value, **options)
+
+    return {"fresh": fresh, "like": like, "new": new}
+
+
+def new_full(
+    other: Tensor, size: Any, value: Any, *, dtype: Any = None, device: Any = None, **_: Any
+) -> Tensor:
+    return torch.full(size, value, dtype=dtype or other.dtype, device=device or other.device)
+
+
+def full_like(other: Tensor, value: Any, **options: Any) -> Tensor:
+    return new_full(other, other.shape, value, **options)
+
+
+def copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    return source.to(target.device, target.dtype).expand(target.shape)
+
+
+def to_copy(x: Tensor, *, dtype: Any = None, device: Any = None, **rest: Any) -> Any:
+    if device not in (None, x.device) or (device is None and not rest and dtype not in (None, x.dtype)):
+        return NotImplemented
+    return x if dtype in (None, x.dtype) else aten._to_copy(x, dtype=dtype)
+
+
+def expand(x: Tensor, size: Sequence[int], **_: Any) -> Any:
+    known = (1,) * (len(size) - x.dim()) + tuple(x.shape)
+    wanted = [old if new == -1 else new for old, new in zip(known, size, strict=True)]
+    if wanted == list(known):
+        return x.reshape(known)
+    return (
+        NotImplemented if wanted == list(size) and len(size) == x.dim() else x.reshape(known).expand(wanted)
+    )
+
+
+def transpose(x: Tensor, first: int = 0, second: int = -1) -> Tensor:
+    if x.dim() < 2:
+        return x
+    order = list(range(x.dim()))
+    order[first], order[second] = order[second], order[first]
+    return x.permute(order)
+
+
+def sliced(x: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Any:
+    taken = range(x.shape[dim])[start:end:step]
+    if len(taken) == x.shape[dim]:
+        return x
+    bounds = (dim % x.dim(), taken.start, taken.stop, step)
+    return NotImplemented if bounds == (dim, start, end, step) else aten.slice.Tensor(x, *bounds)
+
+
+def split_with_sizes(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
+    parts, start = [], 0
+    for size in sizes:
+        parts.append(x.narrow(dim, start, size))
+        start += size
+    return parts
+
+
+def split(x: Tensor, size: int, dim: int = 0) -> list[Tensor]:
+    return [aten.slice.Tensor(x, dim, start, start + size) for start in range(0, x.shape[dim], size)]
+
+
+def unbind(x: Tensor, dim: int = 0) -> list[Tensor]:
+    return [x.select(dim, index) for index in range(x.shape[dim])]
+
+
+def cat(parts: Sequence[Tensor], dim: int = 0) -> Any:
+    kept = [part for part in parts if part.numel()]
+    if len(kept) == 1:
+        return kept[0]
+    return NotImplemented if len(kept) == len(parts) else torch.cat(kept, dim)
+
+
+def stack(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
+    return torch.cat([part.unsqueeze(dim) for part in parts], dim)
+
+
+def constant_pad(x: Tensor, pad: Sequence[int], value: float = 0) -> Any:
+    """Negative padding is a slice."""
+    if not any(pad):
+        return x
+    if min(pad) >= 0:
+        return NotImplemented
+    x = aten.constant_pad_nd(x, [max(amount, 0) for amount in pad], value)
+    for index, (before, after) in enumerate(zip(pad[::2], pad[1::2], strict=True)):
+        dim = x.dim() - 1 - index
+        x = aten.slice.Tensor(x, dim, max(-before, 0), x.shape[dim] - max(-after, 0))
+    return x
+
+
+def placed(x: Tensor, dim: int, start: int, step: int, size: int) -> Tensor:
+    """Zeros of length `size` along `dim`, with `x` at every `step` from `start`. What falls outside is lost."""
+    dim %= x.dim()
+    if step > 1:
+        gapped = aten.constant_pad_nd(x.unsqueeze(dim + 1), [0, 0] * (x.dim() - 1 - dim) + [0, step - 1])
+        x = gapped.reshape(*x.shape[:dim], x.shape[dim] * step, *x.shape[dim + 1 :])
+    if start >= size or start + x.shape[dim] <= 0:
+        return x.new_zeros((*x.shape[:dim], size, *x.shape[dim + 1 :]))
+    return aten.constant_pad_nd(x, [0, 0] * (x.dim() - 1 - dim) + [start, size - start - x.shape[dim]])
+
+
+def slice_scatter(
+    x: Tensor, source: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Tensor:
+    size = x.shape[dim]
+    taken = range(size)[start:end:step]
+    source = source.to(x.dtype)
+    if not taken:
+        return x
+    if step == 1:
+        return torch.cat(
+            [x.narrow(dim, 0, taken.start), source, x.narrow(dim, taken.stop, size - taken.stop)], dim
+        )
+    ones = torch.ones((len(taken),) + (1,) * (x.dim() - 1 - dim % x.dim()), device=x.device)
+    chosen = placed(ones, 0, taken.start, step, size) > 0
+    return torch.where(chosen, placed(source, dim, taken.start, step, size), x)
+
+
+def select_scatter(x: Tensor, source: Tensor, dim: int, index: int) -> Tensor:
+    index %= x.shape[dim]
+    return slice_scatter(x, source.unsqueeze(dim), dim, index, index + 1)
+
+
+def slice_backward(grad: Tensor, sizes: Sequence[int], dim: int, start: int, end: int, step: int) -> Tensor:
+    if not grad.numel():
+        return grad.new_zeros(sizes)
+    return placed(grad, dim, range(sizes[dim])[start:end:step].start, step, sizes[dim])
+
+
+def select_backward(grad: Tensor, sizes: Sequence[int], dim: int, index: int) -> Tensor:
+    return placed(grad.unsqueeze(dim), dim, index % sizes[dim], 1, sizes[dim])
+
+
+def one_index(x: Tensor, indices: Sequence[Tensor | None]) -> Any:
+    """Indexing along one dimension, as the plain gather that engines run fastest."""
+    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
+    if len(given) != 1 or given[0][1].dtype not in (torch.int32, torch.int64):
+        return NotImplemented
+    dim, index = given[0]
+    flat = index.reshape(-1)
+    picked = x.index_select(dim, torch.where(flat < 0, flat + x.shape[dim], flat))
+    return picked.reshape(*x.shape[:dim], *index.shape, *x.shape[dim + 1 :])
+
+
+_ZEROS, _ONES = _filled(0), _filled(1)
+
+PLAINER = {
+    # Whatever an empty tensor holds is as good as any other value.
+    **dict.fromkeys(
+        (aten.zeros.default, aten.empty.memory_format, aten.empty_strided.default), _ZEROS["fresh"]
+    ),
+    aten.empty_permuted.default: _ZEROS["fresh"],
+    **dict.fromkeys((aten.zeros_like.default, aten.empty_like.default, aten.zero.default), _ZEROS["like"]),
+    **dict.fromkeys(
+        (aten.new_zeros.default, aten.new_empty.default, aten.new_empty_strided.default), _ZEROS["new"]
+    ),
+    aten._efficientzerotensor.default: _ZEROS["fresh"],
+    aten.ones.default: _ONES["fresh"],
+    aten.ones_like.default: _ONES["like"],
+    aten.new_ones.default: _ONES["new"],
+    aten.new_full.default: new_full,
+    aten.full_like.default: full_like,
+    aten.fill.Scalar: full_like,
+    aten.copy.default: copy,
+    aten._to_copy.default: to_copy,
+    aten.expand.default: expand,
+    aten.t.default: transpose,
+    aten.transpose.int: transpose,
+    aten.slice.Tensor: sliced,
+    aten.split.Tensor: split,
+    aten.split_with_sizes.default: split_with_sizes,
+    aten.unbind.int: unbind,
+    aten.cat.default: cat,
+    aten.stack.default: stack,
+    aten.constant_pad_nd.default: constant_pad,
+    aten.slice_scatter.default: slice_scatter,
+    aten.select_scatter.default: select_scatter,
+    aten.index.Tensor: one_index,
+    aten._unsafe_index.Tensor: aten.index.Tensor,
+}
+RULES = {aten.slice_backward.default: slice_backward, aten.select_backward.default: select_backward}

@@ -1,0 +1,68 @@
+"""Reductions and activations whose stock decompositions end in ops that engines lack, or lose precision."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+
+
+def var_mean(
+    x: Tensor, dim: Sequence[int] | None = None, *, correction: float | None = None, keepdim: bool = False
+) -> Any:
+    dims = list(dim or range(x.dim()))
+    if x.is_complex() or not x.dim():
+        return NotImplemented
+    freedom = math.prod(x.shape[axis] for axis in dims) - (1 if correction is None else correction)
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    mean = wide.mean(dims, keepdim=True)
+    centred = wide - mean
+    variance = (centred * centred).sum(dims, keepdim=keepdim) / float(max(freedom, 0))
+    return variance.to(x.dtype), mean.reshape(variance.shape).to(x.dtype)
+
+
+def var(*args: Any, **kwargs: Any) -> Any:
+    both = var_mean(*args, **kwargs)
+    return both if both is NotImplemented else both[0]
+
+
+def silu_backward(grad: Tensor, x: Tensor) -> Tensor:
+    gate = x.sigmoid()
+    return grad * gate * (x * (1 - gate) + 1)
+
+
+def softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
+    """With the threshold, which the converter ignores, and with no exponential that can overflow."""
+    scaled = x if beta == 1 else x * beta
+    smooth = scaled.relu() + (-scaled.abs()).exp().log1p()
+    return torch.where(scaled > threshold, x, smooth if beta == 1 else smooth / beta)
+
+
+def softplus_backward(grad: Tensor, x: Tensor, beta: float, threshold: float) -> Tensor:
+    scaled = x if beta == 1 else x * beta
+    return torch.where(scaled > threshold, grad, grad * scaled.sigmoid())
+
+
+def cumprod(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Any:
+    """By doubling. The backward of `prod` is made of it."""
+    if not x.dim() or not x.is_floating_point() or dtype not in (None, x.dtype):
+        return NotImplemented
+    size = x.shape[dim]
+    for gap in (1 << power for power in range((size - 1).bit_length())):
+        x = torch.cat(
+            [x.narrow(dim, 0, gap), x.narrow(dim, gap, size - gap) * x.narrow(dim, 0, size - gap)], dim
+        )
+    return x
+
+
+RULES = {
+    aten.cumprod.default: cumprod,
+    aten.var_mean.correction: var_mean,
+    aten.var.correction: var,
+    aten.silu_backward.default: silu_backward,
+    aten.softplus.default: softplus,
+    aten.softplus_backward.default: softplus_backward,
+}

@@ -1,0 +1,82 @@
+"""An ATen graph as an ONNX model, by the translator inside `torch.onnx.export`.
+
+The public entry point exports and decomposes the graph anew, which takes seconds even for one op.
+This file holds the exporter's private names. Tried on torch 2.13 with onnxscript 0.7.
+"""
+
+from functools import cache
+from typing import Any
+
+import torch
+from onnxscript import ir
+from torch.fx import Graph, GraphModule, Node
+from torch.onnx._internal.exporter import _constants, _core, _ir_passes, _registration
+
+from gradgauge.engines.onnxruntime.operators import OPERATORS
+from gradgauge.engines.segmented import BuildError
+from gradgauge.engines.segmented.nodes import constant, results
+from gradgauge.errors import summarise
+
+
+@cache
+def _registry() -> Any:
+    # It warns of each op of torchvision, where that is not installed.
+    disabled, _registration.logger.disabled = _registration.logger.disabled, True
+    try:
+        registry = _registration.ONNXRegistry.from_torchlib()
+    finally:
+        _registration.logger.disabled = disabled
+    for op, function in OPERATORS.items():
+        registry.register_op(op, function)
+    return registry
+
+
+def translates(op: Any) -> bool:
+    return bool(_registry().is_registered(op))
+
+
+def translate(segment: GraphModule) -> ir.Model:
+    graph, constants = _lifted(segment)
+    model = ir.Model(ir.Graph([], [], nodes=[], name="segment"), ir_version=_constants.ONNX_IR_VERSION)
+    try:
+        values = _core._translate_fx_graph(
+            graph, model, graph_like=model.graph, owned_graphs={}, lower="at_conversion", registry=_registry()
+        )
+    except torch.onnx.OnnxExporterError as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        raise BuildError(summarise(cause)) from error
+    for name, tensor in constants.items():
+        model.graph.inputs.remove(values[name])
+        values[name].const_value = _core.TorchTensor(tensor.detach().cpu().contiguous(), name=name)
+        model.graph.register_initializer(values[name])
+    _ir_passes.add_opset_imports(model)
+    for node in model.graph:
+        node.metadata_props.clear()
+    return model
+
+
+def _described(node: Node) -> dict[str, Any]:
+    # The translator warns of each node that has no module stack.
+    return {"val": node.meta["val"], "nn_module_stack": {}}
+
+
+def _lifted(segment: GraphModule) -> tuple[Graph, dict[str, torch.Tensor]]:
+    """A copy whose constants are inputs, and whose every output is a value of its own."""
+    graph = Graph()
+    made: dict[Node, Node] = {}
+    constants = {}
+    for node in segment.graph.nodes:
+        if node.op == "get_attr":
+            made[node] = graph.placeholder(node.name)
+            constants[made[node].name] = constant(segment, node)
+        elif node.op != "output":
+            made[node] = graph.node_copy(node, made.__getitem__)
+        if node in made:
+            made[node].meta = _described(node)
+    outputs = [graph.call_function(torch.ops.aten.clone.default, (made[node],)) for node in results(segment)]
+    for output, node in zip(outputs, results(segment), strict=True):
+        output.meta = _described(node)
+    graph.output(tuple(outputs))
+    return graph, constants

@@ -1,0 +1,228 @@
+"""An engine that runs the ops it has, and leaves the others to PyTorch."""
+
+import pickle
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from gradgauge.engines.base import Built, Engine
+from gradgauge.engines.eager import EagerEngine
+from gradgauge.engines.segmented import blocks
+from gradgauge.engines.segmented.blocks import Block, Piece, Split, cut_out
+from gradgauge.engines.segmented.chain import Run, Wiring
+from gradgauge.engines.segmented.lowering import Lowering, Rule
+from gradgauge.engines.segmented.nodes import (
+    HELD,
+    find_ops,
+    is_item,
+    is_op,
+    is_random,
+    is_static,
+    op_name,
+    placeholders,
+    values_around,
+)
+from gradgauge.engines.segmented.plan import BuildError, Plan
+from gradgauge.errors import UsageError, summarise
+from gradgauge.names import resolve
+
+FORCED = "forced to stay in PyTorch"
+NO_CONVERTER = "no converter"
+PARTITIONERS = ("fast", "global")
+
+# Each failed build sends one kind of op to PyTorch. A graph that needs more is not worth the wait.
+_MOST_RETRIES = 8
+
+
+class SegmentedEngine(Engine):
+    """A subclass says which nodes it lacks, converts a segment, and opens what it converted.
+
+    Args:
+        min_block_size: The fewest ops that are worth an engine of their own.
+        partitioner: `fast`, or `global`, which searches for larger segments.
+        torch_executed_ops: Ops that stay in PyTorch, as `aten.relu` or `aten.add.Tensor`.
+        settings: The library's own build settings.
+    """
+
+    def __init__(
+        self,
+        *,
+        min_block_size: int = 1,
+        partitioner: str = "fast",
+        torch_executed_ops: Iterable[Any] = (),
+        **settings: Any,
+    ) -> None:
+        if isinstance(min_block_size, bool) or not isinstance(min_block_size, int) or min_block_size < 1:
+            raise UsageError(
+                f"min_block_size counts ops, so it cannot be {min_block_size!r}. Give 1 or more."
+            )
+        self.min_block_size = min_block_size
+        self.partitioner = resolve("partitioner", partitioner, PARTITIONERS)
+        self.torch_executed_ops = tuple(sorted(map(str, find_ops(torch_executed_ops))))
+        self.settings = settings
+
+    def missing_library(self) -> str | None:
+        """The install command, with its reason, if the library is not there."""
+        raise NotImplementedError
+
+    def library(self) -> AbstractContextManager[object]:
+        """Surrounds every use of the library, except running what it built."""
+        return nullcontext()
+
+    def lacks(self, node: Node) -> str | None:
+        """Why the library cannot take this op on dense tensors of fixed sizes."""
+        raise NotImplementedError
+
+    def convert(self, segment: GraphModule, settings: Mapping[str, Any]) -> Plan:
+        """Build a segment whose every op the library takes."""
+        raise NotImplementedError
+
+    def open(self, plan: Plan) -> Run:
+        """Load a plan. The run gives contiguous tensors that share memory with nothing."""
+        raise NotImplementedError
+
+    def own_decompositions(self) -> dict[Any, Rule]:
+        return {}
+
+    def lower(self, graph: GraphModule) -> GraphModule:
+        """A new graph with the same inputs and outputs, in the library's ops as far as can be."""
+        kept = find_ops(self.torch_executed_ops)
+        return Lowering(lambda node: self.refusal(node) is None, self.own_decompositions(), kept)(graph)
+
+    def refusal(self, node: Node) -> str | None:
+        """Why this node stays in PyTorch, whatever its neighbours do."""
+        if is_item(node):
+            return self.refusal(node.all_input_nodes[0])
+        if op_name(node) in self.torch_executed_ops:
+            return FORCED
+        if HELD in node.meta:
+            return str(node.meta[HELD])
+        if is_random(node):
+            return "random, so that it draws the numbers that eager draws"
+        values = [value for value in values_around(node) if value is not None]
+        if node.meta.get("val") is None or not all(map(is_static, values)):
+            return "not a dense tensor of fixed size"
+        if any(value.is_complex() for value in values):
+            return "complex"
+        if len({value.device for value in values if value.dim()}) > 1:
+            return "moves data between devices"
+        if not all(read.meta["val"].numel() for read in node.all_input_nodes if is_static(read.meta["val"])):
+            return "reads an empty tensor"
+        return self.lacks(node)
+
+    def blocks(self, graph: GraphModule, takes: Callable[[Node], bool]) -> tuple[Block, ...]:
+        if self.partitioner == "fast":
+            return blocks.alternating(graph, takes, self.min_block_size)
+        return blocks.around(graph, blocks.largest_groups(graph, takes, self.min_block_size))
+
+    def split(self, lowered: GraphModule) -> Split:
+        refusals = {node: why for node in filter(is_op, lowered.graph.nodes) if (why := self.refusal(node))}
+        with blocks.draws_in_order(lowered):
+            return Split(lowered, self.blocks(lowered, lambda node: node not in refusals), refusals)
+
+    def plan(self, segment: GraphModule, **settings: Any) -> Plan:
+        """Build one segment and check its inputs and outputs. A `BuildError` names the op to blame."""
+        attempt = partial(self._checked, {**self.settings, **settings})
+        try:
+            return attempt(segment)
+        except BuildError as error:
+            ops = {node.name: node for node in segment.graph.nodes if is_op(node)}
+            culprit = ops.get(error.node or "") or _first_to_fail(segment, attempt)
+            culprit = culprit.all_input_nodes[0] if is_item(culprit) else culprit
+            raise BuildError(f"{op_name(culprit)} does not build: {error}", culprit.name) from error
+
+    def plan_all(self, graph: GraphModule) -> tuple[Split, list[Piece], list[Plan | None]]:
+        """Lower, split and build. An op that fails to build goes to PyTorch, with all that are like it."""
+        with self.library():
+            lowered = self.lower(graph)
+            done: dict[tuple[Node, ...], Plan] = {}
+            for retries_left in reversed(range(_MOST_RETRIES + 1)):
+                split = self.split(lowered)
+                pieces = [cut_out(lowered, block.nodes) for block in split.blocks]
+                try:
+                    for block, piece in zip(split.blocks, pieces, strict=True):
+                        if block.in_engine and block.nodes not in done:
+                            done[block.nodes] = self.plan(piece.graph)
+                    break
+                except BuildError as error:
+                    if not retries_left:
+                        raise
+                    _hold_like(lowered, error)
+        return split, pieces, [done[block.nodes] if block.in_engine else None for block in split.blocks]
+
+    def build(self, graph: GraphModule, inputs: Sequence[Any]) -> Built:
+        devices = {value.device for value in inputs if isinstance(value, Tensor) and value.dim()}
+        for device in devices:
+            if reason := self.unavailable(device):
+                raise UsageError(reason)
+        split, pieces, plans = self.plan_all(graph)
+        stages = [plan or _in_torch(piece.graph) for piece, plan in zip(pieces, plans, strict=True)]
+        left = (node for block in split.blocks if not block.in_engine for node in block.nodes)
+        in_torch = tuple(op_name(node) for node in left if not is_item(node))
+        return self._assembled(Wiring.of(split.graph, pieces), stages, in_torch)
+
+    def load(self, dumped: bytes) -> Built:
+        if reason := self.missing_library():
+            raise UsageError(reason)
+        wiring, saved, in_torch = pickle.loads(dumped)
+        stages = [stage if isinstance(stage, Plan) else EagerEngine().load(stage) for stage in saved]
+        return self._assembled(wiring, stages, in_torch)
+
+    def _assembled(self, wiring: Wiring, stages: Sequence[Plan | Built], in_torch: tuple[str, ...]) -> Built:
+        runs = [self.open(stage) if isinstance(stage, Plan) else stage.run for stage in stages]
+
+        def dump() -> bytes:
+            saved = [stage.dump() if isinstance(stage, Built) and stage.dump else stage for stage in stages]
+            return pickle.dumps((wiring, saved, in_torch))
+
+        saveable = all(isinstance(stage, Plan) or stage.dump for stage in stages)
+        return Built(wiring.chain(runs), in_torch, dump if saveable else None)
+
+    def _checked(self, settings: Mapping[str, Any], segment: GraphModule) -> Plan:
+        try:
+            with self.library(), torch.no_grad():
+                plan = self.convert(segment, settings)
+        except (BuildError, UsageError):
+            raise
+        except Exception as error:
+            raise BuildError(summarise(error)) from error
+        plan.check_against(segment)
+        return plan
+
+
+def _in_torch(segment: GraphModule) -> Built:
+    return EagerEngine().build(segment, [node.meta["val"] for node in placeholders(segment)])
+
+
+def _first_to_fail(segment: GraphModule, attempt: Callable[[GraphModule], Plan]) -> Node:
+    """By bisection, the op that ends the shortest start of the segment that does not build."""
+    nodes = [node for node in segment.graph.nodes if is_op(node)]
+    ops = [node for node in nodes if not is_item(node)]
+    builds, fails = 0, len(ops)
+    while fails - builds > 1:
+        middle = (builds + fails) // 2
+        try:
+            attempt(cut_out(segment, _with_their_items(nodes, set(ops[:middle]))).graph)
+            builds = middle
+        except BuildError:
+            fails = middle
+    return ops[fails - 1]
+
+
+def _with_their_items(nodes: Sequence[Node], ops: Collection[Node]) -> list[Node]:
+    return [node for node in nodes if (node.all_input_nodes[0] if is_item(node) else node) in ops]
+
+
+def _hold_like(lowered: GraphModule, error: BuildError) -> None:
+    def kind(node: Node) -> Any:
+        return node.target, [(value.dtype, value.dim()) for value in values_around(node) if is_static(value)]
+
+    culprit = kind(next(node for node in lowered.graph.nodes if node.name == error.node))
+    for node in lowered.graph.nodes:
+        if is_op(node) and kind(node) == culprit:
+            node.meta[HELD] = str(error)

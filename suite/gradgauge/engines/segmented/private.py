@@ -1,0 +1,45 @@
+"""The private names of torch that lowering needs. Tried on torch 2.13."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch._decomp import core_aten_decompositions, decomposition_table
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.passes.shape_prop import _extract_tensor_metadata as tensor_metadata
+from torch.utils._pytree import tree_leaves as leaves
+from torch.utils._pytree import tree_map
+
+__all__ = [
+    "FakeTensorMode",
+    "OpOverload",
+    "fake_tensor",
+    "leaves",
+    "schema_of",
+    "tensor_metadata",
+    "torch_decompositions",
+    "tree_map",
+]
+
+
+def schema_of(op: Any) -> torch.FunctionSchema:
+    return op._schema
+
+
+def fake_tensor(mode: FakeTensorMode, shell: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A tensor of the meta device, as a fake one on `device`."""
+    return mode.fake_tensor_converter.from_meta_and_device(mode, shell, device)
+
+
+@cache
+def _core() -> dict[Any, Callable[..., Any]]:
+    return dict(core_aten_decompositions().items())
+
+
+def torch_decompositions(op: OpOverload) -> list[Callable[..., Any]]:
+    """Every way that torch itself knows to write `op` as other ops, the plainest first."""
+    composite = op.decompose if op._can_decompose() else None
+    found = (_core().get(op), decomposition_table.get(op), composite)
+    return list(dict.fromkeys(rule for rule in found if rule is not None))

@@ -1,0 +1,59 @@
+"""Where Torch-TensorRT 2.13 accepts an op and would give other values than eager, or none.
+
+This is no list of supported ops: that is the converter registry's to say. An op named here is
+decomposed, or else stays in PyTorch.
+"""
+
+import torch
+from torch.fx import Node
+
+from gradgauge.engines.segmented.nodes import argument, dtypes_around, is_item, is_static, values_around
+
+aten = torch.ops.aten
+
+FAULTY_DECOMPOSITIONS = {
+    aten._log_softmax,  # log(softmax), which is -inf far from the maximum
+    aten.scatter_add,  # one full-size tensor for each entry
+    aten.scatter_reduce,  # the same, and its mean rounds down
+    aten.instance_norm,  # drops the update of running statistics
+    aten.empty_permuted,  # these two move to the GPU
+    aten.empty_strided,
+}
+
+_DTYPES = {torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.int8, torch.bool}
+_MOST_DIMENSIONS = 8
+# Their converters give only the first result, or take only weights that are constants.
+_NORMS = {
+    aten.native_layer_norm,
+    aten.native_group_norm,
+    aten.native_batch_norm,
+    aten._native_batch_norm_legit,
+    aten._native_batch_norm_legit_no_training,
+}
+_ATTENTION = {
+    aten._scaled_dot_product_flash_attention,
+    aten._scaled_dot_product_efficient_attention,
+    aten._scaled_dot_product_cudnn_attention,
+}
+
+
+def known_fault(node: Node) -> str | None:
+    if lacking := dtypes_around(node) - _DTYPES:
+        return f"TensorRT has no {min(map(str, lacking)).removeprefix('torch.')}"
+    if any(is_static(value) and value.dim() > _MOST_DIMENSIONS for value in values_around(node)):
+        return f"TensorRT has at most {_MOST_DIMENSIONS} dimensions"
+    op = getattr(node.target, "overloadpacket", None)
+    if op in _NORMS or op in _ATTENTION:
+        if any(is_item(user) and user.args[1] != 0 for user in node.users):
+            return "the converter leaves out the statistics that the backward needs"
+    if op in _NORMS and any(read.op != "get_attr" for read in node.all_input_nodes[1:]):
+        return "the converter needs weights that are constants"
+    if op is aten.softplus:
+        return "the converter ignores the threshold"
+    if op is aten.elu and (argument(node, "scale"), argument(node, "input_scale")) != (1, 1):
+        return "the converter ignores the scales"
+    if op in (aten.add, aten.sub) and len(node.args) > 2:
+        return "the converter ignores alpha"
+    if op is aten.convolution and node.meta["val"].dim() == 3 and argument(node, "weight").op != "get_attr":
+        return "the converter needs weights that are constants"
+    return None

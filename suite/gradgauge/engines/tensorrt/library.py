@@ -1,0 +1,208 @@
+"""Torch-TensorRT's private names. Tried on 2.13, the RTX flavour.
+
+Import this file, and call its functions, only inside `stand_ins.torch_tensorrt()`.
+"""
+
+import dataclasses
+import logging
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import tensorrt
+import torch
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+from torch.fx.passes.operator_support import create_op_support
+from torch.fx.passes.splitter_base import FxNetSplitterInternalError
+from torch_tensorrt import Input, dtype
+from torch_tensorrt.dynamo import CompilationSettings, lowering
+from torch_tensorrt.dynamo.conversion._ConverterRegistry import DYNAMO_CONVERTERS
+from torch_tensorrt.dynamo.conversion._TRTInterpreter import TRTInterpreter
+from torch_tensorrt.dynamo.conversion.converter_utils import get_trt_tensor
+from torch_tensorrt.dynamo.partitioning import _adjacency_partitioner, _global_partitioner
+from torch_tensorrt.dynamo.runtime import TorchTensorRTModule
+
+from gradgauge.engines.segmented import BuildError, Plan, TensorSpec
+from gradgauge.engines.segmented.nodes import is_op, placeholders, results
+from gradgauge.errors import summarise
+from gradgauge.names import resolve
+
+DEFAULT_MIN_BLOCK_SIZE = CompilationSettings().min_block_size
+
+_LOGGERS = ("torch_tensorrt", "torch_tensorrt [TensorRT Conversion Context]")
+_INTEGERS = (torch.int32, torch.int64)
+
+
+class _Errors(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.ERROR)
+        self.messages: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.messages.append(record.getMessage())
+
+
+@contextmanager
+def _logged_errors() -> Iterator[list[str]]:
+    """The builder gives its reasons only to the log. Its chatter stays out of the user's."""
+    handler = _Errors()
+    loggers = [(logger, logger.propagate) for logger in map(logging.getLogger, _LOGGERS)]
+    for logger, _ in loggers:
+        logger.addHandler(handler)
+        logger.propagate = False
+    try:
+        yield handler.messages
+    finally:
+        for logger, propagated in loggers:
+            logger.removeHandler(handler)
+            logger.propagate = propagated
+
+
+@contextmanager
+def configured(settings: CompilationSettings) -> Iterator[None]:
+    """The converter registry is one for the process, and holds the settings of whoever used it last."""
+    before = DYNAMO_CONVERTERS.compilation_settings, DYNAMO_CONVERTERS.disallowed_targets
+    DYNAMO_CONVERTERS.set_compilation_settings(settings)
+    try:
+        with _logged_errors():
+            yield
+    finally:
+        DYNAMO_CONVERTERS.compilation_settings, DYNAMO_CONVERTERS.disallowed_targets = before
+
+
+def compilation_settings(given: Mapping[str, Any]) -> CompilationSettings:
+    known = [field.name for field in dataclasses.fields(CompilationSettings)]
+    return CompilationSettings(**{resolve("TensorRT setting", name, known): given[name] for name in given})
+
+
+def has_converter(op: Any) -> bool:
+    return any(op in registry for registry in DYNAMO_CONVERTERS.registries)
+
+
+def converts(node: Node) -> bool:
+    """As its partitioners judge a node, with the converter's own look at the arguments."""
+    return bool(_adjacency_partitioner.OpSupportTester().is_node_supported({}, node))
+
+
+def decompositions(settings: CompilationSettings) -> dict[Any, Callable[..., Any]]:
+    options = ("enable_experimental_decompositions", "decompose_attention", "use_distributed_mode_trace")
+    return lowering.get_decompositions(
+        *(getattr(settings, name) for name in options if hasattr(settings, name))
+    )
+
+
+def after_decompositions(graph: GraphModule, settings: CompilationSettings) -> GraphModule:
+    """Its lowering passes, constant folding among them."""
+    return lowering.post_lowering(graph, settings)
+
+
+def decomposed(program: ExportedProgram, settings: CompilationSettings) -> GraphModule:
+    """The first steps of `torch_tensorrt.dynamo.compile`."""
+    return (
+        lowering.pre_export_lowering(program, settings).run_decompositions(decompositions(settings)).module()
+    )
+
+
+def _support(takes: Callable[[Node], bool]) -> Any:
+    return create_op_support(lambda _, node: node.op == "get_attr" or (is_op(node) and takes(node)))
+
+
+def fast_partition(
+    graph: GraphModule, takes: Callable[[Node], bool], smallest: int
+) -> list[tuple[bool, Collection[Node]]] | None:
+    """Runs of nodes in running order, each with whether it is an engine's. None if it gives up."""
+    whole = all(takes(node) for node in graph.graph.nodes if is_op(node))
+    partitioner = _adjacency_partitioner.TRTPartitioner(
+        graph, _support(takes), min_block_size=smallest, skip_fusion=whole
+    )
+    try:
+        runs = partitioner.remove_small_acc_subgraphs(partitioner.put_nodes_into_subgraphs())
+    except FxNetSplitterInternalError:
+        return None
+    return [(run.is_acc, run.nodes) for run in runs]
+
+
+def global_partition(
+    graph: GraphModule, takes: Callable[[Node], bool], smallest: int
+) -> dict[int, Collection[Node]]:
+    partitioner = _global_partitioner.TRTPartitioner(graph, _support(takes), min_block_size=smallest)
+    return {group.id: group.nodes for group in partitioner.propose_partitions()}
+
+
+def _spec(tensor: Any) -> TensorSpec:
+    return TensorSpec(tuple(tensor.shape), dtype._from(tensor.dtype).to(torch.dtype))
+
+
+class _Interpreter(TRTInterpreter):
+    """Holds each converter to the sizes and dtype of its node, and gives each output a tensor of its own."""
+
+    def run_node(self, node: Node) -> Any:
+        try:
+            made = super().run_node(node)
+            if is_op(node) and isinstance(node.meta.get("val"), torch.Tensor):
+                if made is None:
+                    raise ValueError("its converter leaves out a result that the graph uses")
+                return self._conformed(made, TensorSpec.of(node))
+            return made
+        except Exception as error:
+            raise BuildError(summarise(error), node.name) from error
+
+    def _conformed(self, made: Any, wanted: TensorSpec) -> Any:
+        if not isinstance(made, tensorrt.ITensor):
+            return made
+        given = _spec(made)
+        integers = given.dtype in _INTEGERS and wanted.dtype in _INTEGERS
+        extents = ([size for size in spec.shape if size != 1] for spec in (given, wanted))
+        sized = -1 not in given.shape
+        if (sized and next(extents) != next(extents)) or not (given.dtype is wanted.dtype or integers):
+            raise ValueError(f"its converter gives {given} in place of {wanted}")
+        if given.shape != wanted.shape:
+            # A 0-d result tends to come back as (1,), and a size that was computed comes back unknown.
+            layer = self.ctx.net.add_shuffle(made)
+            layer.reshape_dims = wanted.shape
+            made = layer.get_output(0)
+        if given.dtype is not wanted.dtype:
+            made = self.ctx.net.add_cast(made, dtype._from(wanted.dtype).to(tensorrt.DataType)).get_output(0)
+        return made
+
+    def output(self, target: str, args: Any, kwargs: Any) -> Any:
+        def own(made: Any, node: Node) -> Any:
+            if not isinstance(made, tensorrt.ITensor):
+                made = get_trt_tensor(self.ctx, made, f"{node.name}_output")
+            return self.ctx.net.add_identity(self._conformed(made, TensorSpec.of(node))).get_output(0)
+
+        owned = tuple(own(*pair) for pair in zip(args[0], results(self.module), strict=True))
+        return super().output(target, (owned,), kwargs)
+
+
+def build(segment: GraphModule, given: Mapping[str, Any]) -> Plan:
+    """Its interpreter's `run`, up to where that loads the engine onto a GPU."""
+    settings = compilation_settings(given)
+    inputs = [Input(shape=spec.shape, dtype=spec.dtype) for spec in map(TensorSpec.of, placeholders(segment))]
+    dtypes = [node.meta["val"].dtype for node in results(segment)]
+    with configured(settings), _logged_errors() as errors, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        interpreter = _Interpreter(segment, inputs, output_dtypes=dtypes, compilation_settings=settings)
+        interpreter.extra_traceback = False
+        interpreter._construct_trt_network_def()
+        network, config = interpreter.ctx.net, interpreter._populate_trt_builder_config()
+        interpreter._create_timing_cache(config, settings.timing_cache_path)
+        blob = interpreter.builder.build_serialized_network(network, config)
+    if blob is None:
+        raise BuildError(
+            errors[0].strip().splitlines()[0] if errors else "the builder gave no engine and no reason"
+        )
+    takes = [network.get_input(index) for index in range(network.num_inputs)]
+    gives = [network.get_output(index) for index in range(network.num_outputs)]
+    used = {**given, "disable_tf32": not config.get_flag(tensorrt.BuilderFlag.TF32)}
+    return Plan(
+        bytes(blob), {end.name: _spec(end) for end in takes}, {end.name: _spec(end) for end in gives}, used
+    )
+
+
+def load(plan: Plan) -> Callable[..., Any]:
+    """Needs a GPU."""
+    settings = compilation_settings(plan.settings)
+    return TorchTensorRTModule(plan.blob, list(plan.inputs), list(plan.outputs), settings=settings)
