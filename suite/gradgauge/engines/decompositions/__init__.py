@@ -3,7 +3,15 @@
 No rule needs more memory than a fixed multiple of its inputs and results.
 """
 
-from gradgauge.engines.decompositions import attention, convolution, pooling, scatter, shapes, statistics
+from gradgauge.engines.decompositions import (
+    attention,
+    convolution,
+    pooling,
+    resampling,
+    scatter,
+    shapes,
+    statistics,
+)
 from gradgauge.engines.decompositions.promotion import promoted
 
 __all__ = ["LACKING", "PLAINER", "promoted"]
@@ -16,6 +24,7 @@ LACKING = {
     **attention.RULES,
     **convolution.RULES,
     **pooling.RULES,
+    **resampling.RULES,
     **scatter.RULES,
     **shapes.RULES,
     **statistics.RULES,

@@ -159,16 +159,6 @@ def adaptive_avg_pool_backward(count: int, grad: Tensor, x: Tensor) -> Tensor:
     return grad
 
 
-def upsample_nearest_backward(grad: Tensor, sizes: Sizes, input_sizes: Sizes, *scales: float | None) -> Any:
-    for dim, outputs in enumerate(sizes, start=-len(sizes)):
-        size, scale = input_sizes[dim], (*scales, None, None, None)[len(sizes) + dim]
-        if outputs % size or (scale and scale * size != outputs):
-            # Other ratios round differently in each of torch's kernels.
-            return NotImplemented
-        grad = grad.unflatten(dim, (size, outputs // size)).sum(dim)
-    return grad
-
-
 def _gathered_back(grad: Tensor, dim: int, size: int, windows: Sequence[range]) -> Tensor:
     """For each input place along `dim`, the sum of `grad` over the windows that hold it."""
     holders: list[list[int]] = [[] for _ in range(size)]
@@ -191,7 +181,4 @@ RULES = {
     aten.avg_pool3d_backward.default: partial(avg_pool_backward, 3),
     aten._adaptive_avg_pool2d_backward.default: partial(adaptive_avg_pool_backward, 2),
     aten._adaptive_avg_pool3d_backward.default: partial(adaptive_avg_pool_backward, 3),
-    aten.upsample_nearest1d_backward.default: upsample_nearest_backward,
-    aten.upsample_nearest2d_backward.default: upsample_nearest_backward,
-    aten.upsample_nearest3d_backward.default: upsample_nearest_backward,
 }

@@ -14,6 +14,7 @@ _LOGICAL = {aten.logical_and, aten.logical_or, aten.logical_xor, aten.logical_no
 _GATHERING = {aten.cat, aten.sum, aten.prod, aten.cumsum, aten.mean}
 # The position of the argument that stays a mask.
 _MASKS = {aten.where: 0, aten.masked_fill: 1}
+_IN_RESULT_DTYPE = {*_LOGICAL, *_GATHERING, *_MASKS}
 
 
 def promoted(node: Node) -> Callable[..., Any] | None:
@@ -25,12 +26,7 @@ def promoted(node: Node) -> Callable[..., Any] | None:
     args: Any = map_arg(node.args, lambda read: read.meta["val"])
     if packet in _COMPARISONS:
         dtype = torch.result_type(*args[:2])
-    elif (
-        packet in _LOGICAL
-        or packet in _GATHERING
-        or packet in _MASKS
-        or (torch.Tag.pointwise in op.tags and result.dtype is not torch.bool)
-    ):
+    elif packet in _IN_RESULT_DTYPE or (torch.Tag.pointwise in op.tags and result.dtype is not torch.bool):
         dtype = result.dtype
     else:
         return None

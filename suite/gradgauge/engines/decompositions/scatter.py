@@ -87,8 +87,9 @@ def index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accum
     values = values.expand((*rest[:lead], *batch, *rest[lead:]))
     values = values.reshape(*rest[:lead], math.prod(batch), *rest[lead:]).movedim(lead, 0)
     sizes = [x.shape[dim] for dim in indexed]
-    sums = row_sums(values, rows.reshape(-1), math.prod(sizes)).reshape(*sizes, *rest)
-    return x + sums.movedim(list(range(x.dim())), indexed + free)
+    table = x.permute(indexed + free).reshape(math.prod(sizes), *rest)
+    table = table.index_add(0, rows.reshape(-1), values).reshape(*sizes, *rest)
+    return table.movedim(list(range(x.dim())), indexed + free)
 
 
 def _masked_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool) -> Any:
@@ -104,7 +105,12 @@ def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: floa
     source = source if alpha == 1 else source * alpha
     if not x.dim():
         return x + source.sum().to(x.dtype)
-    return aten.index_put(x, [None] * (dim % x.dim()) + [index.reshape(-1)], source, True)
+    if not index.numel():
+        return x
+    if dim == 0 and alpha == 1 and index.dim() == 1:
+        return x + row_sums(source, index, len(x))
+    # The one form that an engine needs a kernel for.
+    return x.movedim(dim, 0).index_add(0, index.reshape(-1), source.movedim(dim, 0)).movedim(0, dim)
 
 
 def scatter_add(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Any:

@@ -52,6 +52,11 @@ def expand(x: Tensor, size: Sequence[int], **_: Any) -> Any:
     )
 
 
+def permute(x: Tensor, order: Sequence[int]) -> Any:
+    moved = [dim % x.dim() for dim in order if x.shape[dim] != 1]
+    return x.reshape([x.shape[dim] for dim in order]) if moved == sorted(moved) else NotImplemented
+
+
 def transpose(x: Tensor, first: int = 0, second: int = -1) -> Tensor:
     if x.dim() < 2:
         return x
@@ -109,7 +114,7 @@ def constant_pad(x: Tensor, pad: Sequence[int], value: float = 0) -> Any:
 
 
 def placed(x: Tensor, dim: int, start: int, step: int, size: int) -> Tensor:
-    """Zeros of length `size` along `dim`, with `x` at every `step` from `start`. What falls outside is lost."""
+    """Zeros of length `size` along `dim`, with `x` at every `step` from `start` as far as it fits."""
     dim %= x.dim()
     if step > 1:
         gapped = aten.constant_pad_nd(x.unsqueeze(dim + 1), [0, 0] * (x.dim() - 1 - dim) + [0, step - 1])
@@ -162,6 +167,18 @@ def one_index(x: Tensor, indices: Sequence[Tensor | None]) -> Any:
     return picked.reshape(*x.shape[:dim], *index.shape, *x.shape[dim + 1 :])
 
 
+def mv(matrix: Tensor, vector: Tensor) -> Tensor:
+    """ONNX Runtime's optimiser drops the transpose of a matrix that multiplies a vector."""
+    return matrix.mm(vector.unsqueeze(1)).squeeze(1)
+
+
+def diagonal_backward(grad: Tensor, sizes: Sequence[int], offset: int, first: int, second: int) -> Tensor:
+    rows, columns = sizes[first], sizes[second]
+    start = offset if offset >= 0 else -offset * columns
+    square = placed(grad, -1, start, columns + 1, rows * columns).unflatten(-1, (rows, columns))
+    return square.movedim((-2, -1), (first, second))
+
+
 _ZEROS, _ONES = _filled(0), _filled(1)
 
 PLAINER = {
@@ -195,7 +212,16 @@ PLAINER = {
     aten.constant_pad_nd.default: constant_pad,
     aten.slice_scatter.default: slice_scatter,
     aten.select_scatter.default: select_scatter,
+    aten.permute.default: permute,
+    aten.mv.default: mv,
+    aten.addmv.default: lambda x, matrix, vector, **scales: torch.addmm(
+        x.unsqueeze(-1), matrix, vector.unsqueeze(1), **scales
+    ).squeeze(1),
     aten.index.Tensor: one_index,
     aten._unsafe_index.Tensor: aten.index.Tensor,
 }
-RULES = {aten.slice_backward.default: slice_backward, aten.select_backward.default: select_backward}
+RULES = {
+    aten.diagonal_backward.default: diagonal_backward,
+    aten.slice_backward.default: slice_backward,
+    aten.select_backward.default: select_backward,
+}

@@ -38,7 +38,7 @@ class OnnxRuntimeEngine(SegmentedEngine):
         return self.missing_library()
 
     def identity(self) -> str:
-        return f"{super().identity()}{[_version(name) for name in _LIBRARIES]}"
+        return f"{super().identity()}{[_version(name) for name in _LIBRARIES]}{torch.get_num_threads()}"
 
     @contextmanager
     def library(self) -> Iterator[None]:
@@ -56,7 +56,8 @@ class OnnxRuntimeEngine(SegmentedEngine):
         from gradgauge.engines.onnxruntime.translation import translate
 
         _check(settings)
-        return planned(translate(segment), settings)
+        threads = settings.get("threads", torch.get_num_threads())
+        return planned(translate(segment, threaded=threads > 1), {**settings, "threads": threads})
 
     def open(self, plan: Plan) -> Run:
         from gradgauge.engines.onnxruntime.session import Session

@@ -33,7 +33,7 @@ _FATAL_ONLY = 4
 
 def _start(model: bytes, settings: Mapping[str, Any]) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = settings.get("threads") or torch.get_num_threads()
+    options.intra_op_num_threads = settings["threads"]
     options.graph_optimization_level = _LEVELS[settings.get("optimization", "all").lower()]
     # Errors arrive as exceptions.
     options.log_severity_level = _FATAL_ONLY

@@ -5,6 +5,7 @@ from typing import Any
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
+from gradgauge.engines.onnxruntime.faults import known_fault
 from gradgauge.engines.onnxruntime.session import planned
 from gradgauge.engines.onnxruntime.translation import translate, translates
 from gradgauge.engines.segmented.blocks import cut_out
@@ -18,9 +19,8 @@ def lacks(node: Node) -> str | None:
     if not translates(node.target):
         return NO_CONVERTER
     items = [user for user in node.users if is_item(user)]
-    if any(item.args[1] != 0 and item.meta["val"].is_floating_point() for item in items):
-        # Translations are written for inference: they fill these with anything of about the right size.
-        return "the converter leaves out the statistics that the backward needs"
+    if fault := known_fault(node):
+        return fault
     kind = repr(
         (node.target, map_aggregate((node.args, node.kwargs), _kind), [item.args[1] for item in items])
     )
@@ -43,5 +43,6 @@ def _trial(node: Node, items: list[Node]) -> str | None:
     except Exception as error:
         if "NOT_IMPLEMENTED" not in str(error):
             return "the converter refuses these arguments"
-        return f"no kernel for {', '.join(sorted(str(dtype).removeprefix('torch.') for dtype in dtypes_around(node)))}"
+        dtypes = sorted(str(dtype).removeprefix("torch.") for dtype in dtypes_around(node))
+        return f"no kernel for {', '.join(dtypes)}"
     return None

@@ -12,35 +12,40 @@ from onnxscript import ir
 from torch.fx import Graph, GraphModule, Node
 from torch.onnx._internal.exporter import _constants, _core, _ir_passes, _registration
 
-from gradgauge.engines.onnxruntime.operators import OPERATORS
+from gradgauge.engines.onnxruntime.operators import operators
 from gradgauge.engines.segmented import BuildError
 from gradgauge.engines.segmented.nodes import constant, results
 from gradgauge.errors import summarise
 
 
 @cache
-def _registry() -> Any:
+def _registry(threaded: bool) -> Any:
     # It warns of each op of torchvision, where that is not installed.
     disabled, _registration.logger.disabled = _registration.logger.disabled, True
     try:
         registry = _registration.ONNXRegistry.from_torchlib()
     finally:
         _registration.logger.disabled = disabled
-    for op, function in OPERATORS.items():
+    for op, function in operators(threaded).items():
         registry.register_op(op, function)
     return registry
 
 
 def translates(op: Any) -> bool:
-    return bool(_registry().is_registered(op))
+    return bool(_registry(False).is_registered(op))
 
 
-def translate(segment: GraphModule) -> ir.Model:
+def translate(segment: GraphModule, *, threaded: bool = False) -> ir.Model:
     graph, constants = _lifted(segment)
     model = ir.Model(ir.Graph([], [], nodes=[], name="segment"), ir_version=_constants.ONNX_IR_VERSION)
     try:
         values = _core._translate_fx_graph(
-            graph, model, graph_like=model.graph, owned_graphs={}, lower="at_conversion", registry=_registry()
+            graph,
+            model,
+            graph_like=model.graph,
+            owned_graphs={},
+            lower="at_conversion",
+            registry=_registry(threaded),
         )
     except torch.onnx.OnnxExporterError as error:
         cause: BaseException = error

@@ -68,6 +68,8 @@ def cut_out(whole: GraphModule | None, nodes: Sequence[Node], outputs: Sequence[
         copy.meta = dict(node.meta)
     for node in nodes:
         made[node] = graph.node_copy(node, made.__getitem__)
+        if whole is not None and node.op == "call_module":
+            constants[str(node.target)] = constant(whole, node)
     graph.output(tuple(made[node] for node in outputs))
     return Piece(GraphModule(constants, graph), inputs, tuple(outputs))
 

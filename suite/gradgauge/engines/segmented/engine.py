@@ -3,6 +3,7 @@
 import pickle
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,10 +12,10 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from gradgauge.engines.base import Built, Engine
-from gradgauge.engines.eager import EagerEngine
 from gradgauge.engines.segmented import blocks
 from gradgauge.engines.segmented.blocks import Block, Piece, Split, cut_out
 from gradgauge.engines.segmented.chain import Run, Wiring
+from gradgauge.engines.segmented.leftover import Leftover
 from gradgauge.engines.segmented.lowering import Lowering, Rule
 from gradgauge.engines.segmented.nodes import (
     HELD,
@@ -24,7 +25,6 @@ from gradgauge.engines.segmented.nodes import (
     is_random,
     is_static,
     op_name,
-    placeholders,
     values_around,
 )
 from gradgauge.engines.segmented.plan import BuildError, Plan
@@ -37,6 +37,13 @@ PARTITIONERS = ("fast", "global")
 
 # Each failed build sends one kind of op to PyTorch. A graph that needs more is not worth the wait.
 _MOST_RETRIES = 8
+
+
+@dataclass(frozen=True)
+class Chained(Built):
+    """`in_engine` counts the ops that the engine does run."""
+
+    in_engine: int = 0
 
 
 class SegmentedEngine(Engine):
@@ -161,27 +168,23 @@ class SegmentedEngine(Engine):
             if reason := self.unavailable(device):
                 raise UsageError(reason)
         split, pieces, plans = self.plan_all(graph)
-        stages = [plan or _in_torch(piece.graph) for piece, plan in zip(pieces, plans, strict=True)]
-        left = (node for block in split.blocks if not block.in_engine for node in block.nodes)
-        in_torch = tuple(op_name(node) for node in left if not is_item(node))
-        return self._assembled(Wiring.of(split.graph, pieces), stages, in_torch)
+        stages = [plan or Leftover.of(piece.graph) for piece, plan in zip(pieces, plans, strict=True)]
+        ops = [(node, block.in_engine) for block in split.blocks for node in block.nodes if not is_item(node)]
+        in_torch = tuple(op_name(node) for node, in_engine in ops if not in_engine)
+        return self._assembled(Wiring.of(split.graph, pieces), stages, in_torch, len(ops) - len(in_torch))
 
     def load(self, dumped: bytes) -> Built:
         if reason := self.missing_library():
             raise UsageError(reason)
-        wiring, saved, in_torch = pickle.loads(dumped)
-        stages = [stage if isinstance(stage, Plan) else EagerEngine().load(stage) for stage in saved]
-        return self._assembled(wiring, stages, in_torch)
+        return self._assembled(*pickle.loads(dumped))
 
-    def _assembled(self, wiring: Wiring, stages: Sequence[Plan | Built], in_torch: tuple[str, ...]) -> Built:
-        runs = [self.open(stage) if isinstance(stage, Plan) else stage.run for stage in stages]
-
-        def dump() -> bytes:
-            saved = [stage.dump() if isinstance(stage, Built) and stage.dump else stage for stage in stages]
-            return pickle.dumps((wiring, saved, in_torch))
-
-        saveable = all(isinstance(stage, Plan) or stage.dump for stage in stages)
-        return Built(wiring.chain(runs), in_torch, dump if saveable else None)
+    def _assembled(
+        self, wiring: Wiring, stages: Sequence[Plan | Leftover], in_torch: tuple[str, ...], in_engine: int
+    ) -> Chained:
+        run = wiring.chain(
+            [self.open(stage) if isinstance(stage, Plan) else stage.open() for stage in stages]
+        )
+        return Chained(run, in_torch, partial(pickle.dumps, (wiring, stages, in_torch, in_engine)), in_engine)
 
     def _checked(self, settings: Mapping[str, Any], segment: GraphModule) -> Plan:
         try:
@@ -193,10 +196,6 @@ class SegmentedEngine(Engine):
             raise BuildError(summarise(error)) from error
         plan.check_against(segment)
         return plan
-
-
-def _in_torch(segment: GraphModule) -> Built:
-    return EagerEngine().build(segment, [node.meta["val"] for node in placeholders(segment)])
 
 
 def _first_to_fail(segment: GraphModule, attempt: Callable[[GraphModule], Plan]) -> Node:

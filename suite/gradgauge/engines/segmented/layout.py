@@ -33,7 +33,7 @@ def as_drawn(node: Node, args: Sequence[Any], write: Callable[..., Node]) -> Seq
         return args
     if str(node.target).removeprefix("aten.").startswith(_FILLS):
         return (_blank(first, write, _DRAWS), *args[1:])
-    if first.meta["val"].is_contiguous() or not _is_dense(first.meta["val"]):
+    if first.meta["val"].is_contiguous() or not is_dense(first.meta["val"]):
         return args
     return (_laid_out(first, args[0], write, _DRAWS), *args[1:])
 
@@ -46,7 +46,7 @@ def by_position(node: Node) -> tuple[Callable[..., Any], list[Node]] | None:
     whole, part = owner.meta["val"], viewed.meta["val"]
     sizes, strides, offset = (argument(node, name) for name in ("size", "stride", "storage_offset"))
     known = is_static(whole) and all(isinstance(number, int) for number in (*sizes, *strides, offset or 0))
-    if not known or not _is_dense(whole) or whole.dtype != part.dtype or 0 in sizes:
+    if not known or not is_dense(whole) or whole.dtype != part.dtype or 0 in sizes:
         return None
     start = (part.storage_offset() if offset is None else offset) - whole.storage_offset()
     end = start + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
@@ -99,7 +99,7 @@ def _memory_order(value: Tensor) -> list[int]:
     return sorted(range(value.dim()), key=lambda dim: -value.stride(dim))
 
 
-def _is_dense(value: Tensor) -> bool:
+def is_dense(value: Tensor) -> bool:
     """Whether its elements fill a stretch of memory, once each."""
     expected = 1
     for dim in reversed(_memory_order(value)):

@@ -15,6 +15,13 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from gradgauge.engines.decompositions import LACKING, PLAINER, promoted
 from gradgauge.engines.decompositions.convolution import per_axis
+from gradgauge.engines.private import (
+    FakeTensorMode,
+    OpOverload,
+    leaves,
+    schema_of,
+    torch_decompositions,
+)
 from gradgauge.engines.segmented import layout
 from gradgauge.engines.segmented.nodes import (
     argument,
@@ -25,13 +32,6 @@ from gradgauge.engines.segmented.nodes import (
     results,
     values_around,
     view_root,
-)
-from gradgauge.engines.segmented.private import (
-    FakeTensorMode,
-    OpOverload,
-    leaves,
-    schema_of,
-    torch_decompositions,
 )
 from gradgauge.engines.segmented.writer import Writer, fake_like
 
@@ -75,6 +75,7 @@ class Lowering:
         self._depth = 0
 
     def __call__(self, graph: GraphModule) -> GraphModule:
+        graph.graph.eliminate_dead_code()
         writer = Writer(self._mode)
         made: dict[Node, Any] = {}
         for node in graph.graph.nodes:
@@ -178,7 +179,6 @@ class Lowering:
         if any(schema_of(target).is_mutable for target in targets):
             pure = torch.func.functionalize(traced)
             traced = make_fx(pure, tracing_mode="fake", _allow_non_fake_inputs=True)(*examples)
-        traced.graph.eliminate_dead_code()
         return traced
 
     def _nested(self, traced: GraphModule) -> GraphModule:
@@ -251,7 +251,8 @@ def _unshared(before: list[Any], after: Sequence[Any], made: dict[Node, Any], wr
     owners = {new: old for old, new in made.items() if old.op == "placeholder"}
     outputs = []
     for old, new in zip(before, after, strict=True):
-        if isinstance(new, Node) and isinstance(new.meta["val"], Tensor):
+        # A constant that is an output is copied when the graph runs.
+        if isinstance(new, Node) and new.op != "get_attr" and isinstance(new.meta["val"], Tensor):
             root, owner = view_root(new), view_root(old)
             if root.op == "get_attr" or owners.setdefault(root, owner) is not owner:
                 new = writer.copy(new)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from gradgauge.engines.segmented.private import OpOverload, leaves, schema_of
+from gradgauge.engines.private import OpOverload, leaves, schema_of
 from gradgauge.errors import UsageError
 
 # The key in `Node.meta` of the reason why a node must stay in PyTorch, whatever the engine offers.

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from gradgauge.engines.segmented.nodes import HELD, constant, is_random, is_static, results
-from gradgauge.engines.segmented.private import (
+from gradgauge.engines.private import (
     FakeTensorMode,
     OpOverload,
     fake_tensor,
     tensor_metadata,
     tree_map,
 )
+from gradgauge.engines.segmented.nodes import HELD, constant, is_random, is_static, results
 
 aten = torch.ops.aten
 

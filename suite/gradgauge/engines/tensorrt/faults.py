@@ -43,9 +43,9 @@ def known_fault(node: Node) -> str | None:
     if any(is_static(value) and value.dim() > _MOST_DIMENSIONS for value in values_around(node)):
         return f"TensorRT has at most {_MOST_DIMENSIONS} dimensions"
     op = getattr(node.target, "overloadpacket", None)
-    if op in _NORMS or op in _ATTENTION:
-        if any(is_item(user) and user.args[1] != 0 for user in node.users):
-            return "the converter leaves out the statistics that the backward needs"
+    extras = any(is_item(user) and user.args[1] != 0 for user in node.users)
+    if extras and (op in _NORMS or op in _ATTENTION):
+        return "the converter leaves out the statistics that the backward needs"
     if op in _NORMS and any(read.op != "get_attr" for read in node.all_input_nodes[1:]):
         return "the converter needs weights that are constants"
     if op is aten.softplus:

@@ -80,7 +80,8 @@ def _imported() -> ModuleType:
         return importlib.import_module("torch_tensorrt")
     except Exception as error:
         raise UsageError(
-            f"Torch-TensorRT cannot be imported ({summarise(error)}). Its version must match torch's. {_INSTALL}"
+            f"Torch-TensorRT cannot be imported ({summarise(error)}). "
+            f"Its version must match torch's. {_INSTALL}"
         ) from error
     finally:
         logging.disable(before)

@@ -1,0 +1,3 @@
+_target_: gradgauge.backends.tensorrt.TensorRTBackend
+# Verdicts are about gradients, not about rounding.
+disable_tf32: true

@@ -1,0 +1,33 @@
+"""What needs no gradient runs in an engine; the rest stays in PyTorch."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from gradgauge.backends.base import Backend, Compiled, Evidence, Unfit
+from gradgauge.engines import find_engine
+from gradgauge.hybrid import Hybrid
+
+
+class _Split(Compiled):
+    fn: Hybrid
+
+    def evidence(self) -> Evidence:
+        return Evidence(self.fn.engine_runs, facts=self.fn.facts())
+
+
+class HybridBackend(Backend):
+    """Options besides `engine` are the engine's."""
+
+    def __init__(self, engine: str, **options: Any) -> None:
+        self.engine = find_engine(engine, **options)
+
+    def unavailable(self, device: torch.device) -> str | None:
+        return self.engine.unavailable(device)
+
+    def compile(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Compiled:
+        return _Split(Hybrid(fn, self.engine))
+
+    def compile_transform(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Compiled:
+        raise Unfit("the hybrid route leaves everything inside a torch.func transform to PyTorch")
