@@ -21,6 +21,10 @@ class UsageError(ValueError):
     """A wrong call or an unusable input. The message names the cause and the remedy; commands exit 2."""
 
 
+class Unavailable(Exception):
+    """This machine lacks something that a scenario needs. The message names the remedy."""
+
+
 @cache
 def is_user_file(filename: str) -> bool:
     """Whether code in this file belongs to a case, and not to a library or to gradgauge."""
