@@ -1,0 +1,152 @@
+"""How far each element of a tensor may lie from the reference."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+# A result may stray this many times further than eager does under coarser rounding.
+SAFETY = 3.0
+# Independent rounding errors do not all come near their bounds, so many elements together get less room.
+_ROOM_FOR_ALL = 1 / 3
+_MANY = 32
+_CHUNK = 1 << 17
+_MEDIAN_SAMPLE = 1 << 14
+
+# What is granted without a replay: shares of the element's own size, and of its tensor's median size.
+# They cover the last rounding, and kernels that approximate a function in another way than eager's.
+_FLOORS = {
+    torch.float64: (1e-10, 1e-11),
+    torch.float32: (2**-15, 2**-18),
+    torch.float16: (2**-9, 2**-10),
+    torch.bfloat16: (2**-7, 2**-8),
+}
+
+
+def elements(tensor: Tensor) -> Tensor:
+    """The values as one row of real numbers."""
+    if tensor.is_nested:
+        tensor = torch.cat([part.reshape(-1) for part in tensor.unbind()])
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_dense()
+    tensor = tensor.resolve_conj().resolve_neg()
+    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
+
+
+def _finite_size(values: Tensor) -> Tensor:
+    return values.abs().nan_to_num_(0, 0, 0)
+
+
+def _thinned(values: Tensor) -> Tensor:
+    return values[:: len(values) // _MEDIAN_SAMPLE | 1]
+
+
+def _median(values: Tensor) -> float:
+    return float(values.median()) if len(values) else 0.0
+
+
+def median_size(values: Tensor) -> float:
+    sizes = _finite_size(_thinned(values).double())
+    return _median(sizes[sizes > 0])
+
+
+@dataclass(frozen=True)
+class Excess:
+    """The element that comes closest to its allowance, or lies furthest beyond it.
+
+    Attributes:
+        ratio: Above 1, rounding does not explain the difference.
+        count: How many elements lie beyond their allowance.
+    """
+
+    ratio: float = 0.0
+    index: int = 0
+    error: float = 0.0
+    allowance: float = 0.0
+    count: int = 0
+
+
+class Comparison:
+    """One tensor against eager's, with allowances that grow as replays show what rounding does to it."""
+
+    def __init__(self, eager: Tensor, got: Tensor, *, is_gradient: bool) -> None:
+        self.eager, self.got = elements(eager), elements(got)
+        self.is_discrete = not self.eager.is_floating_point()
+        self._is_gradient = is_gradient
+        self._exact: Tensor | None = None
+        self._spread: Tensor | None = None
+        self._work = (
+            torch.float64 if self.is_discrete else torch.promote_types(self.eager.dtype, torch.float32)
+        )
+        self._own_share = self._base = self._typical_spread = 0.0
+        if not self.is_discrete:
+            limits = torch.finfo(self.eager.dtype)
+            self._own_share, median_share = _FLOORS.get(self.eager.dtype, (limits.eps, limits.eps))
+            # Compilers may flush float32's subnormals to zero.
+            underflow = 2 * limits.tiny * limits.eps if self.eager.dtype == torch.float16 else limits.tiny
+            self._base = median_share * median_size(self.eager) + underflow
+
+    def add_rounding(self, replayed: Tensor | None) -> None:
+        """Learn from eager's result under other rounding."""
+        if replayed is None or len(values := elements(replayed)) != len(self.eager):
+            return
+        work = torch.promote_types(self._work, values.dtype)
+        moved = (values.to(work) - self.eager.to(work)).abs_().nan_to_num_(0, 0, 0).to(self._work)
+        self._spread = moved if self._spread is None else torch.maximum(self._spread, moved, out=moved)
+        # A few replays can leave one element unmoved by luck; its neighbours speak for it.
+        spread, eager = _thinned(self._spread), _thinned(self.eager)
+        self._typical_spread = 0.0 if self.is_discrete else _median(spread[(spread > 0) | (eager != 0)])
+
+    def add_exact(self, exact: Tensor | None) -> None:
+        if exact is not None and len(values := elements(exact)) == len(self.eager):
+            self._exact = values
+            self.add_rounding(exact)
+
+    def allowance(self, part: slice = slice(None)) -> Tensor:
+        allowance = _finite_size(self.eager[part].to(self._work)).mul_(self._own_share).add_(self._base)
+        if self._spread is not None:
+            if self.is_discrete:
+                return allowance.masked_fill_(self._spread[part] > 0, math.inf)
+            allowance.add_(self._spread[part], alpha=SAFETY).add_(SAFETY * self._typical_spread)
+        return allowance
+
+    def error(self, part: slice = slice(None)) -> Tensor:
+        """Each element's distance from eager or from float64, whichever is nearer."""
+        got, eager = self.got[part], self.eager[part]
+        error = self._distance(got, eager)
+        if self._exact is not None:
+            error = torch.minimum(error, self._distance(got, self._exact[part]))
+        if self._is_gradient and not error.sum().isfinite():
+            error.masked_fill_(eager.isnan(), 0)  # eager has no answer there
+        return error
+
+    def _distance(self, got: Tensor, wanted: Tensor) -> Tensor:
+        if self.is_discrete:
+            return (got != wanted) * (got.double() - wanted.double()).abs().clamp(min=1)
+        work = torch.promote_types(self._work, wanted.dtype)
+        distance = (got.to(work) - wanted.to(work)).abs_().to(self._work)
+        if not distance.sum().isfinite():
+            same = (got == wanted) | (got.isnan() & wanted.isnan())
+            distance.nan_to_num_(math.inf, math.inf).masked_fill_(same, 0)
+        return distance
+
+    def excess(self, excused: Tensor | None = None) -> Excess:
+        worst, count, squares = Excess(), 0, 0.0
+        for start in range(0, len(self.eager), _CHUNK):
+            part = slice(start, start + _CHUNK)
+            error, allowance = self.error(part), self.allowance(part)
+            if excused is not None:
+                error.masked_fill_(excused[part], 0)
+            ratios = (error / allowance).nan_to_num_(0, math.inf)
+            squares += float(ratios @ ratios)
+            if (highest := float(ratios.max())) > worst.ratio or start == 0:
+                index = int(ratios.argmax())
+                worst = Excess(highest, start + index, float(error[index]), float(allowance[index]))
+            count += int((ratios > 1).sum()) if highest > 1 else 0
+        together = math.sqrt(squares / len(self.eager)) / _ROOM_FOR_ALL if len(self.eager) >= _MANY else 0.0
+        if not count and together > worst.ratio:
+            return Excess(together, worst.index, worst.error, worst.error / together)
+        return Excess(worst.ratio, worst.index, worst.error, worst.allowance, count)

@@ -1,0 +1,154 @@
+"""Eager under other arithmetic: in float64, and with coarser rounding.
+
+Both work below autograd, op by op, so casts, constants and backward formulas inside the case follow.
+`TorchDispatchMode` and op schemas are private to torch; tried on 2.8, 2.13 and 2.14.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from gradgauge import trees
+from gradgauge.subject.call import seeded
+from gradgauge.subject.cloning import is_inexact, is_ordinary
+
+aten = torch.ops.aten
+
+# The integer type of the same width, and how many mantissa bits the coarser rounding gives up.
+_GRIDS = {
+    torch.float64: (torch.int64, 8),
+    torch.float32: (torch.int32, 4),
+    torch.float16: (torch.int16, 1),
+    torch.bfloat16: (torch.int16, 1),
+}
+# Batch norm writes these without saying so in its schema.
+_UNDECLARED_WRITES = ("running_mean", "running_var")
+_SUMS = (aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim)
+_VECTOR_LANES = 8
+_CHUNK = 1 << 17
+
+
+def widened(dtype: torch.dtype) -> torch.dtype:
+    return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
+
+
+def widen(tensor: Tensor) -> Tensor:
+    return tensor.to(widened(tensor.dtype))
+
+
+def _with_operands(change: Callable[[Any], Any], op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run an op on changed operands. What it writes or returns a view of must stay itself."""
+
+    def changed(declared: Any, value: Any) -> Any:
+        if declared.alias_info is not None or declared.name in _UNDECLARED_WRITES:
+            return value
+        return [change(entry) for entry in value] if isinstance(value, list) else change(value)
+
+    declarations = op._schema.arguments
+    by_name = {declared.name: declared for declared in declarations}
+    return op(
+        *(changed(declared, value) for declared, value in zip(declarations, args, strict=False)),
+        **{name: changed(by_name[name], value) for name, value in kwargs.items()},
+    )
+
+
+class Float64(TorchDispatchMode):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def change(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return widen(value)
+            return widened(value) if isinstance(value, torch.dtype) else value
+
+        result = _with_operands(change, op, args, kwargs or {})
+        is_factory = isinstance(result, Tensor) and not any(isinstance(value, Tensor) for value in args)
+        return widen(result) if is_factory else result
+
+
+class CoarseRounding(TorchDispatchMode):
+    """Rounds each operand up or down, at random, to a slightly shorter mantissa.
+
+    The direction depends only on the value and the seed, and a rounded value stays as it is. So ties,
+    zeros and small integers survive, and `x == x.max()` in a backward formula still finds its element.
+    """
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self._generator = seeded("rounding", seed)
+        self._multiplier = int(torch.randint(2**62, (), generator=self._generator, device="cpu"))
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = _with_operands(self._coarsen, op, args, kwargs or {})
+        if op in _SUMS and is_ordinary(args[0]) and args[0].is_floating_point() and args[0].numel() > 1:
+            dims = args[1] if len(args) > 1 and args[1] else range(args[0].dim())
+            error = _running_sum_error(args[0], list(dims)).reshape(result.shape)
+            if op.overloadpacket is aten.mean:
+                error *= result.numel() / args[0].numel()
+            signs = torch.randint(2, result.shape, generator=self._generator, device="cpu") * 2 - 1
+            result += (error * signs.to(result.device)).nan_to_num(0, 0, 0).to(result.dtype)
+        return result
+
+    def _coarsen(self, value: Any) -> Any:
+        if not (isinstance(value, Tensor) and is_ordinary(value) and is_inexact(value) and value.numel()):
+            return value
+        if value._is_zerotensor() or value.dtype.to_real() not in _GRIDS:
+            return value
+        rounded = value.clone()
+        flat = rounded.as_strided((rounded.numel(),), (1,))
+        flat = torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
+        integers, dropped = _GRIDS[flat.dtype]
+        width, low_bits = torch.iinfo(integers).bits, (1 << dropped) - 1
+        multiplier = self._multiplier % (1 << (width - 1)) | 1
+        largest = torch.finfo(flat.dtype).max
+        for chunk in flat.split(_CHUNK):
+            bits = chunk.view(integers)
+            threshold = (bits >> dropped).mul_(multiplier).bitwise_right_shift_(width - dropped)
+            threshold.bitwise_and_(low_bits)
+            lowest, highest = chunk.aminmax()
+            if not (lowest > -largest / 2 and highest < largest / 2):
+                threshold *= chunk.abs() < largest / 2  # a mask of finfo.min must not round to infinity
+            bits.add_(threshold).bitwise_and_(~low_bits)
+        return rounded
+
+
+def _running_sum_error(terms: Tensor, dims: list[int]) -> Tensor:
+    """What a plain running sum may lose. Eager sums pairwise, but a compiler need not."""
+    accumulator = torch.promote_types(terms.dtype, torch.float32)
+    rows = terms.movedim(dims, list(range(-len(dims), 0))).flatten(-len(dims))
+    partial_sums = rows.cumsum(-1, dtype=accumulator)
+    size = torch.linalg.vector_norm(partial_sums, dim=-1, dtype=torch.float64)
+    return size * torch.finfo(accumulator).eps / _VECTOR_LANES
+
+
+class Lineage(TorchDispatchMode):
+    """Learns which tensors depend on a random draw, and whether anything was differentiated."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.differentiated = False
+        self._random: set[StorageWeakRef] = set()
+        self._python_saw_a_draw = False
+
+    def is_random(self, value: Any) -> bool:
+        if self._python_saw_a_draw or not isinstance(value, Tensor):
+            return self._python_saw_a_draw
+        return (
+            StorageWeakRef(value.untyped_storage()) in self._random if value.layout == torch.strided else True
+        )
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        in_backward = torch._C._current_graph_task_id() != -1
+        self.differentiated |= in_backward or torch.autograd.forward_ad._current_level >= 0
+        result = op(*args, **(kwargs or {}))
+        operands = trees.tensors((args, kwargs))
+        if torch.Tag.nondeterministic_seeded in op.tags or any(map(self.is_random, operands)):
+            declared = zip(op._schema.arguments, args, strict=False)
+            written = [value for argument, value in declared if argument.name in _UNDECLARED_WRITES]
+            for tensor in trees.tensors((result, written)):
+                if tensor.layout == torch.strided:
+                    self._random.add(StorageWeakRef(tensor.untyped_storage()))
+            self._python_saw_a_draw |= bool(self._random) and op is aten._local_scalar_dense.default
+        return result

@@ -1,0 +1,145 @@
+"""Judging what a backend showed against eager's answer.
+
+A pass is cheap and a fault is dear: each replay runs only for tensors that are still in doubt.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradgauge.oracle import own_forward
+from gradgauge.oracle.allowance import Comparison, Excess, elements
+from gradgauge.oracle.finding import Fault, Finding, difference
+from gradgauge.oracle.kinks import excused_by_kinks
+from gradgauge.oracle.reference import Answer
+from gradgauge.results import TensorError, Verdict
+from gradgauge.subject.call import Item, Kind, Observation
+from gradgauge.subject.player import Player
+
+_REPLAYS_BEFORE_FLOAT64 = 2
+_REPLAYS = 12
+
+
+def judge(answer: Answer, seen: Observation, backend: Player) -> Finding:
+    eager = answer.seen
+    # After an error, what came before it is still judged: a silent fault outranks a loud one.
+    items = [item for item in {**eager.values, **seen.values} if item in seen.values or not seen.error]
+    items = [item for item in items if item in eager.values or item.kind is not Kind.STATE]
+    finding = Finding()
+    if answer.is_random:
+        outputs = [item for item in items if item.kind is Kind.OUTPUT]
+        if _compare(answer, seen, outputs, Finding()) and own_forward.draws_differ(answer, seen):
+            finding.other_draws = True
+            items = [item for item in items if item not in answer.random_items]
+    finding.fault = next(_flag_faults(eager, seen), None) or _compare(answer, seen, items, finding)
+    if finding.other_draws and not (finding.fault or seen.error):
+        finding.fault = own_forward.check(answer, seen, backend, finding)
+    return finding
+
+
+def _flag_faults(eager: Observation, seen: Observation) -> Iterator[Fault]:
+    for item, wanted in eager.requires_grad.items():
+        if wanted and seen.requires_grad.get(item) is False:
+            yield Fault(Verdict.DROPPED, item, f"{item.label} does not require grad, where eager's does")
+        elif not wanted and seen.requires_grad.get(item):
+            yield Fault(Verdict.SPURIOUS, item, f"{item.label} requires grad, where eager's does not")
+
+
+def _form(value: Any) -> str:
+    if isinstance(value, Tensor):
+        shape = "nested" if value.is_nested else f"shape {list(value.shape)}"
+        return f"a {str(value.dtype).removeprefix('torch.')} tensor of {shape}"
+    return "missing" if value is None else repr(value)
+
+
+def _as_tensors(item: Item, wanted: Any, got: Any) -> tuple[Any, Any]:
+    if item.kind is Kind.GRADIENT and (wanted is None) != (got is None):  # None and zeros mean the same
+        zeros = torch.zeros_like(got if wanted is None else wanted)
+        return (zeros, got) if wanted is None else (wanted, zeros)
+    if isinstance(wanted, int | float) and isinstance(got, Tensor) and got.numel() == 1:
+        got = got.item()  # tracing returns a size as a tensor
+    if isinstance(wanted, float) and isinstance(got, float):
+        return torch.tensor(wanted, dtype=torch.float64), torch.tensor(got, dtype=torch.float64)
+    return wanted, got
+
+
+def _compare(answer: Answer, seen: Observation, items: Iterable[Item], finding: Finding) -> Fault | None:
+    pairs = {item: _as_tensors(item, answer.seen.values.get(item), seen.values.get(item)) for item in items}
+    comparisons: dict[Item, Comparison] = {}
+    for item, (wanted, got) in pairs.items():
+        if _form(wanted) != _form(got):
+            if not (isinstance(wanted, int | float) and isinstance(got, int | float) and wanted == got):
+                verdict = (
+                    Verdict.DROPPED if got is None and answer.seen.requires_grad.get(item) else Verdict.WRONG
+                )
+                return Fault(verdict, item, f"{item.label} is {_form(got)}, where eager's is {_form(wanted)}")
+        elif isinstance(wanted, Tensor) and wanted.numel():
+            if item.kind is Kind.GRADIENT:
+                _count_gradient(item, wanted, finding)
+            comparisons[item] = Comparison(wanted, got, is_gradient=item.kind is Kind.GRADIENT)
+
+    excesses = _settle(answer, comparisons, finding)
+    finding.tensors += [
+        TensorError(item.label, excess.error, excess.allowance)
+        for item, excess in excesses.items()
+        if math.isfinite(excess.allowance)
+        and excess.allowance
+        and (item.kind is not Kind.STATE or excess.error)
+    ]
+    faulty = [item for item, excess in excesses.items() if excess.ratio > 1]
+    if not faulty:
+        return None
+    # A wrong output explains its wrong gradients, so it is the one to name.
+    item = max(
+        (item for item in faulty if item.kind is faulty[0].kind), key=lambda item: excesses[item].ratio
+    )
+    return difference(item, pairs[item][0], comparisons[item], excesses[item], seen.values.get(item) is None)
+
+
+def _count_gradient(item: Item, wanted: Tensor, finding: Finding) -> None:
+    values = elements(wanted)
+    unanswered = int(values.isnan().sum()) if values.sum().isnan() else 0
+    finding.gradients += unanswered < len(values)
+    if unanswered:
+        finding.notes.append(f"Eager gives NaN in {item.label}; those values are not judged.")
+
+
+def _settle(answer: Answer, comparisons: dict[Item, Comparison], finding: Finding) -> dict[Item, Excess]:
+    excesses = {item: comparison.excess() for item, comparison in comparisons.items()}
+
+    def in_doubt() -> list[Item]:
+        return [item for item, excess in excesses.items() if excess.ratio > 1]
+
+    def learn(lesson: Callable[[Comparison, Tensor | None], None], replayed: Observation | None) -> None:
+        for item in in_doubt() if replayed else ():
+            value = replayed.values.get(item) if replayed else None
+            lesson(
+                comparisons[item], torch.tensor(value, dtype=torch.float64) if type(value) is float else value
+            )
+            excesses[item] = comparisons[item].excess()
+
+    for sample in range(_REPLAYS):
+        if in_doubt() and sample == _REPLAYS_BEFORE_FLOAT64:
+            learn(Comparison.add_exact, answer.in_float64())
+        if not in_doubt():
+            break
+        learn(Comparison.add_rounding, answer.coarsely_rounded(sample))
+
+    def may_kink(item: Item) -> bool:
+        is_index = comparisons[item].eager.dtype == torch.int64
+        return item.kind is Kind.GRADIENT or (
+            item.kind is Kind.OUTPUT and (is_index or answer.differentiates_itself)
+        )
+
+    if in_doubt() and all(map(may_kink, in_doubt())):
+        excused = excused_by_kinks(
+            answer, {item: comparisons[item] for item in comparisons if may_kink(item)}
+        )
+        for item in in_doubt() if excused else ():
+            excesses[item] = comparisons[item].excess(excused[item])
+        if not in_doubt():
+            finding.notes.append("At a kink the backend takes another valid subgradient than eager.")
+    return excesses

@@ -1,0 +1,217 @@
+"""Judging a backend that draws other random numbers than eager.
+
+Under a fixed seed its forward is an ordinary function, whose slope its gradient must match. The same
+test on eager shows where that need not hold (a straight-through estimator) and how exact it can be.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from statistics import fmean, variance
+
+import torch
+from torch import Tensor
+
+from gradgauge.oracle.allowance import elements
+from gradgauge.oracle.finding import Fault, Finding
+from gradgauge.oracle.reference import Answer
+from gradgauge.results import Verdict
+from gradgauge.subject.call import Call, Item, Kind, Observation, Tape, seeded
+from gradgauge.subject.player import Player, Variation
+from gradgauge.subject.twin import preserved
+
+Play = Callable[[Variation, Call], Observation]
+
+_SEEDS = 12
+_STANDARD_ERRORS = 12.0
+_MOST_GROUPS = 4
+_LARGE = 1 << 20
+_MARGIN = 6.0
+
+
+def draws_differ(answer: Answer, seen: Observation) -> bool:
+    """Whether differing outputs are another draw, and not the same draw computed wrongly."""
+    if seen.generator_state != answer.seen.generator_state:
+        return True
+    redrawn = answer.replay(Variation(draws=answer.call.seed + 1))
+    for item, eager in answer.seen.of_kind(Kind.OUTPUT).items():
+        others = seen.values.get(item), redrawn.values.get(item)
+        if item in answer.random_items and isinstance(eager, Tensor):
+            if any(not isinstance(other, Tensor) or other.shape != eager.shape for other in others):
+                return True
+            got, again = ((elements(other).double() - elements(eager).double()).norm() for other in others)
+            if got > again / 4:
+                return True
+    return False
+
+
+def check(answer: Answer, seen: Observation, backend: Player, finding: Finding) -> Fault | None:
+    def play_backend(variation: Variation, call: Call) -> Observation:
+        bindings = list(backend.twin.bindings)
+        with preserved(backend.state()):
+            replayed = backend.play(call, variation)
+        backend.twin.bindings = bindings
+        return replayed
+
+    for item, eager in answer.seen.of_kind(Kind.GRADIENT).items():
+        if eager is not None and seen.values.get(item) is None and elements(eager).any():
+            return Fault(Verdict.DROPPED, item, f"{item.label} is missing, where eager has one")
+    return _unlike_distribution(answer, play_backend) or _unlike_slope(answer, play_backend, finding)
+
+
+def _unlike_distribution(answer: Answer, play_backend: Play) -> Fault | None:
+    """Compare the random outputs' mean and mean size over many seeds."""
+    call = replace(answer.call, differentiate=lambda tape: _weighted_sum(tape, []))
+
+    def moments(play: Play) -> dict[tuple[Item, str], list[float]]:
+        found: dict[tuple[Item, str], list[float]] = {}
+        for seed in range(_SEEDS):
+            for item, value in play(Variation(draws=call.seed + seed), call).of_kind(Kind.OUTPUT).items():
+                if item in answer.random_items and isinstance(value, Tensor) and value.numel():
+                    values = elements(value).double()
+                    found.setdefault((item, "mean"), []).append(float(values.mean()))
+                    found.setdefault((item, "mean size"), []).append(float(values.abs().mean()))
+        return found
+
+    ours = moments(play_backend)
+    for (item, moment), theirs in moments(answer.replay).items():
+        mine = ours.get((item, moment), [])
+        # Few distinct values mean rare events, which so few seeds cannot count.
+        if (
+            len(mine) == len(theirs) == _SEEDS
+            and len(set(theirs)) > _SEEDS // 2
+            and math.isfinite(sum(theirs))
+        ):
+            sound = math.isfinite(sum(mine))
+            spread = math.sqrt((variance(mine) + variance(theirs)) / _SEEDS) if sound else 0.0
+            if (
+                not abs(fmean(mine) - fmean(theirs))
+                <= _STANDARD_ERRORS * spread + 1e-3 * abs(fmean(theirs)) + 1e-6
+            ):
+                return Fault(
+                    Verdict.WRONG,
+                    item,
+                    f"{item.label} has a {moment} of {fmean(mine):.4g} over {_SEEDS} seeds, "
+                    f"where eager's has {fmean(theirs):.4g}",
+                )
+    return None
+
+
+@dataclass(frozen=True)
+class _Total:
+    value: float
+    rounding: float
+
+
+def _weighted_sum(tape: Tape, totals: list[_Total], *, differentiate: bool = False) -> None:
+    results = tape.forward()
+    weights = [tape.cotangent(name, result) for name, result in results.items()]
+    terms = [
+        elements(r.detach()).double() * elements(w).double()
+        for r, w in zip(results.values(), weights, strict=True)
+    ]
+    terms = [term.nan_to_num(0, 0, 0) for term in terms]
+    rounding = sum(
+        float(t.norm()) * torch.finfo(r.dtype).eps for t, r in zip(terms, results.values(), strict=True)
+    )
+    totals.append(_Total(sum(float(term.sum()) for term in terms), rounding))
+    if differentiate and results and tape.targets:
+        found = torch.autograd.grad(
+            list(results.values()), list(tape.targets.values()), weights, allow_unused=True
+        )
+        for name, gradient in zip(tape.targets, found, strict=True):
+            tape.record("gradient", name, gradient)
+
+
+@dataclass(frozen=True)
+class _Slope:
+    """Along one direction: what the gradient claims, what the forward shows, and how surely."""
+
+    item: Item
+    claimed: float
+    measured: float
+    doubt: float
+    scale: float
+
+    @property
+    def gap(self) -> float:
+        return abs(self.claimed - self.measured)
+
+
+def _slopes(play: Play, call: Call, aims: dict[Item, Tensor]) -> Iterator[_Slope]:
+    seen = play(
+        Variation(), replace(call, differentiate=lambda tape: _weighted_sum(tape, [], differentiate=True))
+    )
+    items = list(aims)
+    count = 1 if sum(aim.numel() for aim in aims.values()) > _LARGE else min(len(items), _MOST_GROUPS)
+    for group in (items[start::count] for start in range(count)):
+        gradients = {item: seen.values.get(item) for item in group}
+        gradients = {
+            item: torch.zeros_like(aims[item]) if g is None else g.to_dense() for item, g in gradients.items()
+        }
+        # Along the gradient a wrong scale or mask shows most; along eager's, one that is missing.
+        for towards in (gradients, aims):
+            yield _slope(play, call, gradients, {item: towards[item] for item in group})
+
+
+def _slope(play: Play, call: Call, gradients: dict[Item, Tensor], towards: dict[Item, Tensor]) -> _Slope:
+    epsilon = max(torch.finfo(gradient.dtype).eps for gradient in gradients.values())
+    steps: dict[Item, Tensor] = {}
+
+    def shift(leaves: dict[str, Tensor], distance: float) -> None:
+        for item, toward in towards.items():
+            leaf = leaves[item.leaf or ""]
+            if item not in steps:
+                weights = 0.5 + torch.rand(leaf.shape, generator=seeded(item.leaf), device="cpu").to(
+                    leaf.device
+                )
+                size = float(leaf.abs().nan_to_num(0, 0, 0).mean()) or 0.1
+                steps[item] = (toward.nan_to_num(0, 0, 0).sgn() * weights * size).to(leaf.dtype)
+            leaf += distance * steps[item]
+
+    estimates, rounding = [], 0.0
+    distances = [epsilon ** (1 / 3) / shrink for shrink in (2, 8)]
+    for distance in distances:
+        totals: list[_Total] = []
+        for signed in (distance, -distance):
+            measuring = replace(call, differentiate=lambda tape, totals=totals: _weighted_sum(tape, totals))  # type: ignore[misc]
+            play(Variation(adjust=lambda leaves, signed=signed: shift(leaves, signed)), measuring)  # type: ignore[misc]
+        if len(totals) < 2:
+            return _Slope(next(iter(gradients)), 0.0, 0.0, math.inf, 0.0)
+        estimates.append((totals[0].value - totals[1].value) / (2 * distance))
+        rounding = totals[0].rounding / distance
+    terms = {
+        item: elements(gradients[item]).double() * elements(step).double() for item, step in steps.items()
+    }
+    claimed = sum(float(term.sum()) for term in terms.values())
+    doubt = abs(estimates[0] - estimates[1]) + rounding + 8 * epsilon * abs(estimates[1])
+    scale = max(sum(float(term.abs().sum()) for term in terms.values()), abs(estimates[1]))
+    return _Slope(
+        max(terms, key=lambda item: float(terms[item].abs().sum())), claimed, estimates[1], doubt, scale
+    )
+
+
+def _unlike_slope(answer: Answer, play_backend: Play, finding: Finding) -> Fault | None:
+    plain = replace(answer.call, differentiate=lambda tape: _weighted_sum(tape, [], differentiate=True))
+    aims = {
+        item: gradient.to_dense()
+        for item, gradient in answer.replay(Variation(), plain).of_kind(Kind.GRADIENT).items()
+        if gradient is not None and elements(gradient).isfinite().all()
+    }
+    if not aims:
+        return None
+    for theirs, ours in zip(
+        _slopes(answer.replay, plain, aims), _slopes(play_backend, plain, aims), strict=True
+    ):
+        inherent = (theirs.gap + theirs.doubt) / theirs.scale if theirs.scale else math.inf
+        if not (inherent < 1 / (2 * _MARGIN) and math.isfinite(ours.doubt)):
+            continue
+        finding.gradients += 1
+        if not ours.gap <= _MARGIN * (ours.doubt + inherent * ours.scale):
+            return Fault(
+                Verdict.WRONG,
+                ours.item,
+                f"{ours.item.label} contradicts the backend's own forward under a fixed seed: "
+                f"it gives a slope of {ours.claimed:.4g}, where the forward has {ours.measured:.4g}",
+            )
+    return None

@@ -1,0 +1,111 @@
+"""Eager's answers: the specification."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradgauge.oracle.arithmetic import CoarseRounding, Float64, Lineage, widen
+from gradgauge.subject.call import Call, Kind, Observation, forward_only
+from gradgauge.subject.cloning import Convert, is_ordinary
+from gradgauge.subject.player import Player, Variation
+from gradgauge.subject.subject import Subject
+from gradgauge.subject.twin import Twin
+
+Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+class Reference:
+    """Follows a sequence of calls. Each runs on a new copy, so that it can be replayed from the same state."""
+
+    def __init__(self, subject: Subject, wrap: Wrap | None = None) -> None:
+        self.subject = subject
+        self.cotangent_dtypes: dict[tuple[int, str], torch.dtype] = {}
+        self._wrap = wrap
+        self._twin = subject.original.copy(fresh_scripts=True)
+        _share_unchanged(self._twin, subject.original)
+
+    def player(self, convert: Convert | None = None) -> Player:
+        twin = self._twin.copy(convert)
+        with twin.installed():
+            fn = self._wrap(twin.fn) if self._wrap else twin.fn
+        return Player(self.subject, twin, fn, cotangent_dtypes=self.cotangent_dtypes)
+
+    def ask(self, call: Call) -> "Answer":
+        player = self.player()
+        seen = player.play(call)
+        _share_unchanged(player.twin, self._twin)
+        state = player.state()
+        for item in seen.of_kind(Kind.STATE):
+            if item.leaf in state:
+                seen.values[item] = state[item.leaf].detach()
+        return Answer(self, call, player, seen)
+
+    def advance(self, answer: "Answer", judged: Observation) -> None:
+        """Move past a call, taking the backend's judged buffers so that rounding does not pile up."""
+        self._twin = answer.player.twin
+        state = answer.player.state()
+        for item, value in judged.of_kind(Kind.STATE).items():
+            own = state.get(item.leaf or "")
+            if own is not None and _alike(own, value) and not torch.equal(own, value):
+                own.data = value.clone()
+
+
+def _alike(first: Tensor, second: Tensor) -> bool:
+    same_form = (first.shape, first.dtype, first.device) == (second.shape, second.dtype, second.device)
+    return is_ordinary(first) and is_ordinary(second) and same_form
+
+
+def _share_unchanged(twin: Twin, earlier: Twin) -> None:
+    """Free the copies of what did not change. That is safe because neither twin will be called again."""
+    with earlier.installed():
+        before = earlier.reach().tensors
+    with twin.installed():
+        for name, tensor in twin.reach().tensors.items():
+            old = before.get(name)
+            is_weight = isinstance(tensor, torch.nn.Parameter)
+            if is_weight and old is not None and _alike(tensor, old) and torch.equal(tensor, old):
+                tensor.data = old.data
+
+
+class Answer:
+    """Eager's answer to one call, and the costlier replays that settle a difference from it."""
+
+    def __init__(self, reference: Reference, call: Call, player: Player, seen: Observation) -> None:
+        self.call, self.player, self.seen = call, player, seen
+        self._reference = reference
+
+    @property
+    def is_random(self) -> bool:
+        return self.seen.generator_state is not None
+
+    def replay(self, variation: Variation, call: Call | None = None) -> Observation:
+        return self._reference.player(variation.convert).play(call or self.call, variation)
+
+    def in_float64(self, variation: Variation | None = None) -> Observation | None:
+        """None for a random function, whose draws depend on the dtype, and for one that refuses float64."""
+        if self.is_random:
+            return None
+        seen = self.replay(replace(variation or Variation(), convert=widen, around=Float64))
+        return None if seen.error else seen
+
+    def coarsely_rounded(self, sample: int) -> Observation:
+        return self.replay(Variation(around=lambda: CoarseRounding(sample)))
+
+    @cached_property
+    def differentiates_itself(self) -> bool:
+        """Whether the forward takes a derivative, so that its outputs may be gradients."""
+        lineage = Lineage()
+        self.replay(Variation(around=lambda: lineage), replace(self.call, differentiate=forward_only))
+        return lineage.differentiated
+
+    @cached_property
+    def random_items(self) -> set[Any]:
+        lineage = Lineage()
+        seen = self.replay(Variation(around=lambda: lineage))
+        if seen.error:
+            return set(self.seen.values)
+        return {item for item, value in seen.values.items() if lineage.is_random(value)}
