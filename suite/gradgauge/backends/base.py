@@ -90,3 +90,11 @@ class Backend:
     def excuse(self, error: Exception) -> str | None:
         """A note to record in place of a verdict, for a refusal that says nothing about the gradient."""
         return None
+
+
+def copy_modes(original: torch.nn.Module, duplicate: torch.nn.Module) -> None:
+    """Give each submodule of a compiled copy the mode of the original's namesake."""
+    modes = {name: module.training for name, module in original.named_modules()}
+    for name, module in duplicate.named_modules():
+        if name in modes:
+            module.training = modes[name]

@@ -1,0 +1,129 @@
+"""`torch.compile` as users call it: graph breaks allowed, caches on.
+
+Every private name of Dynamo and Inductor that the backends use is here; tried on 2.8, 2.13 and 2.14.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch._inductor.config
+
+from gradgauge import trees
+from gradgauge.backends.base import Backend, Compiled, Evidence
+from gradgauge.machine import missing_cpp_compiler
+
+# The probes visit more states than Dynamo's default of 8, beyond which it would quietly run eager.
+_RECOMPILE_LIMIT = 64
+
+
+def forget_compiled_frames() -> None:
+    """Dynamo keys its cache by code object, so one compiled copy would answer for the next."""
+    torch._dynamo.reset()
+
+
+def refusal_to_retain(error: Exception) -> str | None:
+    if "donated buffers" not in str(error):
+        return None
+    return "torch.compile refuses retain_graph and create_graph once it has donated buffers to the backward."
+
+
+class _Counted(Compiled):
+    """A Dynamo backend that hands each graph to the real one, and counts the runs of what comes back."""
+
+    def __init__(self, fn: Callable[..., Any], real: Any, **options: Any) -> None:
+        self._real = real
+        self._watched = False
+        self._graphs = self._forward = self._backward = 0
+        self.__name__ = self.compiler_name = real.compiler_name
+        super().__init__(torch.compile(fn, backend=self, **options))
+
+    def __call__(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        run = self._real(graph, inputs)
+        self._graphs += 1
+
+        def counted(*args: Any) -> Any:
+            results = run(*args)
+            if self._watched:
+                self._note(results)
+            return results
+
+        return counted
+
+    def _note(self, results: Any) -> None:
+        self._forward += 1
+        nodes = {tensor.grad_fn for tensor in trees.tensors(results)} - {None}
+        # Views and changed inputs are rebuilt by a few eager nodes on top of the compiled one.
+        for _ in range(4):
+            compiled = {node for node in nodes if node and node.name().startswith("CompiledFunction")}
+            for node in compiled:
+                node.register_prehook(self._note_backward)
+            if compiled:
+                return
+            nodes = {parent for node in nodes if node for parent, _ in node.next_functions}
+
+    def _note_backward(self, _: Any) -> None:
+        self._backward += 1
+
+    def reset(self) -> None:
+        self._real.reset()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        self._watched = True
+        try:
+            yield
+        finally:
+            self._watched = False
+
+    def evidence(self) -> Evidence:
+        return Evidence(self._forward, self._backward, {"graphs": self._graphs})
+
+
+class TorchCompile(Backend):
+    def __init__(
+        self,
+        backend: str,
+        dynamic: bool | None = None,
+        fullgraph: bool = False,
+        mode: str | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._backend, self._dynamic, self._fullgraph = backend, dynamic, fullgraph
+        self._mode, self._options = mode, dict(options or {})
+        self._eager_draws = False
+        self._real()  # refuses an unknown mode or option now
+
+    def _real(self) -> Any:
+        if self._backend == "inductor":
+            return torch._TorchCompileInductorWrapper(self._mode, self._options, self._dynamic)
+        return torch._TorchCompileWrapper(self._backend, self._mode, self._options, self._dynamic)
+
+    def unavailable(self, device: torch.device) -> str | None:
+        if self._backend == "inductor" and device.type == "cpu":
+            return missing_cpp_compiler()
+        return None
+
+    @contextmanager
+    def switches(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(torch._dynamo.config.patch(recompile_limit=_RECOMPILE_LIMIT))
+            if self._eager_draws:
+                stack.enter_context(torch._inductor.config.patch(fallback_random=True))
+            yield
+
+    def compile(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Compiled:
+        forget_compiled_frames()
+        return _Counted(fn, self._real(), dynamic=self._dynamic, fullgraph=self._fullgraph)
+
+    def with_eager_draws(self) -> Backend | None:
+        if self._backend != "inductor" or self._eager_draws:
+            return None
+        variant = TorchCompile(self._backend, self._dynamic, self._fullgraph, self._mode, self._options)
+        variant._eager_draws = True
+        return variant
+
+    def excuse(self, error: Exception) -> str | None:
+        return refusal_to_retain(error)

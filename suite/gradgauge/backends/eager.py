@@ -1,0 +1,28 @@
+"""The baseline."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from gradgauge.backends.base import Backend, Compiled, Evidence
+from gradgauge.subject.player import really_eager
+
+
+class _Uncompiled(Compiled):
+    calls = 0
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        self.calls += 1
+        yield
+
+    def evidence(self) -> Evidence:
+        return Evidence(forward=self.calls)
+
+
+class Eager(Backend):
+    def switches(self) -> AbstractContextManager[object]:
+        return really_eager()
+
+    def compile(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Compiled:
+        return _Uncompiled(fn)

@@ -1,0 +1,66 @@
+"""Tracers take and return only tensors. This adapts any callable to that, as their users do by hand."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import torch
+from torch import Tensor, nn
+
+from gradgauge import trees
+from gradgauge.backends.base import Unfit
+from gradgauge.subject.reach import reach
+
+_PLACEHOLDER = torch.empty(0)
+_LAYOUT_FILE = "layout.pickle"
+
+
+def _constants(arguments: Any) -> list[Any]:
+    leaves = trees.named_leaves(arguments, "")
+    return [(name, leaf if isinstance(leaf, int | float | str) else None) for name, leaf in leaves]
+
+
+@dataclass
+class Layout:
+    """What a trace leaves out: the arguments that are no tensors, and the containers of the result."""
+
+    constants: list[Any]
+    result: Any = None
+
+    def restored(self, traced: Callable[..., Sequence[Tensor]]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if _constants((args, kwargs)) != self.constants:
+                raise Unfit("a trace holds only for the Python values that it was made with")
+            return trees.with_tensors(self.result, traced(*trees.tensors((args, kwargs))))
+
+        return call
+
+    def save(self, folder: Path) -> None:
+        (folder / _LAYOUT_FILE).write_bytes(cloudpickle.dumps(self))
+
+    @staticmethod
+    def load(folder: Path) -> "Layout":
+        return cloudpickle.loads((folder / _LAYOUT_FILE).read_bytes())
+
+
+def flattened(
+    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> tuple[nn.Module, tuple[Tensor, ...], Layout]:
+    """A module from tensors to tensors, its example inputs, and the layout that tracing it fills in."""
+    arguments = (args, dict(kwargs))
+    layout = Layout(_constants(arguments))
+
+    class Flat(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.roots = nn.ModuleList(reach(fn, {"arguments": arguments}).roots.values())
+
+        def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+            positional, keywords = trees.with_tensors(arguments, tensors)
+            result = fn(*positional, **keywords)
+            layout.result = trees.map_tensors(lambda _: _PLACEHOLDER, result)
+            return tuple(trees.tensors(result))
+
+    return Flat(), tuple(trees.tensors(arguments)), layout

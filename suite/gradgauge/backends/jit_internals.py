@@ -1,0 +1,99 @@
+"""Every private name of TorchScript that the backends use; tried on 2.8, 2.13 and 2.14."""
+
+import types
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+import torch.jit._recursive
+
+from gradgauge.subject.twin import fresh_function
+
+_C: Any = torch._C
+
+
+def _switch(read: str, write: str) -> Callable[[bool], bool]:
+    def swap(value: bool) -> bool:
+        before = getattr(_C, read)()
+        getattr(_C, write)(value)
+        return before
+
+    return swap
+
+
+# Each sets a switch and returns what it was.
+_SWITCHES: dict[str, Callable[[bool], bool]] = {
+    "profiling_executor": lambda value: _C._jit_set_profiling_executor(value),
+    "profiling_mode": lambda value: _C._jit_set_profiling_mode(value),
+    "nnc": _switch("_jit_texpr_fuser_enabled", "_jit_set_texpr_fuser_enabled"),
+    "nnc_needs_llvm": _switch("_jit_get_te_must_use_llvm_cpu", "_jit_set_te_must_use_llvm_cpu"),
+    "fuse_on_cpu": _switch("_jit_can_fuse_on_cpu", "_jit_override_can_fuse_on_cpu"),
+    "fuse_on_gpu": _switch("_jit_can_fuse_on_gpu", "_jit_override_can_fuse_on_gpu"),
+    "legacy_on_cpu": _switch("_jit_can_fuse_on_cpu_legacy", "_jit_override_can_fuse_on_cpu_legacy"),
+    "onednn": _switch("_jit_llga_enabled", "_jit_set_llga_enabled"),
+    "nvfuser": _switch("_jit_nvfuser_enabled", "_jit_set_nvfuser_enabled"),
+}
+
+
+@contextmanager
+def switched(settings: Mapping[str, bool]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for name, value in settings.items():
+            stack.callback(_SWITCHES[name], _SWITCHES[name](value))
+        yield
+
+
+def has_nvfuser() -> bool:
+    """Where nvFuser is gone its switch remains, and does nothing."""
+    with suppress(RuntimeError, AttributeError), switched({"nvfuser": True}):
+        return bool(_C._jit_nvfuser_enabled())
+    return False
+
+
+def script_afresh(fn: Any) -> Any:
+    """`torch.jit.script`, past the caches that would hand back an executor that is already warm."""
+    if isinstance(fn, torch.jit.ScriptFunction):
+        return fresh_function(fn)
+    if isinstance(fn, types.FunctionType):
+        twin = types.FunctionType(fn.__code__, fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__)
+        twin.__annotations__, twin.__kwdefaults__ = fn.__annotations__, fn.__kwdefaults__
+        vars(twin).update(vars(fn))
+        return torch.jit.script(twin)
+    recursive: Any = torch.jit._recursive
+    store, recursive.concrete_type_store = recursive.concrete_type_store, recursive.ConcreteTypeStore()
+    try:
+        return torch.jit.script(fn)
+    finally:
+        recursive.concrete_type_store = store
+
+
+def _ops(block: Any, inside: bool = False) -> Iterator[tuple[str, bool]]:
+    for node in block.nodes():
+        kind = node.kind()
+        if kind != "prim::FallbackGraph" and node.hasAttribute("Subgraph"):
+            yield from _ops(node.g("Subgraph"), inside or kind == "prim::DifferentiableGraph")
+        elif not kind.startswith("prim::") and any(
+            out.type().kind() == "TensorType" for out in node.outputs()
+        ):
+            yield kind, inside
+        for inner in node.blocks():
+            yield from _ops(inner, inside)
+
+
+def has_ops(scripted: Any) -> bool:
+    """False where everything is handed back to Python."""
+    return any(True for _ in _ops(scripted.inlined_graph))
+
+
+def derivative_sources(scripted: Any) -> dict[str, list[str]]:
+    """Which ops TorchScript differentiates by its own formulas, and which it leaves to autograd."""
+    try:
+        plans = scripted.get_debug_state().execution_plans.values()
+        ops = {op for plan in plans for op in _ops(plan.graph)}
+    except RuntimeError:  # the executor has not finished profiling
+        return {}
+    return {
+        "own_formulas": sorted(kind for kind, inside in ops if inside),
+        "left_to_autograd": sorted(kind for kind, inside in ops if not inside),
+    }
