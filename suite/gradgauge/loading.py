@@ -4,6 +4,7 @@ import importlib.machinery
 import importlib.util
 import re
 import sys
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +22,18 @@ def as_case(made: Any, origin: str) -> Case:
     raise UsageError(f"{origin} returned {type(made).__name__}. Make it return {_SHAPES}.")
 
 
+def _is_autograd_inside_vmap(error: BaseException) -> bool:
+    files = [Path(frame.filename).name for frame in traceback.extract_tb(error.__traceback__)]
+    return "vmap.py" in files and ("require grad" in str(error) or "requires_grad" in str(error))
+
+
 def case_failure(origin: str, error: BaseException) -> UsageError:
     where = f" at {line}" if (line := user_line(error)) else ""
     remedy = "Mend it so that it runs in plain PyTorch."
     if isinstance(error, ModuleNotFoundError):
         remedy = f"Install the package that provides {error.name!r} beside gradgauge."
+    elif _is_autograd_inside_vmap(error):
+        remedy = "Inside vmap, take gradients with torch.func.grad in place of torch.autograd.grad."
     return UsageError(f"{origin} raised {summarise(error).rstrip('.')}{where}. {remedy}")
 
 

@@ -15,11 +15,18 @@ def find(name: str, known: Iterable[str]) -> str | None:
     return next((candidate for candidate in known if _plain(candidate) == _plain(name)), None)
 
 
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A question that offers the nearest name, or nothing."""
+    spellings = {_plain(candidate): candidate for candidate in known}
+    near = get_close_matches(_plain(name), spellings, n=1)
+    return f" Did you mean {spellings[near[0]]!r}?" if near else ""
+
+
 def resolve(kind: str, name: str, known: Iterable[str]) -> str:
     """The known spelling of `name`, or an error that suggests the nearest."""
     choices = list(known)
     if (found := find(name, choices)) is not None:
         return found
-    near = get_close_matches(_plain(name), choices, n=1)
-    hint = f" Did you mean {near[0]!r}?" if near else ""
-    raise UsageError(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(choices)}.")
+    raise UsageError(
+        f"Unknown {kind} {name!r}.{suggestion(name, choices)} Choose from: {', '.join(choices) or 'none'}."
+    )

@@ -1,0 +1,63 @@
+"""The `gradgauge` command. Each subcommand is a module with `add_arguments` and `main`."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from types import FrameType
+
+import gradgauge
+from gradgauge import names
+from gradgauge.errors import UsageError
+
+_COMMANDS = {
+    "run": "the built-in matrix, or a Hydra sweep of it",
+    "check": "your own model: is each backend's gradient right, and how fast is it?",
+    "partition": "how a model would be split for an engine, with no GPU",
+    "repro": "write a small script that shows a cell's fault",
+    "report": "draw the dashboard for results files",
+    "compare": "changed verdicts and speeds between two results files",
+    "list": "scenarios, probes and backends",
+}
+
+
+class _Terminated(KeyboardInterrupt):
+    pass
+
+
+def _terminate(number: int, frame: FrameType | None) -> None:
+    raise _Terminated
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="gradgauge",
+        description=gradgauge.__doc__,
+        epilog="commands:\n" + "\n".join(f"  {name:<11}{purpose}" for name, purpose in _COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"gradgauge {gradgauge.__version__}")
+    parser.add_argument("command", metavar="COMMAND", help="one of those below; each has its own --help")
+    return parser
+
+
+def _dispatch(arguments: Sequence[str]) -> int:
+    name = names.resolve("command", _parser().parse_args(arguments[:1]).command, _COMMANDS)
+    command = import_module(f"{__name__}.{name}")
+    parser = argparse.ArgumentParser(prog=f"gradgauge {name}", description=_COMMANDS[name])
+    command.add_arguments(parser)
+    return command.main(parser.parse_intermixed_args(arguments[1:]))
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    outer = signal.signal(signal.SIGTERM, _terminate)
+    try:
+        return _dispatch(sys.argv[1:] if arguments is None else arguments)
+    except UsageError as error:
+        print(f"gradgauge: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt as interrupt:
+        return 128 + (signal.SIGTERM if isinstance(interrupt, _Terminated) else signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGTERM, outer)

@@ -1,0 +1,1 @@
+inline_scenarios: {}

@@ -1,0 +1,5 @@
+import sys
+
+from gradgauge.cli import main
+
+sys.exit(main())

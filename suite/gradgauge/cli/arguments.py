@@ -1,0 +1,52 @@
+"""Options that several subcommands take."""
+
+import argparse
+import math
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from gradgauge.catalog import Catalog
+from gradgauge.errors import UsageError
+
+
+def add_config_dir(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--config-dir",
+        "-cd",
+        type=Path,
+        metavar="DIR",
+        help="a folder with your own scenario/ and backend/ YAML files",
+    )
+
+
+def catalog_of(arguments: argparse.Namespace) -> Catalog:
+    if arguments.config_dir is None:
+        return Catalog()
+    folder = arguments.config_dir.expanduser()
+    if not folder.is_dir():
+        raise UsageError(
+            f"The config folder {folder} does not exist. Give the one that holds scenario/ or backend/."
+        )
+    return Catalog((folder.resolve(),))
+
+
+def seconds(typed: str) -> float:
+    try:
+        value = float(typed)
+    except ValueError:
+        value = math.nan
+    if not value > 0:
+        raise argparse.ArgumentTypeError(f"{typed!r} is no time limit; give a number of seconds above 0")
+    return value
+
+
+def option(typed: str) -> tuple[str, Any]:
+    key, equals, value = typed.partition("=")
+    try:
+        if equals:
+            return key.strip(), yaml.safe_load(value)
+    except yaml.YAMLError:
+        pass
+    raise argparse.ArgumentTypeError(f"{typed!r} is no option; write it as in dynamic=true")

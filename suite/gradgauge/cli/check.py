@@ -1,0 +1,90 @@
+"""`gradgauge check`."""
+
+import argparse
+import json
+import os
+import shlex
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from gradgauge.catalog import resolve_all, resolve_probes
+from gradgauge.cli import arguments as shared
+from gradgauge.cli.session import Limits, finish, run_pairings
+from gradgauge.errors import UsageError
+from gradgauge.report import terminal
+from gradgauge.results import dumps
+from gradgauge.results.rows import BASELINE
+from gradgauge.runner import gate
+from gradgauge.runner.output import Output
+from gradgauge.runner.specs import DEFAULT_TIMEOUT, BackendSpec, CaseSpec, Pairing
+from gradgauge.sources import resolve_source
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", metavar="FILE", help="a Python file with case(), FILE:FUNCTION, or a built-in scenario")
+    add("--backend", action="append", metavar="A,B", help=f"default: {','.join(gate.DEFAULT_BACKENDS)}")
+    add("--probe", action="append", metavar="P,Q", help="default: all")
+    add(
+        "--option",
+        action="append",
+        type=shared.option,
+        default=[],
+        metavar="KEY=VALUE",
+        help="for the named backends",
+    )
+    add("--device", metavar="D", help="auto, cpu, cuda or cuda:N; default: where the case puts its tensors")
+    add(
+        "--timeout",
+        type=shared.seconds,
+        default=DEFAULT_TIMEOUT,
+        metavar="S",
+        help="for each cell; default: %(default)g",
+    )
+    add("--no-timing", action="store_true", help="verdicts only")
+    add("--json", action="store_true", help="print the results document and nothing else")
+    add("--output", type=Path, metavar="DIR", help="write results.json and index.html here")
+    shared.add_config_dir(parser)
+
+
+def _command(arguments: argparse.Namespace, backend: BackendSpec, probe: str) -> str:
+    words = ["gradgauge", "check", arguments.file, "--backend", backend.name, "--probe", probe]
+    for key, value in backend.options.items():
+        words += ["--option", f"{key}={json.dumps(value)}"]
+    for flag, given in (("--device", arguments.device), ("--config-dir", arguments.config_dir)):
+        words += [flag, str(given)] if given else []
+    return shlex.join(words)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    catalog = shared.catalog_of(arguments)
+    named = resolve_all("backend", arguments.backend, catalog.files("backend")) if arguments.backend else None
+    probes = resolve_probes(arguments.probe or "all")
+    if named == () or not probes:
+        raise UsageError("--backend and --probe each need at least one name. See `gradgauge list`.")
+    if arguments.option and not named:
+        raise UsageError("--option needs --backend, since each backend has its own options.")
+    case = CaseSpec(resolve_source(arguments.file, catalog), arguments.device)
+    backends = [
+        BackendSpec.named(name, {} if name == BASELINE else dict(arguments.option), catalog)
+        for name in named or gate.DEFAULT_BACKENDS
+    ]
+    pairings = [
+        Pairing(case, backend, probes, not arguments.no_timing, command=partial(_command, arguments, backend))
+        for backend in backends
+    ]
+    output = Output(arguments.output) if arguments.output else None
+    log = output.log if output else Path(tempfile.gettempdir()) / f"gradgauge-{os.getpid()}.log"
+    results = run_pairings(pairings, Limits(arguments.timeout), output, log, import_path=catalog.import_path)
+
+    failures = gate.failures(results, named)
+    screen = terminal.console(stderr=arguments.json)
+    if arguments.json:
+        print(dumps(results), end="")
+    else:
+        terminal.show(results, screen)
+        if failures and not any(cell.verdict.is_silent_fault for cell in results.cells):
+            terminal.say(screen, "The check fails", failures, "red")
+    finish(screen, output, log)
+    return 1 if failures else 0

@@ -1,0 +1,92 @@
+"""What `run` and `check` share: running pairings with a progress bar, into an output folder."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Column
+
+from gradgauge.report import terminal
+from gradgauge.results import Results
+from gradgauge.runner.isolation import Isolation, share_cores
+from gradgauge.runner.output import Output
+from gradgauge.runner.schedule import Listener, Schedule
+from gradgauge.runner.specs import Pairing
+
+
+@dataclass(frozen=True)
+class Limits:
+    timeout: float
+    timing_seconds: float = 1.0
+    workers: int | None = None
+    threads: int | None = None
+
+
+class _Progress(Listener):
+    def __init__(self, output: Output | None) -> None:
+        self._output = output
+        self._screen = terminal.console(stderr=True)
+        self.bar = Progress(
+            BarColumn(24),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True)),
+            console=self._screen,
+            transient=True,
+            refresh_per_second=2,  # drawing competes with the timings for a core
+            redirect_stdout=False,
+            disable=not self._screen.is_terminal,
+        )
+        self._task = self.bar.add_task("starting", total=None)
+
+    def planned(self, steps: int) -> None:
+        self.bar.update(self._task, total=steps)
+
+    def advanced(self, title: str, found: Results | None) -> None:
+        if found and self._output:
+            self._output.add(found)
+        self.bar.update(self._task, advance=1, description=title)
+
+    def failed(self, sentence: str) -> None:
+        self._screen.print(terminal.text(f"Not measured: {sentence}", "yellow"))
+
+
+def run_pairings(
+    pairings: Sequence[Pairing],
+    limits: Limits,
+    output: Output | None,
+    log: Path,
+    *,
+    resume: bool = False,
+    import_path: tuple[Path, ...] = (),
+) -> Results:
+    workers, threads = share_cores(limits.workers, limits.threads)
+    isolation = Isolation(limits.timeout, threads, log, import_path)
+    progress = _Progress(output)
+    earlier = output.stored() if output and resume else None
+    schedule = Schedule(isolation, workers, limits.timing_seconds, progress, earlier)
+    try:
+        with progress.bar:
+            isolation.warm_up(min(workers, sum(len(pairing.probes) for pairing in pairings)))
+            return schedule.run(pairings)
+    except KeyboardInterrupt:
+        screen = terminal.console(stderr=True)
+        if schedule.results.cells:
+            terminal.show(schedule.results, screen)
+        kept = f"are in {output.file}" if output else "are shown above"
+        screen.print(
+            terminal.text(f"Interrupted. The {len(schedule.results.cells)} finished cells {kept}."),
+            soft_wrap=True,
+        )
+        raise
+
+
+def finish(screen: Console, output: Output | None, log: Path) -> None:
+    """Say where the files are."""
+    screen.print()
+    if output:
+        screen.print(terminal.text(f"Results: {output.file}"), soft_wrap=True)
+    if log.exists() and log.stat().st_size:
+        screen.print(terminal.text(f"Compiler logs: {log}"), soft_wrap=True)

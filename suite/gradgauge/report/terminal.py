@@ -1,0 +1,178 @@
+"""Results in a terminal. Everything is printed as `Text`, so that a user's brackets are never markup."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from gradgauge.probes import PROBES
+from gradgauge.results import Cell, Results, Row, Standing, Verdict
+from gradgauge.results.rows import BASELINE
+
+WIDTH = 100
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_SHORT = {
+    Verdict.NOT_COMPILED: "not comp.",
+    Verdict.UNAVAILABLE: "unavail.",
+    Verdict.INCONCLUSIVE: "inconcl.",
+}
+
+
+def console(*, stderr: bool = False) -> Console:
+    found = Console(stderr=stderr, highlight=False)
+    found.width = min(found.width, WIDTH) if found.is_terminal else WIDTH
+    return found
+
+
+def text(content: str, style: str = "") -> Text:
+    return Text(_CONTROLS.sub("?", content), style)
+
+
+def say(screen: Console, heading: str, sentences: Iterable[str], style: str = "") -> None:
+    if sentences := list(sentences):
+        screen.print()
+        screen.print(text(heading, f"bold {style}"))
+        for sentence in sentences:
+            for line in text(sentence).wrap(screen, screen.width - 2):
+                line.rstrip()
+                screen.print(Padding(line, (0, 0, 0, 2), expand=False))
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("s", 1.0), ("ms", 1e-3)):
+        if seconds >= size:
+            return f"{seconds / size:.3g} {unit}" if seconds < 999 * size else f"{seconds / size:.0f} {unit}"
+    return f"{seconds * 1e6:.0f} us"
+
+
+def _style(verdict: Verdict) -> str:
+    if verdict.is_fault:
+        return "bold red" if verdict.is_silent_fault else "yellow"
+    return "green" if verdict is Verdict.OK else "dim"
+
+
+class _Labels:
+    """Names a row by its scenario, and by the params that are not the same in all rows."""
+
+    def __init__(self, rows: Sequence[Row]) -> None:
+        keys = dict.fromkeys(key for row in rows for key in row.params if key not in ("variant", "options"))
+        self._varying = [
+            key for key in keys if len({repr(row.params[key]) for row in rows if key in row.params}) > 1
+        ]
+
+    def case(self, row: Row) -> str:
+        return " ".join(
+            [row.case_label, *(f"{key}={row.params[key]}" for key in self._varying if key in row.params)]
+        )
+
+    def backend(self, row: Row) -> str:
+        return " ".join(
+            [row.backend, *(f"{key}={value}" for key, value in row.params.get("options", {}).items())]
+        )
+
+    def both(self, row: Row) -> str:
+        return f"{self.case(row)}, {self.backend(row)}"
+
+
+def _table(*headings: str) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=(0, 0))
+    for heading in headings:
+        table.add_column(heading, overflow="fold")
+    return table
+
+
+def _grouped(table: Table, rows: Iterable[tuple[str, list[Text]]]) -> Table:
+    """Each scenario heads its own rows, which leaves the width to the verdicts."""
+    groups: dict[str, list[list[Text]]] = {}
+    for case, row in rows:
+        groups.setdefault(case, []).append(row)
+    for case, members in groups.items():
+        table.add_row(text(case, "bold"))
+        for first, *rest in members:
+            table.add_row(Text("  ") + first, *rest)
+    return table
+
+
+def _matrix(cells: Sequence[Cell], labels: _Labels) -> Table:
+    present = {cell.probe for cell in cells}
+    probes = [probe for probe in (*PROBES, *sorted(present - set(PROBES))) if probe in present]
+    pairs: dict[tuple[str, ...], dict[str, Cell]] = {}
+    for cell in cells:
+        pairs.setdefault(cell.pair, {})[cell.probe] = cell
+
+    def word(verdict: Verdict) -> Text:
+        return text(_SHORT.get(verdict, verdict.value) if len(probes) > 5 else verdict.value, _style(verdict))
+
+    def row(by_probe: dict[str, Cell]) -> tuple[str, list[Text]]:
+        some = next(iter(by_probe.values()))
+        words = [word(by_probe[probe].verdict) if probe in by_probe else text("") for probe in probes]
+        return labels.case(some), [text(labels.backend(some)), *words]
+
+    return _grouped(_table("Verdicts", *probes), map(row, pairs.values()))
+
+
+def _timings(standings: Sequence[Standing], labels: _Labels) -> Table:
+    def row(standing: Standing) -> tuple[str, list[Text]]:
+        timing = standing.timing
+        low, high = timing.speedup_interval
+        wins = standing.objection is None and low > 1 and timing.backend != BASELINE
+        speed = (
+            f"no win: {standing.objection}"
+            if standing.objection
+            else f"{timing.speedup:.3g}x ({low:.3g} to {high:.3g})"
+        )
+        return labels.case(timing), [
+            text(labels.backend(timing)),
+            text(duration(timing.seconds)),
+            text(speed, "green" if wins else "dim" if standing.objection else ""),
+            text(f"{timing.compile_seconds:.1f} s" if timing.backend != BASELINE else ""),
+            text(f"{timing.calls_to_repay:,}" if wins and timing.calls_to_repay else ""),
+            text("" if timing.peak_bytes is None else f"{timing.peak_bytes / 2**20:.1f}"),
+        ]
+
+    return _grouped(
+        _table("Timings", "step", "speed-up (95%)", "compile", "repaid at", "peak MiB"), map(row, standings)
+    )
+
+
+def show(results: Results, screen: Console) -> None:
+    labels = _Labels([*results.cells, *results.timings, *results.measurements])
+    environment = results.environment
+    screen.print(
+        text(
+            f"torch {environment.get('torch', '?')} on {environment.get('gpu') or environment.get('device')}"
+        )
+    )
+    for table in (_matrix(results.cells, labels), _timings(results.standings(), labels)):
+        if table.rows:
+            screen.print()
+            screen.print(table)
+
+    def sentences(cells: Iterable[Cell]) -> Iterable[str]:
+        same: dict[tuple[str, str, str], list[str]] = {}
+        for cell in cells:
+            reports = " ".join(note for note in cell.notes if note.startswith("Public report"))
+            same.setdefault((labels.both(cell), cell.verdict, f"{cell.detail} {reports}"), []).append(
+                cell.probe
+            )
+        return (
+            f"{who}, {', '.join(probes)}: {verdict}. {detail}"
+            for (who, verdict, detail), probes in same.items()
+        )
+
+    say(screen, "Silent faults", sentences(c for c in results.cells if c.verdict.is_silent_fault), "red")
+    say(screen, "Loud faults", sentences(c for c in results.cells if c.verdict.is_loud_fault), "yellow")
+    say(screen, "Not judged", sentences(c for c in results.cells if not c.verdict.is_judged))
+    values_only = (labels.both(cell) for cell in results.cells if cell.evidence.get("values_only"))
+    say(screen, "Judged on values only, with no evidence that compiled code ran", dict.fromkeys(values_only))
+    say(screen, "Measurements", (f"{labels.both(row)}: {row.detail}" for row in results.measurements))
+    winners = (
+        f"{labels.case(best)}: {labels.backend(best)}"
+        + ("" if best.backend == BASELINE else f", {best.speedup:.3g}x")
+        for best in results.fastest_right()
+    )
+    say(screen, "Fastest backend that is right", winners)

@@ -1,0 +1,170 @@
+"""Running a job in a process of its own, through fork servers that are kept between runs."""
+
+import atexit
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+import gradgauge
+from gradgauge import machine
+from gradgauge.errors import UsageError
+from gradgauge.runner.worker import Failed, Outcome, Request, Returned
+
+_SHUTDOWN_SECONDS = 10
+_MOST_WORKERS = 4  # each holds several copies of the model
+
+
+def share_cores(workers: int | None = None, threads: int | None = None) -> tuple[int, int]:
+    """How many cells run at once, and the threads of each. Timings use as many, to share compile caches."""
+    cores = len(machine.cores())
+    crowd = min(cores, _MOST_WORKERS)
+    return workers or crowd, threads or cores // crowd
+
+
+def _server_environment() -> dict[str, str]:
+    environment = {key: value for key, value in os.environ.items() if key != "PYTEST_CURRENT_TEST"}
+    # Cells already fill the cores, and each of Inductor's compile workers would import torch again.
+    environment.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    environment.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # asks for a GPU without starting CUDA
+    tools = str(Path(sys.executable).parent)  # ninja lives here, even if the environment is not activated
+    return {**environment, "PYTHONUNBUFFERED": "1", "PATH": os.pathsep.join([*os.get_exec_path(), tools])}
+
+
+class _Server:
+    def __init__(self) -> None:
+        if not hasattr(os, "fork"):
+            raise UsageError("Isolating cells needs fork(). Use Linux, macOS or WSL, or pass isolate=False.")
+        self.environment = _server_environment()
+        self._socket, theirs = socket.socketpair()
+        self._connection = Connection(os.dup(self._socket.fileno()))
+        self._is_ready = False
+        self._complaints = tempfile.TemporaryFile()  # noqa: SIM115
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", "gradgauge.runner.server", str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=self._complaints,
+                stderr=self._complaints,
+                env=self.environment,
+                # Not the caller's folder, where a file such as random.py would replace the real module.
+                cwd=Path(gradgauge.__file__).parent.parent,
+                start_new_session=True,
+            )
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def run(self, request: Request) -> Outcome:
+        try:
+            if not self._is_ready:
+                self._is_ready = bool(self._connection.recv())
+            self._connection.send(request)
+            return self._connection.recv()
+        except (EOFError, OSError):
+            self.hang_up()
+            self._process.wait()
+            if self._is_ready:
+                return Failed("crash", "The fork server died during this cell.")
+            self._complaints.seek(0)
+            last = (
+                self._complaints.read().decode(errors="replace").strip().splitlines() or ["it was killed"]
+            )[-1]
+            raise UsageError(f"A worker could not start: {last}. Check that `import torch` works.") from None
+
+    def hang_up(self) -> None:
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.hang_up()
+        try:
+            self._process.wait(_SHUTDOWN_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+        for handle in (self._connection, self._socket, self._complaints):
+            handle.close()
+
+
+_idle: list[_Server] = []
+_lock = threading.Lock()
+if hasattr(os, "fork"):
+    os.register_at_fork(after_in_child=_idle.clear)
+
+
+@atexit.register
+def _close_idle() -> None:
+    for server in _idle:
+        server.hang_up()
+    while _idle:
+        _idle.pop().close()
+
+
+@dataclass
+class Isolation:
+    """Runs jobs from any number of threads, each in a new process."""
+
+    timeout: float
+    threads: int = 1
+    log: Path | None = None
+    import_path: tuple[Path, ...] = ()
+    _busy: set[_Server] = field(default_factory=set)
+    _is_stopped: bool = False
+
+    def warm_up(self, count: int) -> None:
+        """Start servers now, so that they import torch side by side."""
+        servers = [self._take() for _ in range(count)]
+        for server in servers:
+            self._give_back(server)
+
+    def run(self, title: str, job: Callable[[], Any]) -> Outcome:
+        path = [*(entry or os.getcwd() for entry in sys.path), *map(str, self.import_path)]
+        log = str(self.log.resolve()) if self.log else None
+        request = Request(cloudpickle.dumps(job), title, self.timeout, self.threads, log, os.getcwd(), path)
+        server = self._take()
+        try:
+            outcome = server.run(request)
+        except BaseException:
+            server.close()  # it may still be busy with this job
+            raise
+        finally:
+            self._give_back(server)
+        return Returned(cloudpickle.loads(outcome.value)) if isinstance(outcome, Returned) else outcome
+
+    def stop(self) -> None:
+        """End the jobs that are running, and accept no more."""
+        with _lock:
+            self._is_stopped = True
+            for server in self._busy:
+                server.hang_up()
+
+    def _take(self) -> _Server:
+        with _lock:
+            if self._is_stopped:
+                raise InterruptedError
+            # torch reads many variables when it is imported, so a server fits only its own environment.
+            while _idle and not (_idle[-1].is_alive and _idle[-1].environment == _server_environment()):
+                _idle.pop().close()
+            server = _idle.pop() if _idle else _Server()
+            self._busy.add(server)
+            return server
+
+    def _give_back(self, server: _Server) -> None:
+        with _lock:
+            self._busy.discard(server)
+            if server.is_alive and not self._is_stopped:
+                _idle.append(server)
+                return
+        server.close()

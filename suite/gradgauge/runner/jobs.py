@@ -1,0 +1,113 @@
+"""The work that is done inside a worker."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from gradgauge import machine
+from gradgauge.errors import Unavailable, UsageError, summarise
+from gradgauge.loading import case_failure
+from gradgauge.probes import load_probe
+from gradgauge.results import Verdict
+from gradgauge.runner import worker
+from gradgauge.runner.specs import BackendSpec, CaseSpec
+from gradgauge.sources import locate
+
+# torch is imported inside each job, so that the parent process never waits for it.
+
+
+@dataclass(frozen=True)
+class Readiness:
+    """What a look at a case found. `unavailable` gives the reason for each backend that cannot run it."""
+
+    environment: dict[str, Any]
+    unavailable: list[str | None]
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A backend has been saved, and the cell goes on in another process."""
+
+
+def describe(device: str | None) -> dict[str, Any]:
+    from gradgauge.devices import resolve_device
+
+    return machine.environment(str(resolve_device(device or "cpu")).removesuffix(":0"))
+
+
+def look_at(case: CaseSpec, backends: list[BackendSpec]) -> Readiness:
+    """Refuse an unusable case or backend once, before any cell runs."""
+    from gradgauge.oracle.reference import Reference
+    from gradgauge.subject.call import Call
+
+    built = [backend.build() for backend in backends]
+    worker.announce("the case was being loaded")
+    try:
+        subject = case.prepare()
+        subject.batch_dims()
+        player = Reference(subject).player()
+    except Unavailable as error:
+        return Readiness(describe(case.device), [str(error)] * len(built))
+    except UsageError:
+        raise
+    except Exception as error:
+        raise UsageError(
+            f"{case.source.name} cannot be copied: {summarise(error)}. Make copy.deepcopy work on it."
+        ) from error
+    worker.announce("eager was running the case")
+    if failure := player.play(Call("first look")).error:
+        raise case_failure(f"In plain PyTorch, {case.source.name}", failure) from failure
+    return Readiness(
+        describe(str(subject.device)), [backend.unavailable(subject.device) for backend in built]
+    )
+
+
+def judge_cell(
+    case: CaseSpec, spec: BackendSpec, probe: str, folder: Path | None, saved: bool = False
+) -> dict[str, Any] | Saved:
+    """The fields of a cell. `folder` carries a saved backend to the next process, where there is one."""
+    from gradgauge import devices
+    from gradgauge.backends.base import Unfit
+    from gradgauge.probes.base import NoAnswer, Survey
+    from gradgauge.runner import compiling
+    from gradgauge.runner.trial import try_probe
+
+    worker.announce("the case was being loaded")
+    subject, backend = case.prepare(), spec.build()
+    with devices.full_float32(subject.device):
+        try:
+            sessions = list(load_probe(probe)(Survey(subject, case.warmup)))
+        except NoAnswer as reason:
+            cause = f" ({summarise(reason.__cause__)})" if reason.__cause__ else ""
+            return {"verdict": Verdict.INCONCLUSIVE, "detail": f"Nothing could be judged: {reason}{cause}."}
+        if saved or not sessions[0].reloads:
+            return try_probe(subject, backend, case.seed, sessions, folder if saved else None).fields()
+        worker.announce("the backend was being compiled and saved")
+        try:
+            if folder is None:
+                raise Unfit("loading needs a new process, so pass isolate=True")
+            compiling.save(subject, backend, sessions[0].calls[0], folder)
+        except Unfit as reason:
+            return {"verdict": Verdict.INCONCLUSIVE, "detail": f"Nothing could be judged: {reason}."}
+        except Exception as error:
+            worker.log_error(error)
+            return {
+                "verdict": Verdict.ERROR,
+                "detail": f"Compiling and saving raised {summarise(error).rstrip('.')}.",
+            }
+        return Saved()
+
+
+def time_step(
+    case: CaseSpec, spec: BackendSpec, seconds: float, first_compile: float
+) -> list[dict[str, Any]]:
+    from gradgauge.runner.steps import measure
+
+    return [measure(case.prepare(), spec.build(), seconds, first_compile)]
+
+
+def run_study(case: CaseSpec, spec: BackendSpec, study: Mapping[str, Any]) -> list[dict[str, Any]]:
+    arguments = dict(study)
+    function = locate(arguments.pop("_target_"))
+    return [asdict(figure) for figure in function(case.prepare(), spec.build(), **arguments)]

@@ -1,0 +1,222 @@
+"""Running pairings: cells side by side, then timings one at a time."""
+
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol
+
+from gradgauge.errors import UsageError
+from gradgauge.results import Cell, Measurement, Results, Row, Timing, Verdict
+from gradgauge.runner import jobs
+from gradgauge.runner.jobs import Readiness, Saved
+from gradgauge.runner.locks import timing_turn
+from gradgauge.runner.specs import Pairing
+from gradgauge.runner.worker import Failed, Outcome, Refused, Returned
+
+
+class Executor(Protocol):
+    def run(self, title: str, job: Callable[[], Any]) -> Outcome: ...
+
+    def stop(self) -> None: ...
+
+
+class Listener:
+    """Hears of a run's progress, always on the thread that started the run."""
+
+    def planned(self, steps: int) -> None:
+        pass
+
+    def advanced(self, title: str, found: Results | None) -> None:
+        """A step has ended, with these new rows."""
+
+    def failed(self, sentence: str) -> None:
+        """A timing or a study could not be taken."""
+
+
+# Work for a thread. It returns what the scheduling thread should then do, which may be more work.
+Task = Callable[[], Callable[[], Iterable["Task"]]]
+
+
+@dataclass
+class Schedule:
+    """One run.
+
+    Attributes:
+        workers: How many cells run at once; with 0, all run on the calling thread.
+        earlier: Rows that need not be found again.
+        results: What is known so far, also after an interruption.
+    """
+
+    executor: Executor
+    workers: int
+    timing_seconds: float = 1.0
+    listener: Listener = field(default_factory=Listener)
+    earlier: Results | None = None
+    results: Results = field(default_factory=lambda: Results({}))
+    _ready: list[tuple[Pairing, dict[str, Any]]] = field(default_factory=list)
+
+    def run(self, pairings: Sequence[Pairing]) -> Results:
+        self.listener.planned(sum(len(p.probes) + p.timed + len(p.studies) for p in pairings))
+        by_case: dict[int, list[Pairing]] = {}
+        for pairing in pairings:
+            by_case.setdefault(id(pairing.case), []).append(pairing)
+        try:
+            self._drain([partial(self._look, group) for group in by_case.values()])
+            order = {id(pairing): index for index, pairing in enumerate(pairings)}
+            for pairing, environment in sorted(self._ready, key=lambda entry: order[id(entry[0])]):
+                self._measure(pairing, environment)
+        except BaseException:
+            self.executor.stop()
+            raise
+        finally:
+            self.results = _in_order(self.results, pairings)
+        return self.results
+
+    def _drain(self, tasks: list[Task]) -> None:
+        if not self.workers:
+            while tasks:
+                tasks += tasks.pop(0)()()
+            return
+        with ThreadPoolExecutor(self.workers) as pool:
+            try:
+                running = {pool.submit(task) for task in tasks}
+                while running:
+                    finished, running = wait(running, return_when=FIRST_COMPLETED)
+                    running |= {pool.submit(task) for future in finished for task in future.result()()}
+            except BaseException:
+                self.executor.stop()
+                pool.shutdown(cancel_futures=True)
+                raise
+
+    def _add(
+        self, title: str, environment: dict[str, Any], rows: Sequence[Row], *, is_new: bool = True
+    ) -> None:
+        found = Results(environment).with_rows(rows)
+        self.results = self.results.merged(found) if self.results.environment else found
+        self.listener.advanced(title, found if rows and is_new else None)
+
+    def _look(self, group: list[Pairing]) -> Callable[[], Iterable[Task]]:
+        case = group[0].case
+        outcome = self.executor.run(case.source.name, partial(jobs.look_at, case, [p.backend for p in group]))
+        if isinstance(outcome, Refused):
+            raise UsageError(outcome.message)
+        if isinstance(outcome, Failed):  # the case itself dies or hangs, and would in every cell
+            described = self.executor.run("machine", partial(jobs.describe, case.device))
+            environment = (
+                described.value if isinstance(described, Returned) else {"device": case.device or "cpu"}
+            )
+            return lambda: self._settle_all(group, environment, [_failure(outcome)] * len(group))
+        readiness: Readiness = outcome.value
+        verdicts = [
+            {"verdict": Verdict.UNAVAILABLE, "detail": why} if why else None for why in readiness.unavailable
+        ]
+        return lambda: self._settle_all(group, readiness.environment, verdicts)
+
+    def _settle_all(
+        self, group: list[Pairing], environment: dict[str, Any], foregone: Sequence[dict[str, Any] | None]
+    ) -> Iterable[Task]:
+        for pairing, fields in zip(group, foregone, strict=True):
+            self._ready.append((pairing, environment))
+            missing = []
+            for probe in pairing.probes:
+                cell = _cell(pairing, environment, probe, fields or {"verdict": Verdict.INCONCLUSIVE})
+                if kept := self._kept(cell, Cell):
+                    self._add(_title(pairing, probe), environment, kept, is_new=False)
+                elif fields:
+                    self._add(_title(pairing, probe), environment, [cell])
+                else:
+                    missing.append(probe)
+            if missing:
+                # The others wait for the first, which fills the compile caches for them.
+                yield partial(self._judge, pairing, environment, missing[0], missing[1:])
+
+    def _kept(self, like: Row, kind: type[Row]) -> list[Row]:
+        """The earlier rows that stand for this one."""
+        if self.earlier is None:
+            return []
+        rows = (*self.earlier.cells, *self.earlier.timings, *self.earlier.measurements)
+        same = [row for row in rows if isinstance(row, kind) and row.scenario == like.scenario]
+        same = [row for row in same if row.key[: len(like.key)] == like.key]
+        return [replace(row, environment=self.earlier.environment_of(row)) for row in same]
+
+    def _judge(
+        self, pairing: Pairing, environment: dict[str, Any], probe: str, waiting: Sequence[str] = ()
+    ) -> Callable[[], Iterable[Task]]:
+        title = _title(pairing, probe)
+        scratch: AbstractContextManager[str | None] = (
+            tempfile.TemporaryDirectory(prefix="gradgauge-") if self.workers else nullcontext()
+        )
+        with scratch as folder:
+            job = partial(
+                jobs.judge_cell, pairing.case, pairing.backend, probe, Path(folder) if folder else None
+            )
+            outcome = self.executor.run(title, job)
+            if isinstance(outcome, Returned) and isinstance(outcome.value, Saved):
+                outcome = self.executor.run(title, partial(job, saved=True))
+        fields = outcome.value if isinstance(outcome, Returned) else _failure(outcome)
+
+        def then() -> Iterable[Task]:
+            self._add(title, environment, [_cell(pairing, environment, probe, fields)])
+            return [partial(self._judge, pairing, environment, later) for later in waiting]
+
+        return then
+
+    def _measure(self, pairing: Pairing, environment: dict[str, Any]) -> None:
+        identity = pairing.identity(environment["device"])
+        like = Row(**identity)
+        cells = [cell for cell in self.results.cells if cell.pair == like.pair]
+        cells.sort(key=lambda cell: pairing.probes.index(cell.probe))
+        runs = not cells or any(cell.call_seconds or cell.verdict is Verdict.INCONCLUSIVE for cell in cells)
+        runs = runs and not any(cell.probe == "first_order" and cell.verdict.is_loud_fault for cell in cells)
+        first_compile = next((cell.compile_seconds for cell in cells if cell.compile_seconds), 0.0)
+        case, backend = pairing.case, pairing.backend
+
+        def take(what: str, kind: type[Row], job: Callable[[], Any]) -> None:
+            title, rows = _title(pairing, what), self._kept(like, kind)
+            is_new = not rows
+            if runs and is_new:
+                with timing_turn(environment["device"]):
+                    outcome = self.executor.run(title, job)
+                if isinstance(outcome, Returned):
+                    rows = [kind(**identity, **fields) for fields in outcome.value]
+                else:
+                    self.listener.failed(f"{title}: {_failure(outcome)['detail']}")
+            self._add(title, environment, rows, is_new=is_new)
+
+        if pairing.timed:
+            take("timing", Timing, partial(jobs.time_step, case, backend, self.timing_seconds, first_compile))
+        for study in pairing.studies:
+            take("study", Measurement, partial(jobs.run_study, case, backend, study))
+
+
+def _title(pairing: Pairing, what: str) -> str:
+    return f"{pairing.case.source.name} {pairing.backend.name} {what}"
+
+
+def _failure(outcome: Failed | Refused) -> dict[str, Any]:
+    if isinstance(outcome, Refused):
+        return {"verdict": Verdict.ERROR, "detail": outcome.message}
+    return {"verdict": Verdict(outcome.kind), "detail": outcome.sentence}
+
+
+def _cell(pairing: Pairing, environment: dict[str, Any], probe: str, fields: dict[str, Any]) -> Cell:
+    fields = {**fields, "notes": (*pairing.case.notes, *fields.get("notes", ()))}
+    command = pairing.command(probe) if pairing.command else None
+    return Cell(**pairing.identity(environment["device"]), probe=probe, command=command, **fields)
+
+
+def _in_order(results: Results, pairings: Sequence[Pairing]) -> Results:
+    """Cells in the order of the plan, and not in the order in which they happened to finish."""
+    devices = {cell.params["device"] for cell in results.cells}
+    keys = (
+        (*Row(**pairing.identity(device)).pair, probe)
+        for pairing in pairings
+        for device in devices
+        for probe in pairing.probes
+    )
+    rank = {key: index for index, key in enumerate(keys)}
+    return replace(results, cells=tuple(sorted(results.cells, key=lambda cell: rank[cell.key])))

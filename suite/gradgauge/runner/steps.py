@@ -1,0 +1,94 @@
+"""The step that is timed: one forward and, where an output requires grad, one backward."""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradgauge import devices, trees
+from gradgauge.backends.base import Backend
+from gradgauge.backends.eager import Eager
+from gradgauge.runner.compiling import compile_copy
+from gradgauge.runner.timing import race
+from gradgauge.subject.call import Call, cotangent
+from gradgauge.subject.player import Player, Setup
+from gradgauge.subject.subject import Subject
+
+GIVEN = Call("timed")
+_WARM_UP_CALLS = 3  # TorchScript has fused the backward by the third
+
+
+@dataclass
+class Step:
+    """Calling it runs the step and returns its duration. Copying the arguments is not counted."""
+
+    player: Player
+    switches: Callable[[], AbstractContextManager[object]]
+    call: Call
+    compile_seconds: float = 0.0
+    _setup: Setup | None = None
+    _cotangents: list[Tensor] = field(default_factory=list)
+
+    @classmethod
+    def of(
+        cls, subject: Subject, backend: Backend, call: Call = GIVEN, warmup: int = _WARM_UP_CALLS
+    ) -> "Step":
+        """Compiled and warm."""
+        contender = compile_copy(subject, backend, call)
+        step = cls(contender.player, backend.switches, call)
+        durations = [step() for _ in range(warmup)]
+        step.compile_seconds = contender.seconds + sum(durations) - len(durations) * min(durations)
+        return step
+
+    def switched_to(self, call: Call) -> "Step":
+        """The same compiled object, called in another state."""
+        return Step(self.player, self.switches, call)
+
+    def __call__(self) -> float:
+        player, device = self.player, self.player.subject.device
+        with player.twin.installed(), self.switches():
+            self._setup = self._setup or player.set_up(self.call)
+            inputs = self._setup.arguments()
+            devices.synchronize(device)
+            started = time.perf_counter()
+            with self.call.grad_mode():
+                result = player.fn(*inputs.args, **inputs.kwargs)
+                result = player.twin.loss(result) if player.twin.loss else result
+            if outputs := [tensor for tensor in trees.tensors(result) if tensor.requires_grad]:
+                torch.autograd.backward(outputs, self._cotangents_for(outputs))
+            devices.synchronize(device)
+            seconds = time.perf_counter() - started
+            for leaf in self._setup.leaves.values():
+                leaf.grad = None
+        return seconds
+
+    def _cotangents_for(self, outputs: list[Tensor]) -> list[Tensor]:
+        if [weights.shape for weights in self._cotangents] != [output.shape for output in outputs]:
+            self._cotangents = [cotangent(0, "timed", out.shape, out.dtype).to(out.device) for out in outputs]
+        return self._cotangents
+
+
+def measure(subject: Subject, backend: Backend, seconds: float, first_compile: float = 0.0) -> dict[str, Any]:
+    """The fields of a timing. `first_compile` is what compiling took before it had filled the caches."""
+    baseline, contender = Step.of(subject, Eager()), Step.of(subject, backend)
+    result = race(baseline, contender, seconds)
+    compile_seconds = 0.0 if isinstance(backend, Eager) else max(contender.compile_seconds, first_compile)
+    saved = result.contender_seconds * (result.speedup - 1)
+    repays = result.interval[0] > 1 and compile_seconds > 0
+    return {
+        "seconds": result.contender_seconds,
+        "eager_seconds": result.baseline_seconds,
+        "speedup": result.speedup,
+        "speedup_interval": result.interval,
+        "compile_seconds": compile_seconds,
+        "calls_to_repay": math.ceil(compile_seconds / saved) if repays else None,
+        "peak_bytes": devices.peak_bytes(contender, subject.device),
+        "eager_peak_bytes": devices.peak_bytes(baseline, subject.device),
+        "rounds": result.rounds,
+        "threads": torch.get_num_threads(),
+    }

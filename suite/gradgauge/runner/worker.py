@@ -1,0 +1,118 @@
+"""The inside of a process that runs one job, and what it tells the server."""
+
+import ctypes
+import os
+import signal
+import sys
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
+
+import cloudpickle
+
+from gradgauge.errors import UsageError, summarise
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+_to_server: Connection | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    """A pickled callable, with the surroundings that it would have had in the caller."""
+
+    job: bytes
+    title: str
+    timeout: float
+    threads: int
+    log: str | None
+    folder: str
+    import_path: list[str]
+
+
+@dataclass(frozen=True)
+class Returned:
+    value: Any
+
+
+@dataclass(frozen=True)
+class Refused:
+    """The job met a `UsageError`."""
+
+    message: str
+
+
+@dataclass(frozen=True)
+class Failed:
+    """The job raised, or its process died or ran out of time."""
+
+    kind: str
+    sentence: str
+
+
+Outcome = Returned | Refused | Failed
+
+
+def announce(stage: str) -> None:
+    """Say what is about to happen, to finish the sentence if the process then dies or hangs."""
+    if _to_server is not None:
+        _to_server.send(stage)
+
+
+def log_error(error: BaseException) -> None:
+    """Put a traceback into the log. Outside a worker there is no log, and the verdict says enough."""
+    if _to_server is not None:
+        traceback.print_exception(error)
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+
+
+def adopt_orphans() -> None:
+    """Become the parent of any process that a job leaves behind, even in a session of its own."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def work(request: Request, to_server: Connection, output: int) -> NoReturn:
+    """Runs in the forked child."""
+    global _to_server
+    try:
+        _to_server = to_server
+        os.setsid()
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+            score.write("1000")  # out of memory, the kernel should take this process and no other
+        for stream in (1, 2):
+            os.dup2(output, stream)
+        outcome = _run(request)
+        for buffered in (sys.stdout, sys.stderr):
+            with suppress(Exception):
+                buffered.flush()
+        to_server.send(outcome)
+    finally:
+        os._exit(0)
+
+
+def _run(request: Request) -> Outcome:
+    import torch
+
+    try:
+        os.chdir(request.folder)
+        sys.path[:] = request.import_path
+        torch.set_num_threads(request.threads)
+        # Pickled here, so that the server need not import what the value is made of.
+        return Returned(cloudpickle.dumps(cloudpickle.loads(request.job)()))
+    except UsageError as error:
+        log_error(error)
+        return Refused(str(error))
+    except SystemExit as stop:
+        return Failed("crash", f"The process called exit({stop.code!r})")
+    except BaseException as error:
+        log_error(error)
+        return Failed("error", f"{summarise(error).rstrip('.')} was raised")
