@@ -58,7 +58,25 @@ def cumprod(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Any:
     return x
 
 
+def batch_norm_in_eval(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor,
+    variance: Tensor,
+    momentum: float,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """torch's own passes through an op that claims to write to the statistics."""
+    sizes = (-1, *(1,) * (x.dim() - 2))
+    scale = (variance + eps).rsqrt() if weight is None else weight * (variance + eps).rsqrt()
+    y = (x - mean.reshape(sizes)) * scale.reshape(sizes)
+    y = y if bias is None else y + bias.reshape(sizes)
+    return y.to(x.dtype), mean.new_zeros(0), mean.new_zeros(0)
+
+
 RULES = {
+    aten._native_batch_norm_legit_no_training.default: batch_norm_in_eval,
     aten.cumprod.default: cumprod,
     aten.var_mean.correction: var_mean,
     aten.var.correction: var,

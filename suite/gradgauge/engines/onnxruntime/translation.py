@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 import torch
-from onnxscript import ir
+from onnxscript import ir, optimizer
 from torch.fx import Graph, GraphModule, Node
 from torch.onnx._internal.exporter import _constants, _core, _ir_passes, _registration
 
@@ -57,6 +57,7 @@ def translate(segment: GraphModule, *, threaded: bool = False) -> ir.Model:
         values[name].const_value = _core.TorchTensor(tensor.detach().cpu().contiguous(), name=name)
         model.graph.register_initializer(values[name])
     _ir_passes.add_opset_imports(model)
+    optimizer.remove_unused_nodes(model)
     for node in model.graph:
         node.metadata_props.clear()
     return model
