@@ -14,13 +14,23 @@ from gradgauge import devices, trees
 from gradgauge.backends.base import Backend
 from gradgauge.backends.eager import Eager
 from gradgauge.runner.compiling import compile_copy
-from gradgauge.runner.timing import race
+from gradgauge.runner.timing import Timed, race, timed
 from gradgauge.subject.call import Call, cotangent
 from gradgauge.subject.player import Player, Setup
 from gradgauge.subject.subject import Subject
 
 GIVEN = Call("timed")
 _WARM_UP_CALLS = 3  # TorchScript has fused the backward by the third
+
+
+def timed_on(device: torch.device, work: Callable[[], object]) -> Timed:
+    """Like `timed`, but it waits for the device to finish."""
+
+    def finished() -> None:
+        work()
+        devices.synchronize(device)
+
+    return timed(finished)
 
 
 @dataclass

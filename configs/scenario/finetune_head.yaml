@@ -1,0 +1,8 @@
+_target_: gradgauge.scenarios.finetune_head.case
+sizes:
+  small: {images: 4, pixels: 64}
+  large: {images: 16, pixels: 224}
+default_cells:
+  eager: [first_order]
+  jit_trace: [first_order]
+  hybrid_onnxruntime: [first_order]

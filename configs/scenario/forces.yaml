@@ -1,0 +1,10 @@
+_target_: gradgauge.scenarios.forces.case
+sizes:
+  small: {atoms: 64, width: 32, layers: 2}
+  large: {atoms: 512, width: 64, layers: 3}
+probes: [first_order, second_order, switch, reshape, reload]
+default_cells:
+  eager: [first_order, reshape]
+  jit_script: [first_order, reshape, reload]
+  aot_eager: [first_order, reshape]
+  joint_onnxruntime: [first_order]

@@ -1,0 +1,14 @@
+_target_: gradgauge.scenarios.per_sample_keyed.case
+sizes:
+  small: {samples: 32, atoms: 16, width: 32}
+  large: {samples: 512, atoms: 64, width: 64}
+variants:
+  one_key: {key: distances}
+  forces: {key: positions}
+  grad_of_vmap: {key: distances, grad_outside: true}
+default_cells:
+  eager: [first_order]
+  aot_eager: [first_order]
+studies:
+  - _target_: gradgauge.scenarios.per_sample_keyed.cost_of_unrelated_leaves
+    backends: [eager]

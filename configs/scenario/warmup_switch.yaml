@@ -1,0 +1,18 @@
+_target_: gradgauge.scenarios.warmup_switch.case
+sizes:
+  small: {rows: 100, columns: 1000}
+  large: {rows: 1000, columns: 1000}
+variants:
+  distinct_boxes: {}
+  identical_boxes: {identical_boxes: true}
+warmup: 10
+default_cells:
+  eager: [first_order, switch]
+  jit_script: [first_order, switch]
+  fuser_legacy: [first_order, switch]
+  fuser_nnc: [first_order]
+  inductor: [first_order, switch]
+studies:
+  - _target_: gradgauge.scenarios.warmup_switch.wasted_intermediates
+    backends: [jit_script, fuser_legacy]
+    warmup: ${warmup}
