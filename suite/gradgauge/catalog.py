@@ -17,6 +17,7 @@ from gradgauge.results.rows import BASELINE
 
 BUILT_IN = Path(str(files("gradgauge.configs") / "config.yaml")).parent
 _SUFFIXES = (".yaml", ".yml")
+_PLAIN_KEYS = ("warmup", "report", "by_default", "timed", "keeps_dtype")
 _UNSPECIFIED_CELLS = (BASELINE, "aot_eager")
 
 
@@ -56,6 +57,9 @@ class Scenario:
         studies: Functions that take further measurements, each with its `_target_` and its `backends`.
         warmup: The calls before a switch.
         report: The public report of a known fault.
+        by_default: Whether a run that names no scenario includes it.
+        timed: Whether its step is timed. If not, its studies run even with `timing=false`.
+        keeps_dtype: Its tensors' dtypes are the point, so the `dtype` key leaves them alone.
     """
 
     name: str
@@ -67,6 +71,9 @@ class Scenario:
     studies: tuple[Mapping[str, Any], ...] = ()
     warmup: int | None = None
     report: str | None = None
+    by_default: bool = True
+    timed: bool = True
+    keeps_dtype: bool = False
 
     @classmethod
     def of(cls, name: str, config: Mapping[str, Any]) -> "Scenario":
@@ -81,8 +88,7 @@ class Scenario:
                 probes=probes,
                 default_cells={backend: resolve_probes(chosen) for backend, chosen in cells.items()},
                 studies=tuple(_with_target("study of", name, study) for study in call.pop("studies", ())),
-                warmup=call.pop("warmup", None),
-                report=call.pop("report", None),
+                **{key: call.pop(key) for key in _PLAIN_KEYS if key in call},
                 call=call,
             )
         except UsageError:

@@ -55,11 +55,15 @@ class ScenarioSource:
 
     @classmethod
     def of(
-        cls, scenario: Scenario, size: str = "small", variant: str | None = None, **options: Any
+        cls,
+        scenario: Scenario,
+        size: str = "small",
+        variant: str | None = None,
+        options: Mapping[str, Any] | None = None,
     ) -> "ScenarioSource":
         sized = scenario.sizes[names.resolve("size", size, scenario.sizes)] if scenario.sizes else {}
         varied = scenario.variants[variant] if variant else next(iter(scenario.variants.values()), {})
-        return cls(scenario.name, {**scenario.call, **sized, **varied, **options})
+        return cls(scenario.name, {**scenario.call, **sized, **varied, **(options or {})})
 
     def load(self) -> Case:
         arguments = dict(self.call)

@@ -43,7 +43,7 @@ class Scripted(Compiled):
             copy_modes(self.original, self.module)
 
     def save(self, folder: Path) -> None:
-        torch.jit.save(self.scripted, folder / _MODULE_FILE)
+        torch.jit.save(self.scripted, str(folder / _MODULE_FILE))
         if self.layout:
             self.layout.save(folder)
 

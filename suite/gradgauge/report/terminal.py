@@ -1,7 +1,7 @@
 """Results in a terminal. Everything is printed as `Text`, so that a user's brackets are never markup."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from rich import box
 from rich.console import Console
@@ -40,6 +40,13 @@ def say(screen: Console, heading: str, sentences: Iterable[str], style: str = ""
             for line in text(sentence).wrap(screen, screen.width - 2):
                 line.rstrip()
                 screen.print(Padding(line, (0, 0, 0, 2), expand=False))
+
+
+def define(screen: Console, heading: str, entries: Mapping[str, str]) -> None:
+    table = Table.grid(padding=(0, 2))
+    for term, meaning in entries.items():
+        table.add_row(text(f"  {term}"), text(meaning))
+    screen.print(text(heading, "bold"), table, "", sep="\n")
 
 
 def duration(seconds: float) -> str:

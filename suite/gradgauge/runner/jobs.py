@@ -36,6 +36,12 @@ def describe(device: str | None) -> dict[str, Any]:
     return machine.environment(str(resolve_device(device or "cpu")).removesuffix(":0"))
 
 
+def why_unavailable(backends: list[BackendSpec], device: str) -> list[str | None]:
+    from gradgauge.devices import resolve_device
+
+    return [backend.build().unavailable(resolve_device(device)) for backend in backends]
+
+
 def look_at(case: CaseSpec, backends: list[BackendSpec]) -> Readiness:
     """Refuse an unusable case or backend once, before any cell runs."""
     from gradgauge.oracle.reference import Reference

@@ -1,0 +1,93 @@
+"""From settings to the pairings that they ask for."""
+
+import json
+import shlex
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+
+from gradgauge import names
+from gradgauge.catalog import Catalog, Scenario, listed, resolve_all, resolve_probes
+from gradgauge.errors import UsageError
+from gradgauge.matrix.settings import Settings
+from gradgauge.results.rows import BASELINE
+from gradgauge.runner.specs import DEFAULT_WARMUP, DTYPES, BackendSpec, CaseSpec, Pairing
+from gradgauge.sources import ScenarioSource
+
+
+def plan(settings: Settings, catalog: Catalog) -> list[Pairing]:
+    scenarios = _scenarios(settings, catalog)
+    variants = None
+    if settings.variants is not None:
+        known = dict.fromkeys(variant for scenario in scenarios for variant in scenario.variants)
+        variants = resolve_all("variant", settings.variants, known)
+    pairings = [
+        pairing
+        for scenario in scenarios
+        for variant in [v for v in scenario.variants if variants is None or v in variants]
+        or ([] if scenario.variants else [None])
+        for pairing in _pairings(settings, catalog, scenario, variant)
+    ]
+    if not pairings:
+        raise UsageError("These choices leave nothing to run. See `gradgauge list` for what there is.")
+    return pairings
+
+
+def _scenarios(settings: Settings, catalog: Catalog) -> list[Scenario]:
+    inline = settings.inline_scenarios
+
+    def scenario(name: str) -> Scenario:
+        found = names.find(name, inline)
+        return Scenario.of(found, inline[found]) if found else catalog.scenario(name)
+
+    if settings.scenarios is not None and not names.find("all", listed(settings.scenarios)):
+        return list({each.name: each for each in map(scenario, listed(settings.scenarios))}.values())
+    every = [scenario(name) for name in inline or catalog.files("scenario")]
+    return every if settings.scenarios else [each for each in every if each.by_default]
+
+
+def _cells(settings: Settings, catalog: Catalog, scenario: Scenario) -> Mapping[str, tuple[str, ...]]:
+    cells = scenario.default_cells
+    if settings.backends is not None:
+        cells = dict.fromkeys(
+            resolve_all("backend", settings.backends, catalog.files("backend")), scenario.probes
+        )
+    return cells if settings.probes is None else dict.fromkeys(cells, resolve_probes(settings.probes))
+
+
+def _pairings(
+    settings: Settings, catalog: Catalog, scenario: Scenario, variant: str | None
+) -> Iterator[Pairing]:
+    size = names.resolve("size", settings.size, scenario.sizes) if scenario.sizes else settings.size
+    labels = {"size": size, "variant": variant, "warmup": settings.warmup, **settings.scenario_options}
+    case = CaseSpec(
+        source=ScenarioSource.of(scenario, size, variant, settings.scenario_options),
+        device=settings.device,
+        dtype=None if scenario.keeps_dtype else names.resolve("dtype", settings.dtype, DTYPES),
+        seed=settings.seed,
+        warmup=settings.warmup or scenario.warmup or DEFAULT_WARMUP,
+        labels={key: value for key, value in labels.items() if value is not None},
+        notes=(f"Public report: {scenario.report}",) if scenario.report else (),
+    )
+    for name, probes in _cells(settings, catalog, scenario).items():
+        backend = BackendSpec.named(name, {} if name == BASELINE else settings.backend_options, catalog)
+        studies = tuple(
+            {key: value for key, value in study.items() if key != "backends"}
+            for study in scenario.studies
+            if backend.name in study.get("backends", [backend.name])
+            and (settings.timing or not scenario.timed)
+        )
+        pairing = Pairing(case, backend, probes, settings.timing and scenario.timed, studies)
+        if probes or studies:
+            yield replace(pairing, command=partial(_command, pairing, settings, catalog))
+
+
+def _command(pairing: Pairing, settings: Settings, catalog: Catalog, probe: str) -> str:
+    case = pairing.case
+    keys = {"scenario": case.source.name, "backend": pairing.backend.name, "probe": probe}
+    keys |= {key: value for key, value in case.labels.items() if key not in settings.scenario_options}
+    keys |= {"dtype": settings.dtype, "seed": str(settings.seed), "device": settings.device}
+    for group, options in (("scenario", settings.scenario_options), ("backend", pairing.backend.options)):
+        keys |= {f"{group}.{key}": json.dumps(value) for key, value in options.items()}
+    folders = [word for folder in catalog.folders for word in ("--config-dir", str(folder))]
+    return shlex.join(["gradgauge", "run", *folders, *(f"{key}={value}" for key, value in keys.items())])
