@@ -33,18 +33,19 @@ class Engine:
 
     A graph's nodes are placeholders, ATen ops that change no input, `getitem`, and one flat tuple of
     outputs. Each has a fake tensor in `meta["val"]`. No output is None, but an output may be repeated,
-    or be an input or a view of one. Tensors arrive with the strides in `meta["val"]`.
+    or be an input or a view of one. Tensors arrive with the strides in `meta["val"]`; outputs may
+    have any strides, as long as they are laid out alike on every run.
 
     Attributes:
         name: What users call it.
-        symbolic: Whether it takes symbolic sizes. If so, inputs and outputs may also be integers, and
+        symbolic: Whether it takes symbolic sizes. If so, inputs may also be integers, and
             nodes may do arithmetic on them. If not, each new size is built anew.
-        keeps_strides: Whether outputs have the strides in `meta["val"]`. If not, the caller mends them.
+        fuses: Whether recomputing a cheap op in the backward costs less than saving its result.
     """
 
     name: ClassVar[str]
     symbolic: ClassVar[bool] = False
-    keeps_strides: ClassVar[bool] = False
+    fuses: ClassVar[bool] = False
 
     def unavailable(self, device: torch.device) -> str | None:
         """Why this machine cannot run the engine on `device`, with the remedy."""
@@ -53,10 +54,6 @@ class Engine:
     def decompositions(self) -> Decompositions:
         """Replacements for ops, applied while tracing and after autograd has had its say."""
         return {}
-
-    def simplify(self, graph: GraphModule) -> GraphModule:
-        """Rewrite a graph before it is cut into a forward and a backward. It may change `graph`."""
-        return graph
 
     def build(self, graph: GraphModule, inputs: Sequence[Any]) -> Built:
         """Build `graph`, which is the engine's to change.

@@ -1,0 +1,2 @@
+_target_: gradgauge.backends.joint.Joint
+engine: onnxruntime

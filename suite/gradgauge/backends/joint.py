@@ -1,0 +1,47 @@
+"""`gradgauge.compile` as a backend: forward and backward graphs both run in an engine."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gradgauge import joint
+from gradgauge.backends.base import Backend, Compiled, Evidence
+from gradgauge.engines import find_engine
+
+_FILE = "model.joint"
+
+
+class _Joined(Compiled):
+    fn: Any
+
+    def evidence(self) -> Evidence:
+        stats = self.fn.stats
+        facts = {
+            "traces": stats.traces,
+            "graphs": stats.builds + stats.cache_hits,
+            "in_torch": dict(stats.in_torch),
+        }
+        return Evidence(stats.forward_runs, stats.backward_runs, facts)
+
+    def save(self, folder: Path) -> None:
+        self.fn.save(folder / _FILE)
+
+
+class Joint(Backend):
+    """Takes the arguments of `gradgauge.compile`."""
+
+    def __init__(self, engine: str = "inductor", dynamic: bool | None = None, **options: Any) -> None:
+        self.engine = find_engine(engine, **options)
+        self.dynamic = dynamic
+
+    def unavailable(self, device: torch.device) -> str | None:
+        return self.engine.unavailable(device)
+
+    def compile(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Compiled:
+        return _Joined(joint.compile(fn, self.engine, dynamic=self.dynamic))
+
+    def load(self, folder: Path) -> Compiled:
+        loaded = joint.load(folder / _FILE)
+        return _Joined(loaded, loaded)

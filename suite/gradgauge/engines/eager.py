@@ -1,0 +1,23 @@
+"""PyTorch's own kernels, one op at a time: the joint mechanism with no compiler in the way."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+from torch.fx.graph import _BoxedCodeGen
+
+from gradgauge.engines.base import Built, Engine
+
+
+class EagerEngine(Engine):
+    name = "eager"
+    symbolic = True
+
+    def build(self, graph: GraphModule, inputs: Sequence[Any]) -> Built:
+        # A kernel may lay out its result otherwise than its fake promised, which `view` would refuse.
+        for node in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
+            node.target = torch.ops.aten.reshape.default
+        graph.graph.set_codegen(_BoxedCodeGen())  # private; tried on torch 2.13
+        graph.recompile()
+        return Built(graph.forward)

@@ -1,0 +1,102 @@
+"""Inductor's code generator, without Dynamo or AOTAutograd.
+
+Every private name of Inductor's that gradgauge uses is here. Tried on torch 2.13.
+"""
+
+import os
+import pickle
+import shutil
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from gradgauge.engines.base import Built, Decompositions, Engine
+
+_GPU_ALIGNMENT = 16
+_SETTINGS = {
+    # Eager's random numbers, so that a model with dropout can be checked against eager.
+    "fallback_random": True,
+    # The caller keeps built graphs, under a key that is cheaper to compute.
+    "fx_graph_cache": False,
+    "fx_graph_remote_cache": False,
+}
+
+
+class InductorEngine(Engine):
+    """Takes any of `torch._inductor.config`'s settings as options."""
+
+    name = "inductor"
+    symbolic = True
+    fuses = True
+
+    def __init__(self, **settings: Any) -> None:
+        if settings:
+            from torch._inductor import config
+
+            if unknown := sorted(set(settings) - set(config.get_config_copy())):
+                raise TypeError(f"Inductor has no setting {unknown[0]!r}")
+        self.settings = {**_SETTINGS, **settings}
+
+    def unavailable(self, device: torch.device) -> str | None:
+        compiler = os.environ.get("CXX", {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++"))
+        if device.type == "cpu" and not shutil.which(compiler):
+            return f"Inductor needs a C++ compiler, and {compiler} is missing. Install it, or set CXX."
+        return None
+
+    def identity(self) -> str:
+        from torch._inductor import config
+
+        machine: list[Any] = [torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()]
+        if torch.cuda.is_initialized():
+            machine += [torch.cuda.get_device_name(), torch.get_float32_matmul_precision()]
+        settings = {**config.save_config_portable(), **self.settings}
+        return f"inductor{machine}{sorted(settings.items())}{torch.are_deterministic_algorithms_enabled()}"
+
+    def decompositions(self) -> Decompositions:
+        from torch._inductor.decomposition import decompositions
+
+        return decompositions
+
+    def build(self, graph: GraphModule, inputs: Sequence[Any]) -> Built:
+        from torch._guards import TracingContext, detect_fake_mode, tracing
+        from torch._inductor import config
+        from torch._inductor.compile_fx import _recursive_joint_graph_passes, compile_fx_inner
+        from torch._inductor.virtualized import V
+
+        fakes = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
+        mode = detect_fake_mode([node.meta.get("val") for node in graph.graph.nodes])
+        assert mode is not None
+        with config.patch(self.settings), tracing(TracingContext(mode)), V.set_fake_mode(mode), mode:
+            graph = _recursive_joint_graph_passes(graph) or graph
+            (output,) = graph.graph.find_nodes(op="output")
+            output.meta["user_visible_output_idxs"] = list(range(len(output.args[0])))
+            compiled: Any = compile_fx_inner(graph, fakes, is_inference=True)
+        on_gpu = any(isinstance(value, Tensor) and value.device.type != "cpu" for value in inputs)
+        saved = (compiled.source_code, compiled.constants or {}, on_gpu)
+        return Built(compiled.current_callable, dump=lambda: pickle.dumps(saved))
+
+    def load(self, dumped: bytes) -> Built:
+        from torch._inductor import config
+        from torch._inductor.codecache import PyCodeCache
+
+        source, constants, on_gpu = pickle.loads(dumped)
+        with config.patch(self.settings):
+            key, path = PyCodeCache.write(source)
+            call = PyCodeCache.load_by_key_path(key, path, attrs=constants).call
+        return Built(_aligning(call) if on_gpu else call, dump=lambda: dumped)
+
+
+def _aligning(call: Callable[[list[Any]], Sequence[Any]]) -> Callable[[list[Any]], Sequence[Any]]:
+    """GPU kernels assume aligned inputs; a fresh build comes with a like wrapper of Inductor's."""
+
+    def run(inputs: list[Any]) -> Sequence[Any]:
+        inputs[:] = [
+            x.clone() if isinstance(x, Tensor) and x.data_ptr() % _GPU_ALIGNMENT else x for x in inputs
+        ]
+        return call(inputs)
+
+    return run

@@ -1,0 +1,44 @@
+"""Which values a forward saves for its backward."""
+
+from collections.abc import Collection, Sequence
+
+from gradgauge.joint import disk, internals
+from gradgauge.joint.lowering import lower
+from gradgauge.joint.sizes import Sizes
+from gradgauge.joint.tape import Tape
+
+
+def as_eager_saves(
+    tape: Tape, outputs: Sequence[int], gradients: Sequence[int], given: Collection[int]
+) -> set[int]:
+    """Whatever the forward computes and the backward reads. A view is cheaper to take again."""
+    passed = [tape.values[number] for number in tape.ancestry(outputs, given) if number not in given]
+    computed = {
+        n for value in passed if value.step and not value.base for n in value.step.results if n is not None
+    }
+    return tape.ancestry(gradients, {*computed, *given}) & computed - set(given)
+
+
+def fewest_bytes(
+    tape: Tape,
+    outputs: Sequence[int],
+    gradients: Sequence[int],
+    given: Collection[int],
+    tangents: Collection[int],
+    sizes: Sizes,
+) -> set[int]:
+    """The minimum cut: for an engine that fuses, cheap ops are recomputed in place of being saved."""
+    joint, numbers = tape.cut([*outputs, *gradients], given)
+    inputs = numbers[: len(joint.inputs)]
+    names = [f"{'tangents' if number in tangents else 'primals'}_{n}" for n, number in enumerate(inputs)]
+    if not set(inputs) & set(tangents):
+        return as_eager_saves(tape, outputs, gradients, given)
+    key = ("saved", joint.digest, names, len(outputs))
+    if (chosen := disk.read(*key)) is None:
+        lowered = lower(joint, sizes, symbolic=True, names=names)
+        with internals.faking(lowered.mode):
+            nodes = internals.min_cut(lowered.graph, len(outputs))
+        chosen = [lowered.numbers[name] for name in nodes if name in lowered.numbers]
+        disk.write(*key, entry=chosen)
+    owners = [tape.values[numbers[n]].base or tape.values[numbers[n]] for n in chosen]
+    return {value.number for value in owners if value.step and value.number not in given}

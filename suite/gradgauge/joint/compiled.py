@@ -1,0 +1,132 @@
+"""`gradgauge.compile`, and what it returns."""
+
+import functools
+import inspect
+import os
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from gradgauge.engines import Engine, find_engine
+from gradgauge.errors import UsageError
+from gradgauge.joint import playing, saving
+from gradgauge.joint.dispatcher import Dispatcher
+from gradgauge.joint.executable import Stats, Workshop
+from gradgauge.joint.survey import Wrapper
+
+
+class Compiled(Wrapper):
+    """Called as the original is."""
+
+    __slots__ = ()
+    _dispatcher: Dispatcher
+
+    @property
+    def __wrapped__(self) -> Any:  # type: ignore[override]
+        return self._dispatcher.fn
+
+    @property
+    def stats(self) -> Stats:
+        """How often it was traced, built and run, and which ops the engine left to PyTorch."""
+        return self._dispatcher.workshop.stats
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if playing.is_playing() or torch.compiler.is_dynamo_compiling():
+            return self._dispatcher.fn(*args, **kwargs)  # becomes part of the caller's graph
+        return self._dispatcher(args, kwargs)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the weights and the graphs of the calls made so far, for `gradgauge.joint.load`."""
+        saving.save(self._dispatcher, path)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """A copy is compiled afresh."""
+        dispatcher = self._dispatcher
+        return functools.partial(compile, dynamic=dispatcher.dynamic), (
+            dispatcher.fn,
+            dispatcher.workshop.engine,
+        )
+
+
+class CompiledFunction(Compiled):
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+        for name in functools.WRAPPER_ASSIGNMENTS:
+            if hasattr(dispatcher.fn, name):
+                setattr(self, name, getattr(dispatcher.fn, name))
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        binds = instance is not None and inspect.isfunction(self._dispatcher.fn)
+        return types.MethodType(self, instance) if binds else self
+
+
+class CompiledModule(Compiled, nn.Module):
+    """Shares the original's attributes, so either may be trained, moved, hooked or loaded into."""
+
+    __slots__ = ("_dispatcher",)
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        object.__setattr__(self, "_dispatcher", dispatcher)
+        object.__setattr__(self, "__dict__", vars(dispatcher.fn))
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.__wrapped__.forward)
+
+    @property
+    def forward(self) -> Any:  # type: ignore[override]
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_dispatcher").fn, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.__wrapped__, name, value)
+
+    def train(self, mode: bool = True) -> "CompiledModule":
+        self.__wrapped__.train(mode)
+        return self
+
+    def _apply(self, *args: Any, **kwargs: Any) -> "CompiledModule":
+        self.__wrapped__._apply(*args, **kwargs)
+        return self
+
+    def _save_to_state_dict(self, *args: Any) -> None:
+        self.__wrapped__._save_to_state_dict(*args)
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        self.__wrapped__._load_from_state_dict(*args)
+
+    def __repr__(self) -> str:
+        return f"Compiled({self.__wrapped__!r})"
+
+
+def compile(
+    fn: Callable[..., Any], engine: str | Engine = "inductor", *, dynamic: bool | None = None, **options: Any
+) -> Any:
+    """Compile a module or function together with its derivatives, of any order.
+
+    Nothing is traced until the first call. A call that differs from those traced, in sizes, modes,
+    Python state or the branches that its data takes, is traced anew; what cannot be traced raises
+    `UsageError` with the line.
+
+    Args:
+        fn: A module or function. It may call `autograd.grad`, `backward` and an optimiser.
+        engine: `inductor`, `onnxruntime`, `tensorrt`, `eager`, or an `Engine`.
+        dynamic: Whether arguments' sizes are symbolic. By default, those likely or seen to vary are.
+        options: The engine's own.
+
+    Returns:
+        A callable with `fn`'s signature and results, and a module if `fn` is one. It has `stats`
+        and `save`.
+    """
+    if not callable(fn) or isinstance(fn, type):
+        raise UsageError(f"Cannot compile {fn!r}. Give a function, or an instance of a module.")
+    if not isinstance(dynamic, bool | None):
+        raise UsageError(f"dynamic is {dynamic!r}. Give True, False or None.")
+    original = fn.__wrapped__ if isinstance(fn, Compiled) else fn
+    dispatcher = Dispatcher(original, Workshop(find_engine(engine, **options)), dynamic)
+    return CompiledModule(dispatcher) if isinstance(original, nn.Module) else CompiledFunction(dispatcher)

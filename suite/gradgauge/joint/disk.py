@@ -1,0 +1,49 @@
+"""The disk cache. Keys are made from whole programs, so an entry cannot go stale."""
+
+import hashlib
+import os
+import pickle
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import gradgauge
+from gradgauge.joint import internals
+
+_DIGEST_BYTES = 32
+
+
+def _file(key: tuple[Any, ...]) -> Path:
+    folder = Path(os.environ.get("GRADGAUGE_CACHE_DIR") or internals.compiler_cache() / "gradgauge")
+    return folder / hashlib.sha256(repr((gradgauge.__version__, torch.__version__, key)).encode()).hexdigest()
+
+
+def read(*key: Any) -> Any:
+    """None for an entry that is missing or damaged."""
+    try:
+        raw = _file(key).read_bytes()
+    except OSError:
+        return None
+    digest, body = raw[:_DIGEST_BYTES], raw[_DIGEST_BYTES:]
+    return pickle.loads(body) if hashlib.sha256(body).digest() == digest else None
+
+
+def write(*key: Any, entry: Any) -> None:
+    """A cache that cannot be written costs only time."""
+    body = pickle.dumps(entry)
+    with suppress(OSError):
+        file = _file(key)
+        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        replace_file(file, hashlib.sha256(body).digest() + body)
+
+
+def replace_file(file: Path, content: bytes) -> None:
+    """In one step, so that a reader never meets half of it."""
+    draft = file.with_name(f".{file.name}.{os.getpid()}")
+    try:
+        draft.write_bytes(content)
+        draft.replace(file)
+    finally:
+        draft.unlink(missing_ok=True)

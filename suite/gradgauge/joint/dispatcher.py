@@ -1,0 +1,266 @@
+"""Finding the trace that fits a call, or making one."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradgauge.errors import UsageError
+from gradgauge.joint import internals, tracer
+from gradgauge.joint.executable import LOCK, Workshop
+from gradgauge.joint.interception import UsesGrads
+from gradgauge.joint.lines import refusal
+from gradgauge.joint.playing import Call, argument_name
+from gradgauge.joint.survey import Survey, name_of
+from gradgauge.joint.trace import Kind, OtherBranch, Plan, Trace
+from gradgauge.joint.watch import Watch
+
+_KEPT_STATES = 16
+_KEPT_TRACES = 64
+_KEPT_PLANS = 4096
+_RETRACES_BEFORE_WARNING = 12
+_SMALL = 3  # up to here, a size is more often a number of coordinates than of items
+
+
+def modes() -> tuple[Any, ...]:
+    """The global switches that change what a function computes."""
+    autocast = internals.autocast_active() and tuple(
+        torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")
+    )
+    return (
+        torch.is_grad_enabled(),
+        internals.transforms_active(),
+        autocast,
+        torch.get_default_dtype(),
+        internals.function_modes()
+        and torch.get_default_device().type != "cpu"
+        and torch.get_default_device(),
+        torch.are_deterministic_algorithms_enabled(),
+    )
+
+
+def _looks(tensors: Sequence[Tensor], transformed: bool) -> tuple[Any, ...]:
+    """All that decides a tensor's `Kind` and whether it is dense, and cheaper to take."""
+    try:
+        if transformed:
+            return tuple(map(Kind.of, tensors))
+        return tuple(
+            [
+                (
+                    x.shape,
+                    x.stride(),
+                    x.dtype,
+                    x.device,
+                    x.requires_grad,
+                    x.is_leaf,
+                    x.is_conj(),
+                    x.is_neg(),
+                    type(x),
+                )
+                for x in tensors
+            ]
+        )
+    except RuntimeError:  # no strides; `_refuse_exotic` says which
+        return (object(),)
+
+
+@dataclass
+class Family:
+    """The traces for one Python state, by arguments and modes, and the plans made from them."""
+
+    traces: dict[tuple[Any, ...], list[Trace]] = field(default_factory=dict)
+    plans: dict[tuple[Any, ...], dict[tuple[Any, ...], list[Plan]]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _State:
+    survey: Survey
+    watch: Watch
+    family: Family
+    plans: dict[tuple[Any, ...], list[Plan]]
+
+
+class Dispatcher:
+    """`dynamic` is as for `compile`."""
+
+    def __init__(self, fn: Callable[..., Any], workshop: Workshop, dynamic: bool | None) -> None:
+        self.fn = fn
+        self.workshop = workshop
+        self.dynamic = dynamic
+        self.uses_grads = False
+        self.families: dict[tuple[Any, ...], Family] = {}
+        self._state: _State | None = None
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        self._varied: set[tuple[str, int]] = set()
+        self._last: tuple[Any, ...] | None = None
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if internals.in_forward_mode():
+            raise UsageError("A compiled function has no forward-mode derivative. Compile around the jvp.")
+        state, call, key = self.look(args, kwargs)
+        exact = (key, _looks(call.arguments.tensors, key[0][1]))
+        plans, branch = state.plans.get(exact), None
+        if plans is None:
+            if len(state.plans) >= _KEPT_PLANS:
+                state.plans.clear()
+            plans = state.plans[exact] = list(self._fitting(state.family, key, call))
+        for plan in plans:
+            if plan.holds == plan.trace.domain.holds or plan.trace.plan(call.tensors, self.kinds(call)):
+                try:
+                    result = plan.trace.run(call, plan)
+                except OtherBranch as other:
+                    branch = other
+                    continue
+                if plan is not plans[0]:
+                    state.plans[exact] = [plan, *(other for other in plans if other is not plan)]
+                return result
+        call, plan = self.new_plan(args, kwargs, branch and f"the data took another branch at {branch}")
+        try:
+            return plan.trace.run(call, plan)
+        except OtherBranch as other:
+            cause = "a branch on the data is so close that rounding decides it, or the engine failed to run"
+            raise refusal(cause, "Use torch.where in place of the branch", other.args[0]) from other
+
+    def look(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_State, Call, tuple[Any, ...]]:
+        """The function's state, all that the call can read, and the key of its traces."""
+        state = self._state
+        if state is None or not state.watch.same_objects():
+            state = self._state = self._settled(self._survey(self.fn, None))
+        elif not state.watch.same_tensors():
+            state = self._state = self._settled(state.survey)
+        arguments = self._survey((args, kwargs), state.survey)
+        tensors, grads = state.survey.tensors + arguments.tensors, None
+        if self.uses_grads:
+            grads = [tensor.grad if tensor.is_leaf else None for tensor in tensors]
+            arguments.add(grads, "grads")
+            tensors = state.survey.tensors + arguments.tensors
+        return state, Call(state.survey, arguments, tensors, grads), (modes(), self.key(arguments))
+
+    def key(self, found: Survey) -> tuple[Any, ...]:
+        return tuple(found.tokens)
+
+    def _survey(self, root: Any, known: Survey | None) -> Survey:
+        try:
+            return Survey(root, known)
+        except RecursionError:
+            raise refusal(
+                "the objects that it can reach nest too deeply", "Pass it only what it needs"
+            ) from None
+
+    def _settled(self, found: Survey) -> _State:
+        _refuse_exotic(found.tensors, list(map(name_of, found.paths)))
+        tokens = self.key(found)
+        family = self.families[tokens] = self.families.pop(tokens, None) or Family()
+        if len(self.families) > _KEPT_STATES:
+            del self.families[next(iter(self.families))]
+        plans = family.plans.setdefault(_looks(found.tensors, internals.transforms_active()), {})
+        return _State(found, Watch(found), family, plans)
+
+    def kinds(self, call: Call) -> list[Kind]:
+        if any(
+            type(x) not in (Tensor, nn.Parameter) or x.layout != torch.strided or x.is_nested
+            for x in call.tensors
+        ):
+            _refuse_exotic(call.tensors, call.names(self.parameters()))
+        return list(map(Kind.of, call.tensors))
+
+    def _fitting(self, family: Family, key: tuple[Any, ...], call: Call) -> Iterator[Plan]:
+        kinds = self.kinds(call)
+        return filter(None, (trace.plan(call.tensors, kinds) for trace in family.traces.get(key, ())))
+
+    def parameters(self) -> list[str]:
+        try:
+            signature = inspect.signature(self.fn.forward if isinstance(self.fn, nn.Module) else self.fn)
+        except (TypeError, ValueError):
+            return []
+        return [name for name, p in signature.parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+
+    def new_plan(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str | None = None
+    ) -> tuple[Call, Plan]:
+        with LOCK:
+            state, call, key = self.look(args, kwargs)
+            kinds, names = self.kinds(call), call.names(self.parameters())
+            try:
+                trace = tracer.trace(call, kinds, names, self._free(call, names), self.workshop)
+            except UsesGrads:
+                self.uses_grads = True
+                return self.new_plan(args, kwargs, reason)
+            self._note(call, key[0], dict(zip(names, kinds, strict=True)), reason)
+            traces = state.family.traces
+            traces[key] = [trace, *traces.pop(key, ())][:_KEPT_TRACES]
+            if len(traces) > _KEPT_TRACES:
+                del traces[next(iter(traces))]
+            for plans in state.family.plans.values():
+                plans.clear()
+            plan = trace.plan(call.tensors, kinds)
+            assert plan is not None
+            return call, plan
+
+    def _free(self, call: Call, names: Sequence[str]) -> set[tuple[int, int]]:
+        """Dimensions that have been seen to vary, and those of arguments that are likely to."""
+        if self.dynamic is False or not self.workshop.engine.symbolic or internals.transforms_active():
+            return set()
+        free, arguments = set(), range(len(call.state.tensors), len(call.tensors))
+        for place, (name, tensor) in enumerate(zip(names, call.tensors, strict=True)):
+            before, self._shapes[name] = self._shapes.get(name, ()), tuple(tensor.shape)
+            self._varied |= {
+                (name, dim) for dim, (a, b) in enumerate(zip(before, tensor.shape, strict=False)) if a != b
+            }
+            is_data = (
+                place in arguments and not isinstance(tensor, nn.Parameter) and not name.endswith(".grad")
+            )
+            for dim, size in enumerate(tensor.shape):
+                likely = size > _SMALL and (
+                    dim == 0 or not (tensor.is_floating_point() or tensor.is_complex())
+                )
+                if (name, dim) in self._varied or (is_data and (likely or self.dynamic)):
+                    free.add((place, dim))
+        return free
+
+    def _note(self, call: Call, mode: tuple[Any, ...], kinds: dict[str, Kind], reason: str | None) -> None:
+        """Count the trace, and keep what it takes to say why the next one was needed."""
+        stats, parameters = self.workshop.stats, self.parameters()
+        state = Survey(self.fn, explain=True)
+        arguments = Survey(call.arguments.root[0], state, explain=True)
+        values = [*zip(state.tokens, map(name_of, state.explained()), strict=True)]
+        values += zip(
+            arguments.tokens, (argument_name(p, parameters) for p in arguments.explained()), strict=True
+        )
+        stats.traces += 1
+        if self._last:
+            stats.last_retrace = reason or _change(self._last, (values, mode, kinds))
+        self._last = (values, mode, kinds)
+        if stats.traces == _RETRACES_BEFORE_WARNING:
+            warnings.warn(
+                f"gradgauge has traced this function {stats.traces} times, last because {stats.last_retrace}. "
+                "Keep a number that changes in a tensor, and keep logs out of the function's reach.",
+                RuntimeWarning,
+                stacklevel=5,
+            )
+
+
+def _change(before: tuple[Any, ...], now: tuple[Any, ...]) -> str:
+    for (old, _), (new, name) in zip(before[0], now[0], strict=False):
+        if old != new:
+            return f"{name or 'the function'} changed"
+    if before[1] != now[1]:
+        return "the grad mode, autocast or another global switch changed"
+    for name, kind in now[2].items():
+        if name in before[2] and (what := before[2][name].difference(kind)):
+            return f"the {what} of {name} changed"
+    return "which tensors have a .grad changed"
+
+
+def _refuse_exotic(tensors: Sequence[Tensor], names: Sequence[str]) -> None:
+    for name, tensor in zip(names, tensors, strict=True):
+        if nn.parameter.is_lazy(tensor):
+            raise refusal(f"{name} belongs to a lazy module", "Call the module once before compiling it")
+        if type(tensor) not in (Tensor, nn.Parameter):
+            raise refusal(f"{name} is a {type(tensor).__name__}", "Use plain tensors and parameters")
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+            raise refusal(f"{name} is sparse, nested or quantised", "Use dense tensors")

@@ -1,0 +1,110 @@
+"""The places where Python keeps values, behind one way to read and to write them."""
+
+import types
+from collections import OrderedDict, deque
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+Items = list[tuple[Any, Any]]
+CONTAINERS = (dict, list, deque, set)
+
+
+class Absent:
+    """Stands where a name is not bound."""
+
+
+@dataclass(frozen=True, eq=False)
+class Fields:
+    """Some attributes of an object, or some keys of a namespace."""
+
+    owner: Any
+    names: Sequence[str]
+
+    def values(self) -> list[Any]:
+        if type(self.owner) is dict:
+            return [self.owner.get(name, Absent) for name in self.names]
+        try:
+            return [getattr(self.owner, name, Absent) for name in self.names]
+        except ValueError:  # an empty cell
+            return [Absent]
+
+    def set(self, name: str, value: Any) -> None:
+        if type(self.owner) is dict:
+            self.owner.pop(name, None) if value is Absent else self.owner.update({name: value})
+        elif value is Absent:
+            with suppress(AttributeError, ValueError):
+                delattr(self.owner, name)
+        elif isinstance(vars(type(self.owner)).get(name), types.MemberDescriptorType):
+            object.__setattr__(self.owner, name, value)  # past a frozen dataclass's guard
+        else:
+            setattr(self.owner, name, value)
+
+
+class ClassFields(Fields):
+    """Attributes of a class, as it stores them: descriptors stay unbound."""
+
+    def values(self) -> list[Any]:
+        stored = vars(self.owner)
+        return [stored.get(name, Absent) for name in self.names]
+
+
+class ScriptFields(Fields):
+    """Attributes that a TorchScript module keeps in C++. A number comes back as a new object each time."""
+
+    def values(self) -> list[Any]:
+        return [self.owner.getattr(name) for name in self.names]
+
+    def set(self, name: str, value: Any) -> None:
+        self.owner.setattr(name, value)
+
+
+def _base(holder: Any) -> Any:
+    """The built-in type to go through: a subclass may refuse or redirect changes."""
+    return next(kind for kind in (OrderedDict, *CONTAINERS) if isinstance(holder, kind))
+
+
+def items(holder: Any) -> Items:
+    if isinstance(holder, Fields):
+        return list(zip(holder.names, holder.values(), strict=True))
+    base = _base(holder)
+    return list(base.items(holder) if isinstance(holder, dict) else enumerate(base.__iter__(holder)))
+
+
+def assign(holder: Any, new: Iterable[tuple[Any, Any]]) -> None:
+    if isinstance(holder, Fields):
+        for (name, value), old in zip(new, holder.values(), strict=True):
+            if value is not old:
+                holder.set(name, value)
+        return
+    base = _base(holder)
+    base.clear(holder)
+    if isinstance(holder, dict):
+        for key, value in new:
+            base.__setitem__(holder, key, value)
+    else:
+        (base.update if base is set else base.extend)(holder, [value for _, value in new])
+
+
+@cache
+def _slots(kind: type) -> tuple[str, ...]:
+    members = (vars(base).items() for base in kind.__mro__ if "__slots__" in vars(base))
+    return tuple(
+        name for some in members for name, slot in some if isinstance(slot, types.MemberDescriptorType)
+    )
+
+
+def holders_of(thing: Any) -> list[Any]:
+    """Where an object keeps its state: in itself if it is a container, in its `__dict__`, in slots."""
+    found = [thing] if isinstance(thing, CONTAINERS) else []
+    with suppress(AttributeError):
+        found.append(object.__getattribute__(thing, "__dict__"))
+    if slots := _slots(type(thing)):
+        found.append(Fields(thing, slots))
+    return found
+
+
+def rebuilt_tuple(kind: Any, parts: Iterable[Any]) -> Any:
+    return kind._make(parts) if hasattr(kind, "_make") else kind(list(parts))

@@ -1,0 +1,204 @@
+"""Every private name of torch's that the joint mechanism uses. Tried on torch 2.13."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.source import ConstantSource
+from torch._functorch import config as functorch_config
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch._functorch.vmap import restore_vmap as restore_vmap
+from torch._ops import OpOverload as OpOverload
+from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
+from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
+from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.printers import PythonPrinter
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+_C: Any = torch._C
+_forward_ad: Any = torch.autograd.forward_ad
+
+transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
+autocast_active: Callable[[], bool] = _C._is_any_autocast_enabled
+function_modes: Callable[[], int] = _C._len_torch_function_stack
+graph_is_kept: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+backward_pass: Callable[[], int] = _C._current_graph_task_id
+is_legacy_batched: Callable[[Tensor], bool] = _C._functorch.is_legacy_batchedtensor
+no_autocast = _C._DisableAutocast
+no_function_modes = _C.DisableTorchFunction
+below_autograd = _C._AutoDispatchBelowADInplaceOrView
+copy_all = torch._foreach_copy_
+
+
+def in_forward_mode() -> bool:
+    return _forward_ad._current_level >= 0
+
+
+def versions(tensors: Sequence[Tensor]) -> list[int]:
+    try:
+        return [tensor._version for tensor in tensors]
+    except RuntimeError:
+        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def has_hooks(tensor: Any) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def mark_as_parameter(fake: Any) -> None:
+    fake._is_param = True
+
+
+def unchanged_test(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A fast test that these tensors keep their sizes, strides, dtypes, devices and `requires_grad`."""
+    return _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def will_run(node: Any) -> bool:
+    """Whether the running backward pass needs a gradient at this autograd node."""
+    try:
+        return _C._will_engine_execute_node(node)
+    except RuntimeError:  # how torch answers for a leaf that `autograd.grad` asks for
+        return True
+
+
+def next_autograd_node() -> int:
+    return _C._autograd._get_sequence_nr()
+
+
+def running_autograd_node() -> int | None:
+    node = _C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def layers(tensor: Tensor) -> list[Tensor]:
+    """A tensor, and what each of its `torch.func` wrappers holds."""
+    if _C._functorch.is_functorch_wrapped_tensor(tensor):
+        return [tensor, *layers(_C._functorch.get_unwrapped(tensor))]
+    return [tensor]
+
+
+def one_sample(tensor: Tensor) -> Tensor:
+    """A plain tensor of the same shape: under vmap, the first of the batch. Call it when `isolated`."""
+    *wrappers, sample = layers(tensor)
+    for wrapper in reversed(wrappers):
+        if _C._functorch.is_batchedtensor(wrapper):
+            sample = sample.select(_C._functorch.maybe_get_bdim(wrapper), 0)
+    return sample
+
+
+def schema(op: OpOverload) -> Any:
+    return op._schema
+
+
+@cache
+def is_composite(op: OpOverload) -> bool:
+    """Whether autograd would have replaced this op by others."""
+    key, has = _C.DispatchKey.CompositeImplicitAutograd, _C._dispatch_has_kernel_for_dispatch_key
+    return _C._dispatch_has_kernel(op.name()) and has(op.name(), key) and not has(op.name(), "CPU")
+
+
+def script_attributes(module: Any) -> list[str]:
+    """The attributes that a TorchScript module keeps on the C++ side."""
+    return [name for name, _ in _C._jit_debug_module_iterators(module)["named_attributes"]]
+
+
+@contextmanager
+def isolated() -> Iterator[None]:
+    """Leave whatever the caller is inside of: transforms, dispatch modes, checkpointing, inference mode."""
+    with ExitStack() as stack:
+        grad_enabled = torch.is_grad_enabled()
+        stack.enter_context(temporarily_clear_interpreter_stack())
+        stack.enter_context(_disable_current_modes())
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.set_grad_enabled(grad_enabled))
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        stack.enter_context(torch.autograd.set_detect_anomaly(False))
+        stack.enter_context(torch.jit.optimized_execution(False))
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        while hooks := _C._autograd._top_saved_tensors_default_hooks(True):
+            _C._autograd._pop_saved_tensors_default_hooks()
+            stack.callback(_C._autograd._push_saved_tensors_default_hooks, *hooks)
+        yield
+
+
+def new_fake_mode() -> FakeTensorMode:
+    with functorch_config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
+        return FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+
+@contextmanager
+def faking(mode: FakeTensorMode) -> Iterator[None]:
+    with mode, enable_python_dispatcher(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*grad attribute of a Tensor that is not a leaf.*")
+        yield
+
+
+def new_size(mode: Any, name: str, example: int) -> torch.SymInt:
+    source = ConstantSource(name)
+    symbol = mode.shape_env.create_symbol(example, source, DimDynamic.DYNAMIC)
+    return mode.shape_env.create_symintnode(symbol, hint=example, source=source)
+
+
+def expression(size: Any) -> sympy.Expr:
+    return size.node.expr
+
+
+def symbol_of(size: Any) -> sympy.Symbol:
+    """The symbol that `new_size` made, whatever has been learnt about it since."""
+    return size.node._expr
+
+
+def example_of(size: Any) -> Any:
+    return size.node.hint if isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) else size
+
+
+def assumptions(mode: Any) -> list[sympy.Basic]:
+    """Everything that has been assumed about symbolic sizes so far."""
+    env = mode.shape_env
+    found = [guard.expr for guard in env.guards]
+    found += [check.expr for checks in env.deferred_runtime_asserts.values() for check in checks]
+    found += [sympy.Eq(symbol, value, evaluate=False) for symbol, value in env.replacements.items()]
+    for symbol, bounds in env.var_to_range.items():
+        for relation, bound in ((sympy.Ge, bounds.lower), (sympy.Le, bounds.upper)):
+            if isinstance(bound, sympy.Integer):
+                found.append(relation(symbol, bound, evaluate=False))
+    return found
+
+
+def python_source(expr: sympy.Basic) -> str:
+    return PythonPrinter().doprint(expr)
+
+
+def compute(expr: sympy.Basic, values: dict[sympy.Symbol, Any]) -> Any:
+    """Evaluate an expression on symbolic sizes or fx proxies."""
+    return sympy_interp(PythonReferenceAnalysis, values, expr)
+
+
+def min_cut(joint: GraphModule, forward_outputs: int) -> list[str]:
+    """The nodes that AOTAutograd's partitioner would save. Tangents' names start with `tangents`."""
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+    with functorch_config.patch(cse=False):
+        forward, _ = min_cut_rematerialization_partition(joint, (), num_fwd_outputs=forward_outputs)
+    (output,) = forward.graph.find_nodes(op="output")
+    return [node.name for node in output.args[0][forward_outputs:]]
+
+
+def compiler_cache() -> Path:
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return Path(cache_dir())

@@ -1,0 +1,346 @@
+"""Records the ops that reach PyTorch's dispatcher, below autograd, onto a tape.
+
+The traced code holds fake tensors that alias and change as eager's would. Each is bound to some
+memory and the views that lead from it, so a write anywhere gives the memory a new value, and the
+tape stays functional.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradgauge.engines.base import Decompositions
+from gradgauge.joint import internals, mutation
+from gradgauge.joint.internals import FakeTensor, OpOverload
+from gradgauge.joint.lines import Line, current_line, refusal
+from gradgauge.joint.mutation import View
+from gradgauge.joint.simplifying import simplified
+from gradgauge.joint.sizes import Order, dense_strides, inverse, leaves, mapped, order_of
+from gradgauge.joint.tape import Tape, Value
+
+aten = torch.ops.aten
+_SAME = (aten.detach.default, aten.alias.default)
+_RESPELT = {
+    aten._unsafe_view.default: aten.view.default,
+    aten.unsafe_split.Tensor: aten.split.Tensor,
+    aten.unsafe_split_with_sizes.default: aten.split_with_sizes.default,
+}
+_BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default)
+_OUTSIDE = "Move that step out of the compiled function"
+
+
+@dataclass(eq=False)
+class Memory:
+    """What a tensor and its views share. `like` has the layout of its owner; `addressed` is by `as_strided`."""
+
+    value: Value
+    like: Tensor
+    written: bool = False
+    addressed: bool = False
+
+
+@dataclass(frozen=True)
+class Binding:
+    recorder: "Recorder"
+    memory: Memory
+    views: tuple[View, ...] = ()
+
+
+def _generator_state() -> str:
+    return hashlib.sha256(torch.default_generator.get_state().numpy().tobytes()).hexdigest()
+
+
+@dataclass
+class Findings:
+    """What a recording learnt besides the ops.
+
+    Attributes:
+        constants: Real tensors that were no input, by the number of their value.
+        conditions: Values that Python looked at, with what it saw and where.
+        differentiates: Whether autograd ran.
+    """
+
+    constants: dict[int, Tensor] = field(default_factory=dict)
+    conditions: dict[int, tuple[Any, Line | None]] = field(default_factory=dict)
+    differentiates: bool = False
+
+
+class Recorder(internals.TorchDispatchMode):
+    """`peek` gives the real number in a one-element value."""
+
+    def __init__(self, decompositions: Decompositions, peek: Callable[[Value], Any] | None = None) -> None:
+        super().__init__()
+        self.mode = internals.new_fake_mode()
+        self.tape = Tape()
+        self.found = Findings()
+        self.peek = peek
+        self.stand_ins: dict[int, Tensor] = {}
+        self._decompositions = decompositions
+        self._depth = 0
+        self._line: Line | None = None
+        self._lines: dict[int | None, Line | None] = {}
+        self._pass = -1
+        self._states: list[str] = []
+        self._draws: list[Any] = []
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        self._pass = internals.backward_pass()
+        with torch.random.fork_rng(devices=[]):
+            if self._draws:
+                torch.default_generator.set_state(self._draws[-1])
+            self._states.append(_generator_state())
+            with internals.faking(self.mode), self:
+                yield
+            reseeded = _generator_state() not in self._states
+        if reseeded:
+            raise refusal("it seeds the random generator", "Seed it before the call")
+
+    def new_input(self, shape: Sequence[Any], order: Order, like: Tensor) -> Tensor:
+        with internals.isolated(), internals.faking(self.mode), internals.no_function_modes():
+            fake = torch.empty_strided(
+                shape, dense_strides(shape, order), dtype=like.dtype, device=like.device
+            )
+            return self._holding(self.tape.add_input(fake))
+
+    def binding(self, tensor: Tensor) -> Binding:
+        found = getattr(self._faked(tensor), "binding", None)
+        if found is None or found.recorder is not self:
+            cause = "it uses a tensor that an earlier trace left in a cache which gradgauge cannot see"
+            raise refusal(cause, "Keep that cache on the module, or drop it")
+        return found
+
+    def value(self, tensor: Tensor) -> Value:
+        """What a tensor holds now."""
+        with internals.faking(self.mode), torch.no_grad(), internals.no_autocast():
+            return self._read(tensor)
+
+    def detached(self, tensor: Tensor) -> Tensor:
+        with internals.faking(self.mode):
+            return self._holding(self.value(tensor))
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op is torch.ops.prim.device.default or op.namespace == "profiler":
+            return op(*args, **kwargs)
+        if not self._depth:
+            self._locate()
+        self._depth += 1
+        try:
+            with internals.no_function_modes():
+                return self._dispatch(op, args, kwargs)
+        finally:
+            self._depth -= 1
+
+    def _locate(self) -> None:
+        """A backward op gets the line of the forward op that it differentiates."""
+        self._line = current_line()
+        if internals.backward_pass() != self._pass:
+            self.found.differentiates = True
+            self._line = self._lines.get(internals.running_autograd_node()) or self._line
+        self._lines.setdefault(internals.next_autograd_node() - 1, self._line)
+
+    def _dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not isinstance(op, OpOverload):
+            raise refusal(
+                f"{op.name()} is a higher-order op", "Write it with plain ops or Python control flow"
+            )
+        if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default) and not isinstance(
+            args[0], FakeTensor
+        ):
+            with internals.isolated():
+                literal = args[0].clone()
+            return self._holding(self._read(literal))
+        given, op = args, _RESPELT.get(op, op)
+        args, kwargs = mapped(self._faked, args), mapped(self._faked, kwargs)
+        if internals.is_composite(op) and op.namespace != "prim" and not op.name().startswith("aten::sym_"):
+            with self:
+                if (made := op.decompose(*args, **kwargs)) is not NotImplemented:
+                    return made
+        if op in _BATCH_NORMS and args[5] and args[3] is not None:  # their schemas hide that they write
+            made = self._write_op(aten._native_batch_norm_legit.default, args, kwargs)
+            with self:
+                return (*made, args[0].new_empty(0, dtype=torch.uint8))[: len(internals.schema(op).returns)]
+        if torch.Tag.inplace_view in op.tags:
+            return self._view_in_place(op, given, kwargs)
+        if mutation.written(op):
+            return self._write_op(op, args, kwargs)
+        if op.is_view:
+            return self._view(op, args, kwargs)
+        if torch.Tag.data_dependent_output in op.tags or not internals.schema(op).returns:
+            return self._look(op, args, kwargs)
+        return self._compute(op, args, kwargs)
+
+    def _compute(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        made = op(*args, **kwargs)
+        tensors = [leaf for leaf in leaves(made) if isinstance(leaf, Tensor)]
+        if not tensors:
+            return made
+        if any(tensor.layout != torch.strided for tensor in tensors):
+            raise refusal(f"{op} makes a sparse tensor", "Use dense tensors and dense gradients")
+        if any(internals.example_of(size) is None for tensor in tensors for size in tensor.shape):
+            raise refusal(
+                f"the size of {op.overloadpacket}'s result depends on the data",
+                "Compute it outside and pass it in, or keep every element and mask with torch.where",
+            )
+        values = self.apply(op, mapped(self._read, args), mapped(self._read, kwargs))
+        for tensor, value in zip(leaves(made), leaves(values), strict=True):
+            if isinstance(tensor, Tensor) and value is not None:
+                tensor.binding = Binding(self, Memory(value, tensor))  # type: ignore[attr-defined]
+        return made
+
+    def _view(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        made, parent = op(*args, **kwargs), self.binding(args[0])
+        if op in _SAME:
+            made.binding = parent
+        elif op is aten.as_strided.default:  # it addresses the memory, whatever views led here
+            view = View(op, (list(made.shape), list(made.stride()), made.storage_offset()), {}, ())
+            made.binding, parent.memory.addressed = Binding(self, parent.memory, (view,)), True
+        else:
+            if op is aten._reshape_alias.default:
+                op, args = aten.view.default, args[:2]
+            for tensor, view in zip(leaves(made), mutation.single_views(op, args, kwargs, made), strict=True):
+                tensor.binding = Binding(self, parent.memory, (*parent.views, view))
+        return made
+
+    def _view_in_place(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        tensor = args[0]
+        memory = self.binding(tensor).memory
+        is_input = any(self._faked(tensor) is held for held in self.stand_ins.values())
+        if op.overloadpacket in (aten.resize_, aten.resize_as_, aten.set_) or is_input:
+            raise refusal(
+                f"{op} changes the shape or memory of a tensor", "Use the op without the underscore"
+            )
+        if memory.like is tensor:
+            memory.like = aten.alias.default(tensor)
+        tensor.binding = self._view(mutation.functional_twin(op), args, kwargs).binding
+        return op(*args, **kwargs)
+
+    def _write_op(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        named = mutation.by_name(op, args, kwargs)
+        targets = leaves([named[name] for name in mutation.written(op)])
+        returns = internals.schema(op).returns
+        outs = {argument.name for argument in internals.schema(op).arguments if argument.is_out}
+        with self:
+            made = leaves(
+                mutation.functional_twin(op)(*args, **{k: v for k, v in kwargs.items() if k not in outs})
+            )
+            fresh, news = made[: -len(targets)], made[-len(targets) :]
+            news = [new.to(target.dtype) for target, new in zip(targets, news, strict=True)]
+        for target, new in zip(targets, news, strict=True):
+            if target.shape != new.shape:
+                raise refusal(
+                    f"{op} resizes the tensor that it writes to", "Use the op's result in place of out="
+                )
+            self._write(target, self._read(new))
+        results = fresh or targets[: len(returns)]
+        return None if not results else results[0] if len(returns) == 1 else tuple(results)
+
+    def _look(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Ops that bring data into Python, or raise on it. Their answer becomes a condition."""
+        with self:
+            if op is aten._local_scalar_dense.default or op.overloadpacket is aten._assert_async:
+                seen = args[0]
+            elif op is aten._linalg_check_errors.default:
+                seen = (args[0] == 0).all()
+            elif op is aten.equal.default:
+                if args[0].shape != args[1].shape:
+                    return False
+                seen = (args[0] == args[1]).all()
+            elif op is aten.allclose.default:
+                seen = torch.isclose(*args, **kwargs).all()
+            elif op.overloadpacket in (aten._assert_tensor_metadata, aten._assert_scalar):
+                return op(*args, **kwargs) if op.overloadpacket is aten._assert_scalar else None
+            else:
+                raise refusal(f"{op} acts outside the graph", _OUTSIDE)
+        if self.peek is None:
+            raise refusal("a backward reads a tensor's value in Python", "Use torch.where in its place")
+        value = self._read(seen)
+        answer = self.peek(value)
+        self.found.conditions[value.number] = (answer, self._line)
+        return answer if internals.schema(op).returns else None
+
+    def apply(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Record an op on values, or what the engine would have in its place."""
+        if draw := self._draw(op, args, kwargs):
+            return self.tape.add(op, args, kwargs, self._line, draw)
+        if op is aten.view.default:
+            args = [self.tape.reshaped_from(args[0]), *args[1:]]
+        if (simpler := simplified(self.tape, op, args, kwargs, self.apply)) is not None:
+            return simpler
+        if op in self._decompositions and op is not aten.view.default:
+            held = mapped(
+                lambda leaf: self._holding(leaf) if isinstance(leaf, Value) else leaf, [args, kwargs]
+            )
+            with self:
+                made = self._decompositions[op](*held[0], **held[1])
+            if made is not NotImplemented:
+                return mapped(self._read, made)
+        return self.tape.add(op, args, kwargs, self._line)
+
+    def _draw(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
+        """Names a random draw by the generator's state, so that a checkpoint's replay finds the same one."""
+        if torch.Tag.nondeterministic_seeded not in op.tags:
+            return ""
+        named = mutation.by_name(op, args, kwargs)
+        if "dropout_p" in str(internals.schema(op)) and not named.get("dropout_p"):
+            return ""
+        if named.get("generator") is not None:
+            raise refusal("it draws from a generator of its own", "Draw outside and pass the numbers in")
+        with internals.isolated():
+            if (state := _generator_state()) not in self._states:
+                raise refusal("it seeds the random generator", "Seed it before the call")
+            torch.rand((), device="cpu")
+            if (after := _generator_state()) not in self._states:
+                self._states.append(after)
+                self._draws.append(torch.default_generator.get_state())
+        return state
+
+    def _faked(self, leaf: Any) -> Any:
+        """A real tensor that the traced code got hold of becomes one more input."""
+        if not isinstance(leaf, Tensor) or isinstance(leaf, FakeTensor):
+            return leaf
+        if leaf.requires_grad:
+            cause = "it uses a tensor that requires grad and that gradgauge cannot reach from the function"
+            raise refusal(cause, "Pass it as an argument, or keep it on a module")
+        if id(leaf) not in self.stand_ins:
+            self.stand_ins[id(leaf)] = fake = self.new_input(leaf.shape, order_of(leaf), leaf)
+            self.found.constants[self.binding(fake).memory.value.number] = leaf
+        return self.stand_ins[id(leaf)]
+
+    def _holding(self, value: Value) -> Tensor:
+        """A tensor with memory of its own that holds `value`."""
+        tensor = aten.detach.default(value.fake)
+        tensor.binding = Binding(self, Memory(value, value.fake))
+        return tensor
+
+    def _path(self, binding: Binding) -> list[Value]:
+        """The memory's value, and that of each view on the way."""
+        path = [binding.memory.value]
+        for view in binding.views:
+            if view.op is aten.as_strided.default:
+                path[-1] = self._dense(path[-1], order_of(binding.memory.like))
+            path.append(self.apply(view.op, [path[-1], *view.args], view.kwargs))
+        return path
+
+    def _dense(self, value: Value, order: Order) -> Value:
+        dims = list(order or range(value.fake.dim()))
+        permuted = self.apply(aten.permute.default, [value, dims], {})
+        copy = self.tape.add(
+            aten.clone.default, [permuted], {"memory_format": torch.contiguous_format}, self._line
+        )
+        return self.apply(aten.permute.default, [copy, inverse(dims)], {})
+
+    def _read(self, leaf: Any) -> Any:
+        return self._path(self.binding(leaf))[-1] if isinstance(leaf, Tensor) else leaf
+
+    def _write(self, tensor: Tensor, new: Value) -> None:
+        binding = self.binding(tensor)
+        for view, parent in reversed(list(zip(binding.views, self._path(binding), strict=False))):
+            new = mutation.written_through(view, parent, new, self.apply)
+        binding.memory.value, binding.memory.written = new, True

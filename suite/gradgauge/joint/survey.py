@@ -1,0 +1,294 @@
+"""Everything that a call can read, found by walking from the function or from its arguments."""
+
+import enum
+import functools
+import random
+import types
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradgauge.joint import holders, internals, scopes
+from gradgauge.joint.holders import Fields, Items
+
+ATOMS = frozenset(
+    {type(None), bool, int, float, complex, str, bytes, range, type(...), types.CodeType}
+    | {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size}
+)
+GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+_UNREAD = (
+    *("logging", "threading", "_thread", "io", "_io", "weakref", "_weakrefset", "typing", "pathlib", "queue"),
+    *(
+        "multiprocessing",
+        "concurrent",
+        "asyncio",
+        "unittest",
+        "_pytest",
+        "sympy",
+        "dataclasses",
+        "os",
+        "numpy",
+    ),
+    *("torch.fx.graph", "torch.fx.node", "torch._ops", "torch._library", "torch._dynamo", "torch.utils.data"),
+    *("torch.utils.hooks", "torch._C", "gradgauge.joint", "fractions"),
+)
+_REGISTRIES = ("_parameters", "_buffers", "_modules", "_python_modules", "_c")
+_IMMUTABLE = (tuple, frozenset)
+Path = tuple[Any, ...]
+ROOT: Path = ("root",)
+
+
+class Wrapper:
+    """A compiled callable. The walk sees only what it wraps."""
+
+    __slots__ = ()
+    __wrapped__: Any
+
+
+class Same:
+    """Equal only to another that holds the very same object."""
+
+    def __init__(self, thing: Any) -> None:
+        self.thing = thing
+
+    def __hash__(self) -> int:
+        return id(self.thing)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Same) and other.thing is self.thing
+
+
+def token(atom: Any) -> Any:
+    """Tells apart what `==` confuses: 1 and True, 0.0 and -0.0. NaN equals itself."""
+    kind = type(atom)
+    if kind is str or atom is None:
+        return atom
+    return kind, repr(atom) if kind in (float, complex) else atom
+
+
+@functools.cache
+def is_opaque(kind: type) -> bool:
+    """Whether objects of this type are known by identity alone."""
+    if issubclass(kind, torch.nn.Module):
+        return False
+    home, sealed = f"{kind.__module__}.", (enum.Enum, type, torch.jit.ScriptFunction, torch.ScriptMethod)
+    return issubclass(kind, sealed) or home.startswith(tuple(f"{name}." for name in _UNREAD))
+
+
+class Survey:
+    """What was found. Two surveys with equal `tokens` differ in nothing but their tensors.
+
+    Attributes:
+        root: A list that holds where the walk began.
+        tokens: The structure and every plain value.
+        tensors: Each tensor, once. `paths` says how each was reached.
+        objects: Each object with an identity, tensors included.
+        holders: Each place that holds values; `holder_paths` says how each was reached.
+        arrays: NumPy arrays, whose contents count as plain values.
+        generators: Random generators that are not PyTorch's.
+    """
+
+    def __init__(self, root: Any, known: "Survey | None" = None, explain: bool = False) -> None:
+        """Whatever `known` has found is only referred to. `explain` keeps the path of each token."""
+        self.tokens: list[Any] = []
+        self.tensors: list[Tensor] = []
+        self.paths: list[Path] = []
+        self.objects: list[Any] = []
+        self.holders: list[Any] = []
+        self.holder_paths: list[Path] = []
+        self.arrays: list[np.ndarray] = []
+        self.generators: list[Any] = []
+        self.places: dict[int, int] = {}
+        self.token_paths: list[Path] | None = [] if explain else None
+        self._known = known.places if known else {}
+        self.root = [root]
+        self._visit(self.root, ROOT)
+
+    def add(self, thing: Any, name: str) -> None:
+        self._visit(thing, ((), name))
+
+    def explained(self) -> list[Path]:
+        """The path of each token, if the survey was asked to explain."""
+        paths = self.token_paths or [()]
+        return (paths + paths[-1:] * len(self.tokens))[: len(self.tokens)]
+
+    def _visit(self, thing: Any, path: Path) -> None:
+        kind, tokens = type(thing), self.tokens
+        if self.token_paths is not None:
+            self.token_paths += self.token_paths[-1:] * (len(tokens) - len(self.token_paths))
+            self.token_paths.append(path)
+        if kind in ATOMS:
+            tokens.append(token(thing))
+        elif isinstance(thing, _IMMUTABLE):
+            tokens.append((kind, len(thing)))
+            for place, part in enumerate(thing):
+                self._visit(part, (path, place))
+        elif id(thing) in self._known:
+            tokens.append(("known", self._known[id(thing)]))
+        elif id(thing) in self.places:
+            tokens.append(("again", self.places[id(thing)]))
+        else:
+            self.places[id(thing)] = len(self.objects)
+            self.objects.append(thing)
+            if isinstance(thing, Tensor):
+                tokens.append(Tensor)
+                self.tensors.append(thing)
+                self.paths.append(path)
+            elif kind is dict or kind is list:
+                tokens.append(kind)
+                self._enter(thing, path)
+            else:
+                self._object(thing, path)
+
+    def _enter(self, holder: Any, path: Path) -> None:
+        self.holders.append(holder)
+        self.holder_paths.append(path)
+        held = holder.items() if type(holder) is dict else holders.items(holder)
+        self.tokens.append(len(held))
+        for key, value in held:
+            if type(key) is str or type(key) is int:
+                self.tokens.append(key)
+            else:
+                self._visit(key, (path, ...))
+            self._visit(value, (path, key))
+
+    def _object(self, thing: Any, path: Path) -> None:
+        kind, tokens = type(thing), self.tokens
+        if isinstance(thing, types.FunctionType):
+            tokens.append(thing.__code__)
+            names = iter(thing.__code__.co_freevars)
+            for holder in scopes.of_function(thing):
+                name = next(names, None)
+                self._scope(holder, ((), name) if name else ())
+        elif isinstance(thing, type):
+            tokens.append(thing)
+            for holder in scopes.of_class(thing):
+                self._enter(holder, ((), thing.__name__))
+            for base in filter(scopes.is_worth_following, thing.__bases__):
+                self._visit(base, path)
+        elif isinstance(thing, types.ModuleType):
+            tokens.append(thing)
+            for holder in scopes.of_module(thing):
+                self._scope(holder, path)
+        elif isinstance(thing, np.ndarray | np.generic):
+            tokens.append((kind, thing.shape, str(thing.dtype), thing.tobytes()))
+            self.arrays += [thing] if isinstance(thing, np.ndarray) else []
+        elif isinstance(thing, torch.ScriptModule):
+            tokens.append(kind)
+            names = [n for n in internals.script_attributes(thing) if _is_plain(thing.getattr(n))]
+            self._enter(holders.ScriptFields(thing, names), path)
+        elif (parts := _parts(thing)) is not None:
+            tokens.append(kind)
+            for part in parts:
+                self._visit(part, path)
+        elif is_opaque(kind) or isinstance(thing, GENERATORS) or not (held := holders.holders_of(thing)):
+            tokens.append(thing if kind.__module__ in ("pathlib", "fractions", "decimal") else Same(thing))
+            self.generators += [thing] if isinstance(thing, GENERATORS) else []
+        else:
+            tokens.append(kind)
+            if scopes.is_worth_following(kind):
+                self._visit(kind, path)
+            for holder in held:
+                self._enter(holder, path)
+
+    def _scope(self, holder: Any, path: Path) -> None:
+        """As `_enter`, but a Python module in a variable is known by identity: the code says what it reads."""
+        for value in holder.values() if isinstance(holder, Fields) and type(holder.owner) is dict else ():
+            if isinstance(value, types.ModuleType) and id(value) not in self.places:
+                self.places[id(value)] = len(self.objects)
+                self.objects.append(value)
+                self.tokens.append(value)
+        self._enter(holder, path)
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) in ATOMS or isinstance(value, Tensor)
+
+
+def _parts(thing: Any) -> Sequence[Any] | None:
+    """What an object that cannot be changed is made of."""
+    if isinstance(thing, Wrapper):
+        return [thing.__wrapped__]
+    if isinstance(thing, types.MethodType):
+        return [thing.__self__, thing.__func__]
+    if isinstance(thing, types.BuiltinMethodType):
+        return [thing.__qualname__, thing.__self__]
+    if isinstance(thing, functools.partial):
+        return [thing.func, thing.args, thing.keywords]
+    if isinstance(thing, staticmethod | classmethod):
+        return [thing.__func__]
+    if isinstance(thing, property):
+        return [thing.fget]
+    if isinstance(thing, slice):
+        return [thing.start, thing.stop, thing.step]
+    if isinstance(thing, weakref.ref):
+        return [thing()]
+    return None
+
+
+def name_of(path: Path) -> str:
+    """A path as the user would write it, such as `net.0.weight` or `data.positions`."""
+    keys: list[str] = []
+    while path and path is not ROOT:
+        path, key = path
+        if path is not ROOT and not (
+            isinstance(key, str) and key in (*_REGISTRIES, "cell_contents", "_tensordict")
+        ):
+            keys.append(str(key) if isinstance(key, str | int) else "*")
+    return ".".join(reversed(keys))
+
+
+def _replaced(thing: Any, stand_ins: dict[int, Tensor]) -> Any:
+    if isinstance(thing, Tensor):
+        return stand_ins.get(id(thing), thing)
+    if isinstance(thing, tuple | frozenset):
+        parts = [_replaced(part, stand_ins) for part in thing]
+        if any(new is not old for new, old in zip(parts, thing, strict=True)):
+            return holders.rebuilt_tuple(type(thing), parts)
+    elif type(thing) is weakref.ref and id(thing()) in stand_ins:
+        return weakref.ref(stand_ins[id(thing())])
+    elif type(thing) is functools.partial and (args := _replaced(thing.args, stand_ins)) is not thing.args:
+        return functools.partial(
+            thing.func, *args, **{k: _replaced(v, stand_ins) for k, v in thing.keywords.items()}
+        )
+    return thing
+
+
+def with_stand_ins(places: Sequence[Any], stand_ins: dict[int, Tensor]) -> list[Items]:
+    """What each holder would hold with its tensors replaced."""
+    replace: Callable[[Any], Any] = functools.partial(_replaced, stand_ins=stand_ins)
+    return [[(replace(key), replace(value)) for key, value in holders.items(holder)] for holder in places]
+
+
+def differ(these: Items, those: Items) -> bool:
+    def same(this: Any, that: Any) -> bool:
+        if this is that or type(this) is not type(that):
+            return this is that
+        if isinstance(this, tuple):
+            return len(this) == len(that) and all(map(same, this, that))
+        return type(this) in ATOMS and token(this) == token(that)
+
+    pairs = zip(these, those, strict=False)
+    return len(these) != len(those) or not all(same(a[0], b[0]) and same(a[1], b[1]) for a, b in pairs)
+
+
+@contextmanager
+def showing(places: Sequence[Any], contents: Sequence[Items]) -> Iterator[None]:
+    """Fill the holders for a while, then put back what they held, whatever happened to them."""
+
+    def fill(wanted: Sequence[Items]) -> None:
+        for holder, held in zip(places, wanted, strict=True):
+            if differ(holders.items(holder), held):
+                holders.assign(holder, held)
+
+    before = [holders.items(holder) for holder in places]
+    try:
+        fill(contents)
+        yield
+    finally:
+        fill(before)

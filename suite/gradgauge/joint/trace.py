@@ -1,0 +1,241 @@
+"""A traced call: when it applies, and how it is run in place of the Python function."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradgauge.joint import holders, internals
+from gradgauge.joint.agreement import same_draws
+from gradgauge.joint.lines import Line, refusal
+from gradgauge.joint.playing import Call, Script
+from gradgauge.joint.sizes import Domain, Order, Size, Sizes, evaluate, is_laid_out, laid_out, order_of
+from gradgauge.joint.stage import Stage
+from gradgauge.joint.templates import Filling, filled
+
+
+class OtherBranch(Exception):
+    """The data takes Python down another path than the one traced."""
+
+
+@dataclass(frozen=True)
+class Kind:
+    """What a trace assumes of a tensor. A `Size` in `shape` is a bare symbol."""
+
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+    is_leaf: bool
+    order: Order
+    shape: tuple[int | Size, ...]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Kind":
+        layers = internals.layers(tensor)
+        requires_grad = any(layer.requires_grad for layer in layers)
+        wrapped = len(layers) > 1
+        order = None if wrapped else order_of(tensor)
+        return cls(
+            tensor.dtype, tensor.device, requires_grad, wrapped or tensor.is_leaf, order, (*tensor.shape,)
+        )
+
+    def difference(self, other: "Kind") -> str | None:
+        """What keeps a tensor of the other kind from standing in."""
+        for name in ("dtype", "device", "requires_grad", "is_leaf"):
+            if getattr(self, name) != getattr(other, name):
+                return name
+        pairs = zip(self.shape, other.shape, strict=False)
+        if len(self.shape) != len(other.shape) or any(type(a) is int and a != b for a, b in pairs):
+            return "shape"
+        return None if self.order == other.order else "memory layout"
+
+
+@dataclass(frozen=True)
+class Write:
+    """An input that the call changes in place, the output that it becomes, and whether autograd sees it."""
+
+    input: int
+    output: int
+    tracked: bool
+
+
+@dataclass(frozen=True)
+class Condition:
+    output: int
+    expected: Any
+    line: Line | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A trace, fitted to tensors of known sizes. `copied` are those that it needs denser than they are."""
+
+    trace: "Trace"
+    sizes: Sizes
+    copied: Sequence[int]
+    holds: str
+
+
+@dataclass(eq=False)
+class Trace:
+    """A forward stage, and what surrounds it in Python.
+
+    Attributes:
+        thawed: Inputs that the function makes require grad; `frozen` are the reverse.
+        preserved: Written inputs whose old values a backward may read.
+        addressed: Inputs whose memory the function addresses by `as_strided`.
+        differentiated: Inputs that require grad, if the function runs autograd itself.
+    """
+
+    stage: Stage
+    script: Script
+    kinds: Sequence[Kind]
+    domain: Domain
+    writes: Sequence[Write] = ()
+    conditions: Sequence[Condition] = ()
+    thawed: Sequence[int] = ()
+    frozen: Sequence[int] = ()
+    preserved: Sequence[int] = ()
+    addressed: Sequence[int] = ()
+    differentiated: Sequence[int] = ()
+    names: Sequence[str] = field(default_factory=list)
+
+    def plan(self, tensors: Sequence[Tensor], kinds: Sequence[Kind]) -> Plan | None:
+        sizes: dict[str, Any] = {}
+        for mine, given in zip(self.kinds, kinds, strict=True):
+            if mine != given:
+                if mine.difference(given):
+                    return None
+                sizes.update(
+                    (repr(a), b) for a, b in zip(mine.shape, given.shape, strict=True) if type(a) is Size
+                )
+        if min(sizes.values(), default=2) < 2 or not evaluate(self.domain.holds, sizes):
+            return None
+        loose = [n for n, tensor in enumerate(tensors) if not is_laid_out(tensor, kinds[n].order)]
+        return Plan(self, sizes, [] if self.stage.transformed else loose, self.domain.holds)
+
+    def run(self, call: Call, plan: Plan) -> Any:
+        tensors = call.tensors
+        if self.writes or self.differentiated or self.addressed:
+            self._refuse_entangled(tensors, plan)
+        if self.conditions:
+            outputs = self._attempt(tensors, plan)
+        else:
+            outputs = self.stage.apply(self._values(tensors, plan), plan.sizes)
+        if self.writes:
+            self._write_back(tensors, outputs)
+        for place in self.frozen:
+            tensors[place].requires_grad_(False)
+        filling = Filling(outputs, (call.state.objects, call.arguments.objects), plan.sizes)
+        result = self.script.result.fill(filling)
+        if self.script.effects:
+            places, grads = call.holders, list(call.grads or ())
+            for place, entries in self.script.effects:
+                holders.assign(places[place], filled(entries, filling))
+            for tensor, old, new in zip(tensors, grads, call.grads or (), strict=False):
+                if new is not old:
+                    tensor.grad = new
+        return result
+
+    def _values(self, tensors: list[Tensor], plan: Plan) -> list[Tensor]:
+        values = list(tensors)
+        for place in self.thawed:
+            tensors[place].requires_grad_(True)
+        if plan.copied or self.preserved:
+            with torch.enable_grad():
+                for place in {*plan.copied, *self.preserved}:
+                    values[place] = laid_out(values[place], self.kinds[place].order)
+        return values
+
+    def _attempt(self, tensors: list[Tensor], plan: Plan) -> Sequence[Tensor]:
+        """The graph changes nothing, so it can be run first and its conditions be read after."""
+        draws = same_draws(tensors)
+        if drawing := self.stage.executable.program.draws:
+            draws.__enter__()
+        condition = self.conditions[0]
+        try:
+            outputs = self.stage.apply(self._values(tensors, plan), plan.sizes)
+            for condition in self.conditions:
+                if outputs[condition.output].item() != condition.expected:
+                    break
+            else:
+                return outputs
+        except (RuntimeError, IndexError):
+            # An op may reject data that its branch was written to keep from it.
+            if not self.stage.executable.is_built:
+                raise
+        if drawing:
+            draws.__exit__(None, None, None)
+        for place in self.thawed:
+            tensors[place].requires_grad_(False)
+        raise OtherBranch(condition.line)
+
+    def _write_back(self, tensors: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        for write in self.writes:
+            if write.tracked:
+                with torch.enable_grad():
+                    tensors[write.input].copy_(outputs[write.output])
+        with torch.no_grad():
+            plain = [
+                (tensors[write.input], outputs[write.output]) for write in self.writes if not write.tracked
+            ]
+            if self.stage.transformed:
+                for target, new in plain:
+                    target.copy_(new)
+            elif plain:
+                internals.copy_all(*zip(*plain, strict=True))
+
+    def _refuse_entangled(self, tensors: Sequence[Tensor], plan: Plan) -> None:
+        """The graph takes its inputs to be independent of each other."""
+        if self.stage.transformed:
+            return
+        if self.writes and (pair := _overlap(tensors, [write.input for write in self.writes])):
+            changed, other = (self.names[place] for place in pair)
+            raise refusal(f"it changes {changed} in place, which shares memory with {other}", "Pass a clone")
+        for place in self.addressed:
+            if place in plan.copied or tensors[place].storage_offset():
+                raise refusal(f"as_strided addresses memory around {self.names[place]}", "Pass a clone")
+        if self.differentiated:
+            self._refuse_related([tensors[place] for place in self.differentiated])
+
+    def _refuse_related(self, tensors: Sequence[Tensor]) -> None:
+        for place, tensor in zip(self.differentiated, tensors, strict=True):
+            if internals.has_hooks(tensor):
+                cause = f"it runs autograd itself, which would call the hook on {self.names[place]}"
+                raise refusal(cause, "Remove the hook, or take the gradient outside the compiled function")
+        derived = [tensor.grad_fn for tensor in tensors if tensor.grad_fn]
+        waiting, seen = [parent for node in derived for parent, _ in node.next_functions], set()
+        while waiting:
+            if (node := waiting.pop()) is not None and node not in seen:
+                seen.add(node)
+                waiting += [parent for parent, _ in node.next_functions]
+        if seen:
+            leaves = {id(getattr(node, "variable", None)) for node in seen}
+            for place, tensor in zip(self.differentiated, tensors, strict=True):
+                if tensor.grad_fn in seen or id(tensor) in leaves:
+                    cause = f"it differentiates in {self.names[place]}, from which another input was computed"
+                    raise refusal(cause, "Compute that input inside the compiled function")
+
+
+def _overlap(tensors: Sequence[Tensor], written: Sequence[int]) -> tuple[int, int] | None:
+    """A written tensor and another whose stretches of memory meet."""
+    memories = [tensor.untyped_storage().data_ptr() for tensor in tensors]
+    if len(set(memories)) == len(memories):
+        return None
+
+    def stretch(tensor: Tensor) -> tuple[int, int]:
+        span = 1 + sum(
+            (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+        return tensor.data_ptr(), tensor.data_ptr() + (span * tensor.element_size() if tensor.numel() else 0)
+
+    for place in written:
+        start, stop = stretch(tensors[place])
+        for other, memory in enumerate(memories):
+            if other != place and memory == memories[place]:
+                other_start, other_stop = stretch(tensors[other])
+                if max(start, other_start) < min(stop, other_stop):
+                    return place, other
+    return None

@@ -1,0 +1,71 @@
+"""The function's own state, and a fast test that it is as it was."""
+
+import types
+from itertools import chain, repeat
+from operator import is_
+from typing import Any
+
+import torch
+
+from gradgauge.joint import holders, internals
+from gradgauge.joint.holders import Absent, ClassFields, Fields, ScriptFields
+from gradgauge.joint.survey import Survey, differ
+
+
+class Watch:
+    """Compares by identity, in loops that run in C. A false alarm costs only a new survey."""
+
+    def __init__(self, survey: Survey) -> None:
+        self._sized: list[Any] = []
+        self._views: list[Any] = []
+        self._keys: tuple[list[Any], list[str]] = ([], [])
+        self._attributes: tuple[list[Any], list[str]] = ([], [])
+        self._scripted = [(h, holders.items(h)) for h in survey.holders if isinstance(h, ScriptFields)]
+        modules = {id(vars(thing)) for thing in survey.objects if isinstance(thing, torch.nn.Module)}
+        for holder in survey.holders:
+            if isinstance(holder, ClassFields):
+                self._add(vars(holder.owner), with_keys=False)
+            elif not isinstance(holder, Fields):
+                self._add(holder, with_keys=id(holder) not in modules)
+            elif not isinstance(holder, ScriptFields):
+                owners, names = self._keys if type(holder.owner) is dict else self._attributes
+                owners += [holder.owner] * len(holder.names)
+                names += holder.names
+        self._lengths = list(map(len, self._sized))
+        try:
+            self._held: list[Any] | None = list(self._now())
+        except ValueError:  # an empty cell
+            self._held = None
+        self._arrays = [(array, array.tobytes()) for array in survey.arrays]
+        self._tensors = survey.tensors
+        self._wrapped = any(len(internals.layers(tensor)) > 1 for tensor in survey.tensors)
+        self._tensors_unchanged = None if self._wrapped else internals.unchanged_test(survey.tensors)
+
+    def _add(self, holder: Any, with_keys: bool) -> None:
+        self._sized.append(holder)
+        if not holder:
+            return
+        if isinstance(holder, dict | types.MappingProxyType):
+            self._views += [holder.values(), holder.keys()] if with_keys else [holder.values()]
+        else:
+            self._views.append(holder)
+
+    def _now(self) -> Any:
+        return chain(
+            *self._views,
+            map(dict.get, *self._keys, repeat(Absent)),
+            map(getattr, *self._attributes, repeat(Absent)),
+        )
+
+    def same_objects(self) -> bool:
+        if self._held is None or list(map(len, self._sized)) != self._lengths:
+            return False
+        if not all(map(is_, self._now(), self._held)):
+            return False
+        if self._scripted and any(differ(holders.items(holder), held) for holder, held in self._scripted):
+            return False
+        return not self._arrays or all(array.tobytes() == held for array, held in self._arrays)
+
+    def same_tensors(self) -> bool:
+        """Whether they keep their sizes, dtypes, devices and `requires_grad`."""
+        return self._tensors_unchanged is not None and self._tensors_unchanged(*self._tensors)
