@@ -9,12 +9,14 @@ from torch._decomp import core_aten_decompositions, decomposition_table
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.passes.shape_prop import _extract_tensor_metadata as tensor_metadata
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves as leaves
 from torch.utils._pytree import tree_map
 
 __all__ = [
     "FakeTensorMode",
     "OpOverload",
+    "TorchDispatchMode",
     "fake_tensor",
     "leaves",
     "schema_of",

@@ -58,16 +58,21 @@ class Hybrid:
             "left_to_torch": sorted({frozen.reason for frozen in self._frozen if frozen.reason}),
         }
 
-    def runner(self, block: Block, piece: Piece) -> Run:
+    def in_pytorch(self, block: Block, piece: Piece, why: Callable[[], str | None]) -> Run:
+        """Runs a block as it was captured. `why` tells what kept a free stretch from the engine."""
+        return lambda inputs: piece.graph(*inputs)
+
+    def _runner(self, block: Block, piece: Piece) -> Run:
         if not block.in_engine:
-            return lambda inputs: piece.graph(*inputs)
-        self._frozen.append(Frozen(piece, self.engine))
-        return self._frozen[-1]
+            return self.in_pytorch(block, piece, lambda: None)
+        frozen: Frozen = Frozen(piece, self.engine, self.in_pytorch(block, piece, lambda: frozen.reason))
+        self._frozen.append(frozen)
+        return frozen
 
     def _split(self, graph: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         blocks = stretches(graph)
         pieces = [cut_out(graph, block.nodes) for block in blocks]
         run = Wiring.of(graph, pieces).chain(
-            [self.runner(*pair) for pair in zip(blocks, pieces, strict=True)]
+            [self._runner(*pair) for pair in zip(blocks, pieces, strict=True)]
         )
         return lambda *inputs: tuple(run(list(inputs)))

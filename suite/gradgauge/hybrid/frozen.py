@@ -1,5 +1,6 @@
 """One gradient-free stretch, built when it first runs, with its weights inside the engine."""
 
+import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ from torch.fx.traceback import preserve_node_meta
 
 from gradgauge.engines import Built, Engine
 from gradgauge.engines.segmented.blocks import Piece
+from gradgauge.engines.segmented.chain import Run
 from gradgauge.engines.segmented.layout import is_dense
 from gradgauge.errors import summarise
 from gradgauge.hybrid.private import autocasting, example, is_transformed, is_weight, memory_of
@@ -38,7 +40,8 @@ class Frozen:
         reason: Why the last call ran wholly in PyTorch, if it did.
     """
 
-    def __init__(self, piece: Piece, engine: Engine) -> None:
+    def __init__(self, piece: Piece, engine: Engine, in_pytorch: Run) -> None:
+        self._in_pytorch = in_pytorch
         self.engine_runs = self.builds = 0
         self.reason: str | None = None
         self._graph = piece.graph
@@ -61,7 +64,7 @@ class Frozen:
     def __call__(self, inputs: list[Tensor]) -> Sequence[Tensor]:
         self.reason = self._obstacle(inputs)
         if self.reason:
-            return self.in_pytorch(inputs)
+            return self._in_pytorch(inputs)
         with torch.no_grad():
             ready = self._current(inputs)
             made = ready.built.run([inputs[at] for at in ready.free])
@@ -69,9 +72,6 @@ class Frozen:
                 inputs[at].copy_(value)
         self.engine_runs += getattr(ready.built, "in_engine", 1) > 0
         return [_laid_out(*pair) for pair in zip(made[len(self._written) :], self._strides, strict=True)]
-
-    def in_pytorch(self, inputs: list[Tensor]) -> Sequence[Tensor]:
-        return self._graph(*inputs)
 
     def _obstacle(self, inputs: Sequence[Tensor]) -> str | None:
         if autocasting():
@@ -88,7 +88,9 @@ class Frozen:
 
     def _trace(self, inputs: Sequence[Tensor]) -> None:
         try:
-            with torch.no_grad():
+            # Export trips over a deprecation of its own.
+            with torch.no_grad(), warnings.catch_warnings():
+                warnings.simplefilter("ignore", FutureWarning)
                 program = torch.export.export(self._graph, tuple(x.detach() for x in inputs), strict=False)
                 self._program = program.run_decompositions({})
         except Exception as error:

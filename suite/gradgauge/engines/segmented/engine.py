@@ -5,10 +5,11 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from gradgauge.engines.base import Built, Engine
@@ -56,6 +57,8 @@ class SegmentedEngine(Engine):
         settings: The library's own build settings.
     """
 
+    keeps_draws_in_order: ClassVar[bool] = True
+
     def __init__(
         self,
         *,
@@ -96,6 +99,17 @@ class SegmentedEngine(Engine):
     def own_decompositions(self) -> dict[Any, Rule]:
         return {}
 
+    def as_shipped(self, options: Mapping[str, Any]) -> "SegmentedEngine":
+        """The engine that users get from the library alone, with these options."""
+        return self
+
+    def stock_graph(self, program: ExportedProgram) -> GraphModule:
+        """The library's own start from an exported model. It still reads each weight by `get_attr`."""
+        return program.run_decompositions({}).module()
+
+    def stock_lowered(self, graph: GraphModule) -> GraphModule:
+        return self.lower(graph)
+
     def lower(self, graph: GraphModule) -> GraphModule:
         """A new graph with the same inputs and outputs, in the library's ops as far as can be."""
         kept = find_ops(self.torch_executed_ops)
@@ -127,9 +141,12 @@ class SegmentedEngine(Engine):
             return blocks.alternating(graph, takes, self.min_block_size)
         return blocks.around(graph, blocks.largest_groups(graph, takes, self.min_block_size))
 
-    def split(self, lowered: GraphModule) -> Split:
-        refusals = {node: why for node in filter(is_op, lowered.graph.nodes) if (why := self.refusal(node))}
-        with blocks.draws_in_order(lowered):
+    def split(self, lowered: GraphModule, refusals: Mapping[Node, str] | None = None) -> Split:
+        if refusals is None:
+            refusals = {
+                node: why for node in filter(is_op, lowered.graph.nodes) if (why := self.refusal(node))
+            }
+        with blocks.draws_in_order(lowered) if self.keeps_draws_in_order else nullcontext():
             return Split(lowered, self.blocks(lowered, lambda node: node not in refusals), refusals)
 
     def plan(self, segment: GraphModule, **settings: Any) -> Plan:

@@ -19,7 +19,7 @@ from gradgauge.engines.segmented.nodes import HELD, constant, is_random, is_stat
 
 aten = torch.ops.aten
 
-_INHERITED = ("stack_trace", "nn_module_stack", "custom")
+_INHERITED = ("stack_trace", "nn_module_stack")
 
 
 class Writer:

@@ -16,7 +16,7 @@ from gradgauge.engines.segmented.blocks import Block
 from gradgauge.engines.segmented.chain import Run
 from gradgauge.engines.segmented.engine import NO_CONVERTER
 from gradgauge.engines.segmented.lowering import Rule
-from gradgauge.engines.segmented.nodes import dtypes_around, is_op, results
+from gradgauge.engines.segmented.nodes import dtypes_around, find_ops, is_op, results
 from gradgauge.engines.tensorrt import stand_ins
 from gradgauge.engines.tensorrt.faults import FAULTY_DECOMPOSITIONS, known_fault
 from gradgauge.errors import UsageError
@@ -61,11 +61,16 @@ class TensorRTEngine(SegmentedEngine):
 
     @contextmanager
     def library(self) -> Iterator[None]:
-        with stand_ins.torch_tensorrt(), internals().configured(self._compilation_settings()):
+        with stand_ins.torch_tensorrt(), internals().configured(self.compilation_settings()):
             yield
 
+    def as_shipped(self, options: Mapping[str, Any]) -> SegmentedEngine:
+        from gradgauge.engines.tensorrt.shipped import ShippedTensorRT
+
+        return ShippedTensorRT(**options)
+
     def own_decompositions(self) -> dict[Any, Rule]:
-        rules = internals().decompositions(self._compilation_settings())
+        rules = internals().decompositions(self.compilation_settings())
         return {op: rule for op, rule in rules.items() if op.overloadpacket not in FAULTY_DECOMPOSITIONS}
 
     def lower(self, graph: GraphModule) -> GraphModule:
@@ -77,7 +82,7 @@ class TensorRTEngine(SegmentedEngine):
         passed = {
             at: node for at, node in enumerate(before) if isinstance(node, Node) and node.op == "placeholder"
         }
-        lowered = internals().after_decompositions(lowered, self._compilation_settings())
+        lowered = internals().after_decompositions(lowered, self.compilation_settings())
         # Its passes copy an input that is also an output, and leave the copy undescribed.
         output = next(iter(reversed(lowered.graph.nodes)))
         output.args = (tuple(passed.get(at, node) for at, node in enumerate(results(lowered))),)
@@ -131,5 +136,7 @@ class TensorRTEngine(SegmentedEngine):
 
         return run
 
-    def _compilation_settings(self) -> Any:
-        return internals().compilation_settings(self.settings)
+    def compilation_settings(self) -> Any:
+        return internals().compilation_settings(
+            {**self.settings, "torch_executed_ops": set(find_ops(self.torch_executed_ops))}
+        )

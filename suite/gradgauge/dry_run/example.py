@@ -1,0 +1,158 @@
+"""The call to split. Running it leaves the user's tensors and random state as they were."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradgauge import trees
+from gradgauge.case import Case, Inputs
+from gradgauge.errors import UsageError, summarise, user_line
+from gradgauge.subject.reach import reach, unused_name
+from gradgauge.subject.subject import select
+
+
+@dataclass(frozen=True)
+class Call:
+    """One run.
+
+    Attributes:
+        outputs: The tensors of its result.
+        ends: What a backward starts from: the case's loss, or every output that requires grad.
+        leaves: By name, the parameters and inputs that autograd leads to from there.
+        draws: Whether it used random numbers.
+    """
+
+    outputs: list[Tensor]
+    ends: list[Tensor]
+    leaves: dict[str, Tensor]
+    draws: bool
+
+    def gradients(self, cotangents: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
+        wanted = list(self.leaves.values())
+        return torch.autograd.grad(self.ends, wanted, cotangents, retain_graph=True, allow_unused=True)
+
+    def cotangents(self) -> list[Tensor]:
+        generator = torch.Generator().manual_seed(0)
+        return [torch.randn(end.shape, generator=generator).to(end) for end in self.ends]
+
+
+class Example:
+    """`state` has the tensors that the function holds, by name."""
+
+    def __init__(self, case: Case) -> None:
+        self.case = case
+        self.state = reach(case.fn).tensors
+        self._own = {id(tensor) for tensor in self.state.values()}
+        given = self.named(case.inputs)
+        floating = [name for name, tensor in {**self.state, **given}.items() if _is_inexact(tensor)]
+        self._chosen = (
+            None if case.wrt is None else {name for key in case.wrt for name in select(key, floating)}
+        )
+        self._asked = {id(tensor) for name, tensor in given.items() if name in (self._chosen or ())}
+
+    def inputs(self) -> Inputs:
+        """Copies of the arguments, as leaves."""
+        copies: dict[int, Tensor] = {}
+
+        def copied(tensor: Tensor) -> Tensor:
+            if id(tensor) in self._own or isinstance(tensor, nn.Parameter):
+                return tensor
+            if id(tensor) not in copies:
+                wanted = tensor.requires_grad or id(tensor) in self._asked
+                copies[id(tensor)] = tensor.detach().clone().requires_grad_(wanted)
+            return copies[id(tensor)]
+
+        return Inputs(*trees.map_tensors(copied, (self.case.args, dict(self.case.kwargs))))
+
+    def named(self, inputs: Inputs) -> dict[str, Tensor]:
+        """The tensors among the arguments, by the expression that reaches each."""
+        names = _positional_names(self.case.fn)
+        arguments = {
+            names[at] if at < len(names) else f"args[{at}]": arg for at, arg in enumerate(inputs.args)
+        }
+        found: dict[str, Tensor] = {}
+        for root, argument in {**arguments, **inputs.kwargs}.items():
+            for name, leaf in trees.named_leaves(argument, root):
+                held = dict(leaf.named_parameters(name)) if isinstance(leaf, nn.Module) else {name: leaf}
+                for path, tensor in held.items():
+                    if isinstance(tensor, Tensor) and id(tensor) not in self._own:
+                        found[unused_name(path, {**self.state, **found})] = tensor
+        return found
+
+    @contextmanager
+    def undone(self) -> Iterator[None]:
+        """Sets what `Case.wrt` asks for; afterwards puts back flags, buffers and the random state."""
+        flags = [(tensor, tensor.requires_grad) for tensor in self.state.values() if tensor.is_leaf]
+        buffers = [(x, x.detach().clone()) for x in self.state.values() if not isinstance(x, nn.Parameter)]
+        for name, tensor in self.state.items():
+            if self._chosen is not None and tensor.is_leaf:
+                tensor.requires_grad_(name in self._chosen)
+        try:
+            with torch.random.fork_rng(range(torch.cuda.device_count())), torch.enable_grad():
+                yield
+        finally:
+            for tensor, flag in flags:
+                tensor.requires_grad_(flag)
+            for tensor, before in buffers:
+                if (
+                    tensor.shape == before.shape
+                    and tensor.layout is torch.strided
+                    and not torch.equal(tensor, before)
+                ):
+                    # Through `data`, so that a graph which saved the buffer can still run backward.
+                    tensor.data.copy_(before)
+
+    def call(self, fn: Callable[..., Any], inputs: Inputs | None = None) -> Call:
+        inputs = inputs or self.inputs()
+        tensors = {**self.named(inputs), **self.state}
+        before = torch.get_rng_state()
+        result = fn(*inputs.args, **inputs.kwargs)
+        draws = not torch.equal(before, torch.get_rng_state())
+        ends = trees.tensors(self.case.loss(result) if self.case.loss else result)
+        ends = list({id(end): end for end in ends if end.requires_grad}.values())
+        reached = _leaves_behind(ends)
+        leaves = {name: tensor for name, tensor in tensors.items() if id(tensor) in reached}
+        return Call(trees.tensors(result), ends, leaves, draws)
+
+    def in_eager(self) -> Call:
+        try:
+            with self.undone():
+                return self.call(self.case.fn)
+        except Exception as error:
+            where = f" at {line}" if (line := user_line(error)) else ""
+            raise UsageError(
+                f"The model raised {summarise(error).rstrip('.')}{where}. "
+                "Mend it so that it runs in plain PyTorch."
+            ) from error
+
+
+def _is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _positional_names(fn: Callable[..., Any]) -> list[str]:
+    with suppress(TypeError, ValueError, AttributeError):
+        parameters = inspect.signature(fn.forward if isinstance(fn, nn.Module) else fn).parameters.values()
+        return [
+            one.name for one in parameters if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)
+        ]
+    return []
+
+
+def _leaves_behind(ends: Sequence[Tensor]) -> set[int]:
+    found = {id(end) for end in ends if end.is_leaf}
+    waiting = [end.grad_fn for end in ends if end.grad_fn]
+    seen = set(waiting)
+    while waiting:
+        node = waiting.pop()
+        if hasattr(node, "variable"):
+            found.add(id(node.variable))
+        following = {after for after, _ in node.next_functions if after is not None} - seen
+        seen |= following
+        waiting += following
+    return found

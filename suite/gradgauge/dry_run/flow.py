@@ -1,0 +1,46 @@
+"""Which nodes of an ATen graph a gradient passes through."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from gradgauge.engines.private import leaves
+
+aten = torch.ops.aten
+
+# They read a tensor, and their result does not depend on its values in any way that autograd follows.
+_BLIND = {
+    *(aten.detach, aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like, aten.rand_like),
+    *(aten.randn_like, aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full, aten.bernoulli),
+}
+
+
+def _is_differentiable(node: Node) -> bool:
+    if getattr(node.target, "overloadpacket", None) in _BLIND:
+        return False
+    values = (value for value in leaves(node.meta.get("val")) if isinstance(value, Tensor))
+    return any(value.is_floating_point() or value.is_complex() for value in values)
+
+
+def _spread(
+    starts: Iterable[Node], step: Callable[[Node], Iterable[Node]], through: Callable[[Node], bool]
+) -> set[Node]:
+    found: set[Node] = set()
+    waiting = list(starts)
+    while waiting:
+        node = waiting.pop()
+        if node not in found and _is_differentiable(node) and through(node):
+            found.add(node)
+            waiting += step(node)
+    return found
+
+
+def downstream(starts: Iterable[Node]) -> set[Node]:
+    return _spread(starts, lambda node: node.users, lambda _: True)
+
+
+def upstream(ends: Iterable[Node], through: Callable[[Node], bool] = lambda _: True) -> set[Node]:
+    """What a gradient reaches from `ends`, if it can pass only the nodes that `through` allows."""
+    return _spread(ends, lambda node: node.all_input_nodes, through)
