@@ -33,7 +33,7 @@ class _Fused(Scripted):
         ]
         self.backward_graphs += len(backwards)
         for name, start, _ in events:
-            if name.startswith(_FUSED_KERNELS) or name.startswith("aten::") and "+" in name:
+            if name.startswith(_FUSED_KERNELS):
                 in_backward = any(begin <= start <= end for begin, end in backwards)
                 self.backward_kernels += in_backward
                 self.forward_kernels += not in_backward

@@ -89,12 +89,18 @@ class Comparison:
             underflow = 2 * limits.tiny * limits.eps if self.eager.dtype == torch.float16 else limits.tiny
             self._base = median_share * median_size(self.eager) + underflow
 
-    def add_rounding(self, replayed: Tensor | None) -> None:
+    def add_rounding(self, replayed: Tensor | None, most: float = math.inf) -> None:
         """Learn from eager's result under other rounding."""
         if replayed is None or len(values := elements(replayed)) != len(self.eager):
             return
         work = torch.promote_types(self._work, values.dtype)
-        moved = (values.to(work) - self.eager.to(work)).abs_().nan_to_num_(0, 0, 0).to(self._work)
+        moved = (
+            (values.to(work) - self.eager.to(work))
+            .abs_()
+            .nan_to_num_(0, 0, 0)
+            .clamp_(max=most)
+            .to(self._work)
+        )
         self._spread = moved if self._spread is None else torch.maximum(self._spread, moved, out=moved)
         # A few replays can leave one element unmoved by luck; its neighbours speak for it.
         spread, eager = _thinned(self._spread), _thinned(self.eager)
@@ -103,7 +109,10 @@ class Comparison:
     def add_exact(self, exact: Tensor | None) -> None:
         if exact is not None and len(values := elements(exact)) == len(self.eager):
             self._exact = values
-            self.add_rounding(exact)
+            # A case that reads its dtype computes something else in float64, which must widen nothing.
+            epsilon = 1.0 if self.is_discrete else torch.finfo(self.eager.dtype).eps
+            largest = float(_finite_size(self.eager).max())
+            self.add_rounding(exact, most=max(epsilon**0.5 * largest, min(4 * epsilon, largest)))
 
     def allowance(self, part: slice = slice(None)) -> Tensor:
         allowance = _finite_size(self.eager[part].to(self._work)).mul_(self._own_share).add_(self._base)
@@ -114,11 +123,13 @@ class Comparison:
         return allowance
 
     def error(self, part: slice = slice(None)) -> Tensor:
-        """Each element's distance from eager or from float64, whichever is nearer."""
+        """Each element's distance from eager, or how much further from float64 it is than eager, if less."""
         got, eager = self.got[part], self.eager[part]
         error = self._distance(got, eager)
         if self._exact is not None:
-            error = torch.minimum(error, self._distance(got, self._exact[part]))
+            exact = self._exact[part]
+            head_start = 0 if self.is_discrete else self._distance(eager, exact).nan_to_num_(0, 0)
+            error = torch.minimum(error, (self._distance(got, exact) - head_start).clamp_(min=0))
         if self._is_gradient and not error.sum().isfinite():
             error.masked_fill_(eager.isnan(), 0)  # eager has no answer there
         return error

@@ -59,6 +59,8 @@ def _with_operands(change: Callable[[Any], Any], op: Any, args: Sequence[Any], k
 class Float64(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def change(value: Any) -> Any:
+            if isinstance(value, torch.Generator):
+                raise NotImplementedError("a generator draws other numbers in float64")
             if isinstance(value, Tensor):
                 return widen(value)
             return widened(value) if isinstance(value, torch.dtype) else value

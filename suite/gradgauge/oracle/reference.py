@@ -19,11 +19,11 @@ Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 class Reference:
-    """Follows a sequence of calls. Each runs on a new copy, so that it can be replayed from the same state."""
+    """Follows a sequence of calls. Each runs on a new copy, so that it can be replayed from its start."""
 
     def __init__(self, subject: Subject, wrap: Wrap | None = None) -> None:
         self.subject = subject
-        self.cotangent_dtypes: dict[tuple[int, str], torch.dtype] = {}
+        self.cotangents: dict[str, Tensor] = {}
         self._wrap = wrap
         self._twin = subject.original.copy(fresh_scripts=True)
         _share_unchanged(self._twin, subject.original)
@@ -32,9 +32,10 @@ class Reference:
         twin = self._twin.copy(convert)
         with twin.installed():
             fn = self._wrap(twin.fn) if self._wrap else twin.fn
-        return Player(self.subject, twin, fn, cotangent_dtypes=self.cotangent_dtypes)
+        return Player(self.subject, twin, fn, cotangents=self.cotangents)
 
     def ask(self, call: Call) -> "Answer":
+        self.cotangents.clear()
         player = self.player()
         seen = player.play(call)
         _share_unchanged(player.twin, self._twin)

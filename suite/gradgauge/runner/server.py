@@ -89,9 +89,10 @@ class _Watch:
                 if not isinstance(message, str):
                     return message
                 self._stage = message
-            elif not (self._messages in sources and self._messages.poll()):
-                if (ended := os.waitpid(self._pid, os.WNOHANG))[0]:
-                    return Failed("crash", _death(ended[1]))
+            elif process.status() == psutil.STATUS_ZOMBIE and not (
+                self._messages in sources and self._messages.poll()
+            ):
+                return Failed("crash", _death(os.waitpid(self._pid, 0)[1]))
             if time.monotonic() > deadline:
                 return Failed("timeout", f"The limit of {self._request.timeout:g} s ran out")
             with suppress(psutil.Error):

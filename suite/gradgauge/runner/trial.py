@@ -82,7 +82,7 @@ class Trial:
                         error, "loading" if self.saved else "compiling", Showing(index, number, None)
                     )
                     return
-                contender.player.cotangent_dtypes = reference.cotangent_dtypes
+                contender.player.cotangents = reference.cotangents
             seen = contender.player.play(call)
             self._note_time(contender, call, seen, answer)
             worker.announce(f"{where} was being judged")

@@ -68,7 +68,7 @@ class Player:
 
     Attributes:
         kept_apart: The parameters and buffers that the callable holds in place of the twin's.
-        cotangent_dtypes: Shared between players, so that a float64 twin gets the others' cotangents.
+        cotangents: Those of the current call. Players share them, whatever their arithmetic.
     """
 
     subject: Subject
@@ -77,7 +77,7 @@ class Player:
     context: Callable[[], AbstractContextManager[object]] = really_eager
     kept_apart: Callable[[], dict[str, Tensor]] = dict
     follow_mode: Callable[[], None] = lambda: None
-    cotangent_dtypes: dict[tuple[int, str], torch.dtype] = field(default_factory=dict)
+    cotangents: dict[str, Tensor] = field(default_factory=dict)
 
     def state(self, *, registered_only: bool = False) -> dict[str, Tensor]:
         with self.twin.installed():
@@ -186,8 +186,11 @@ class _Tape:
         return differentiable
 
     def cotangent(self, name: str, like: Tensor) -> Tensor:
-        dtype = self._player.cotangent_dtypes.setdefault((self._call.seed, name), like.dtype)
-        weights = cotangent(self._call.seed, name, like.shape, dtype).to(like.device, like.dtype)
+        weights = self._player.cotangents.get(name)
+        if weights is None or weights.shape != like.shape:
+            weights = cotangent(self._call.seed, name, like.shape, like.dtype)
+            self._player.cotangents.setdefault(name, weights)
+        weights = weights.to(like.device, like.dtype, copy=True)
         return weights.sparse_mask(like.detach().coalesce()) if like.is_sparse else weights
 
     def record(self, what: str, target: str, gradient: Tensor | None) -> None:
