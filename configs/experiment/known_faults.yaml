@@ -1,1 +1,141 @@
-inline_scenarios: {}
+# @package _global_
+# Known faults, and controls that only look like faults. `report` is the public report, where one is known.
+timing: false
+inline_scenarios:
+  as_strided_overlap:
+    _target_: gradgauge.corpus.as_strided_overlap.case
+    default_cells: {aot_eager: [first_order]}
+    keeps_dtype: true
+  buffer_snapshot_stale:
+    _target_: gradgauge.corpus.buffer_snapshot_stale.case
+    default_cells: {aot_eager: [first_order]}
+    report: https://github.com/pytorch/pytorch/issues/197039
+    keeps_dtype: true
+  detach_sibling_views:
+    _target_: gradgauge.corpus.detach_sibling_views.case
+    default_cells: {inductor: [first_order]}
+    report: https://github.com/pytorch/pytorch/issues/194479
+    keeps_dtype: true
+  double_backward_bilinear:
+    _target_: gradgauge.corpus.double_backward_bilinear.case
+    default_cells: {aot_eager: [second_order]}
+    report: https://github.com/pytorch/pytorch/issues/181581
+    keeps_dtype: true
+  double_backward_refused:
+    _target_: gradgauge.corpus.double_backward_refused.case
+    default_cells: {aot_eager: [second_order]}
+    report: https://github.com/pytorch/pytorch/issues/91469
+    keeps_dtype: true
+  dropout_mask_redrawn:
+    _target_: gradgauge.corpus.dropout_mask_redrawn.case
+    default_cells: {aot_eager: [first_order]}
+    report: https://github.com/pytorch/pytorch/issues/190758
+    keeps_dtype: true
+  force_loss_silent:
+    _target_: gradgauge.corpus.force_loss_silent.case
+    default_cells: {aot_eager: [second_order]}
+    keeps_dtype: true
+  fx_custom_backward:
+    _target_: gradgauge.corpus.fx_custom_backward.case
+    default_cells: {make_fx: [first_order]}
+    report: https://github.com/pytorch/pytorch/issues/106388
+    keeps_dtype: true
+  fx_inner_grad_sqrt:
+    _target_: gradgauge.corpus.fx_inner_grad_sqrt.case
+    default_cells: {make_fx: [first_order]}
+    report: https://github.com/pytorch/pytorch/issues/175477
+    keeps_dtype: true
+  hook_after_break:
+    _target_: gradgauge.corpus.hook_after_break.case
+    default_cells: {aot_eager: [first_order]}
+    report: https://github.com/pytorch/pytorch/issues/91468
+    keeps_dtype: true
+  inner_grad_detached:
+    _target_: gradgauge.corpus.inner_grad_detached.case
+    default_cells: {aot_eager: [first_order]}
+    report: https://github.com/pytorch/pytorch/issues/181581
+    keeps_dtype: true
+  jit_complex_abs:
+    _target_: gradgauge.corpus.jit_complex_abs.case
+    default_cells: {jit_script: [first_order]}
+    report: https://github.com/pytorch/pytorch/issues/90885
+    keeps_dtype: true
+  jit_complex_log:
+    _target_: gradgauge.corpus.jit_complex_log.case
+    default_cells: {jit_script: [first_order]}
+    report: https://github.com/pytorch/pytorch/issues/140101
+    keeps_dtype: true
+  jit_max_tie_zero:
+    _target_: gradgauge.corpus.jit_max_tie_zero.case
+    default_cells: {jit_script: [first_order]}
+    report: https://github.com/pytorch/pytorch/issues/82635
+    keeps_dtype: true
+  jit_nograd_merged:
+    _target_: gradgauge.corpus.jit_nograd_merged.case
+    default_cells: {jit_script: [first_order]}
+    report: https://github.com/pytorch/pytorch/issues/75788
+    keeps_dtype: true
+  jit_nograd_spurious_switch:
+    _target_: gradgauge.corpus.jit_nograd_spurious_switch.case
+    default_cells: {jit_script: [switch]}
+    report: https://github.com/pytorch/pytorch/issues/128261
+    keeps_dtype: true
+  jit_relu_mask_nan:
+    _target_: gradgauge.corpus.jit_relu_mask_nan.case
+    default_cells: {jit_trace: [first_order]}
+    report: https://github.com/pytorch/pytorch/issues/85877
+    keeps_dtype: true
+  mutated_input_saved:
+    _target_: gradgauge.corpus.mutated_input_saved.case
+    default_cells: {aot_eager: [first_order]}
+    report: https://github.com/pytorch/pytorch/issues/185876
+    keeps_dtype: true
+  stale_float_on_reshape:
+    _target_: gradgauge.corpus.stale_float_on_reshape.case
+    default_cells: {inductor: [reshape]}
+    report: https://github.com/pytorch/pytorch/issues/197889
+    keeps_dtype: true
+  trace_nograd_lost:
+    _target_: gradgauge.corpus.trace_nograd_lost.case
+    default_cells: {jit_trace: [first_order]}
+    report: https://github.com/pfnet/pytorch-pfn-extras/issues/644
+    keeps_dtype: true
+  unused_output_nan:
+    _target_: gradgauge.corpus.unused_output_nan.case
+    default_cells: {aot_eager: [first_order]}
+    report: https://github.com/pytorch/pytorch/issues/186355
+    keeps_dtype: true
+  vmap_custom_backward:
+    _target_: gradgauge.corpus.vmap_custom_backward.case
+    default_cells: {aot_eager: [vmap_grad]}
+    report: https://github.com/pytorch/pytorch/issues/193279
+    keeps_dtype: true
+  ok_bf16_margin:
+    _target_: gradgauge.corpus.ok_bf16_margin.case
+    default_cells: {inductor: [first_order]}
+    report: https://github.com/pytorch/pytorch/issues/185517
+    keeps_dtype: true
+  ok_cancelling_sum:
+    _target_: gradgauge.corpus.ok_cancelling_sum.case
+    default_cells: {inductor: [first_order]}
+    keeps_dtype: true
+  ok_dropout:
+    _target_: gradgauge.corpus.ok_dropout.case
+    default_cells: {inductor: [first_order]}
+    keeps_dtype: true
+  ok_kink_subgradient:
+    _target_: gradgauge.corpus.ok_kink_subgradient.case
+    default_cells: {jit_script: [first_order]}
+    keeps_dtype: true
+  ok_mixed_io:
+    _target_: gradgauge.corpus.ok_mixed_io.case
+    default_cells: {aot_eager: [first_order]}
+    keeps_dtype: true
+  ok_running_buffers:
+    _target_: gradgauge.corpus.ok_running_buffers.case
+    default_cells: {aot_eager: [first_order]}
+    keeps_dtype: true
+  ok_true_zero:
+    _target_: gradgauge.corpus.ok_true_zero.case
+    default_cells: {inductor: [first_order]}
+    keeps_dtype: true

@@ -1,0 +1,15 @@
+"""Overlapping as_strided windows get a wrong compiled gradient."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def fn(x: Tensor) -> Tensor:
+    return (x * 2).as_strided((3, 2), (1, 1))
+
+
+def case() -> tuple[Any, ...]:
+    torch.manual_seed(0)
+    return fn, (torch.randn(4, requires_grad=True),)

@@ -1,0 +1,15 @@
+"""The mixed second derivative of a compiled matrix product disappears without an error."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def fn(x: Tensor, w: Tensor) -> Tensor:
+    return x @ w
+
+
+def case() -> tuple[Any, ...]:
+    torch.manual_seed(0)
+    return fn, (torch.randn(2, 3, requires_grad=True), torch.randn(3, 2, requires_grad=True))

@@ -1,0 +1,15 @@
+"""A second derivative through a compiled cubic raises."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def fn(x: Tensor) -> Tensor:
+    return x**3
+
+
+def case() -> tuple[Any, ...]:
+    torch.manual_seed(0)
+    return fn, (torch.randn(3, requires_grad=True),)

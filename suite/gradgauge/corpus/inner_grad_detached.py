@@ -1,0 +1,17 @@
+"""A gradient taken inside forward with create_graph comes back cut off from the weights."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def fn(x: Tensor, w: Tensor) -> Tensor:
+    energy = (x @ w).sum()
+    (force,) = torch.autograd.grad(energy, x, create_graph=True)
+    return force.square().sum() + w.sum()
+
+
+def case() -> tuple[Any, ...]:
+    torch.manual_seed(0)
+    return fn, (torch.randn(2, 3, requires_grad=True), torch.randn(3, 2, requires_grad=True))
