@@ -4,7 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from gradgauge.api import assert_gradients as assert_gradients
+    from gradgauge.api import check as check
     from gradgauge.case import Case as Case
+    from gradgauge.dry_run import partition as partition
+    from gradgauge.joint import compile as compile
     from gradgauge.results import load_results as load_results
 
 __version__ = "0.1.0"
@@ -12,6 +16,10 @@ __version__ = "0.1.0"
 # Imported on first use, so that `gradgauge --help` does not wait for torch.
 _HOMES = {
     "Case": "gradgauge.case",
+    "assert_gradients": "gradgauge.api",
+    "check": "gradgauge.api",
+    "compile": "gradgauge.joint",
+    "partition": "gradgauge.dry_run",
     "load_results": "gradgauge.results",
 }
 __all__ = list(_HOMES)

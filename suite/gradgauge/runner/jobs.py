@@ -47,14 +47,14 @@ def look_at(case: CaseSpec, backends: list[BackendSpec]) -> Readiness:
     from gradgauge.oracle.reference import Reference
     from gradgauge.subject.call import Call
 
-    built = [backend.build() for backend in backends]
     worker.announce("the case was being loaded")
     try:
+        built = [backend.build() for backend in backends]
         subject = case.prepare()
         subject.batch_dims()
         player = Reference(subject).player()
     except Unavailable as error:
-        return Readiness(describe(case.device), [str(error)] * len(built))
+        return Readiness(describe(case.device), [str(error)] * len(backends))
     except UsageError:
         raise
     except Exception as error:
