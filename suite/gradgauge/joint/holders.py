@@ -106,5 +106,13 @@ def holders_of(thing: Any) -> list[Any]:
     return found
 
 
-def rebuilt_tuple(kind: Any, parts: Iterable[Any]) -> Any:
-    return kind._make(parts) if hasattr(kind, "_make") else kind(list(parts))
+def tuple_parts(thing: Any) -> list[Any]:
+    return list(tuple.__iter__(thing) if isinstance(thing, tuple) else thing)
+
+
+def rebuilt_tuple(kind: Any, parts: Sequence[Any]) -> Any:
+    base: Any = tuple if issubclass(kind, tuple) else frozenset
+    try:
+        return base.__new__(kind, parts)
+    except TypeError:  # a type written in C, such as torch.Size
+        return kind(parts)

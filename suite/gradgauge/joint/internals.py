@@ -38,6 +38,7 @@ is_legacy_batched: Callable[[Tensor], bool] = _C._functorch.is_legacy_batchedten
 no_autocast = _C._DisableAutocast
 no_function_modes = _C.DisableTorchFunction
 below_autograd = _C._AutoDispatchBelowADInplaceOrView
+parse_schema = _C.parse_schema
 copy_all = torch._foreach_copy_
 
 
@@ -115,6 +116,15 @@ def script_attributes(module: Any) -> list[str]:
 
 
 @contextmanager
+def script_calls_wrapped(wrap: Callable[[Any], Any]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for kind in (_C.ScriptFunction, _C.ScriptMethod):
+            stack.callback(setattr, kind, "__call__", vars(kind)["__call__"])
+            kind.__call__ = wrap(kind.__call__)
+        yield
+
+
+@contextmanager
 def isolated() -> Iterator[None]:
     """Leave whatever the caller is inside of: transforms, dispatch modes, checkpointing, inference mode."""
     with ExitStack() as stack:
@@ -183,9 +193,15 @@ def python_source(expr: sympy.Basic) -> str:
     return PythonPrinter().doprint(expr)
 
 
+class _Arithmetic(PythonReferenceAnalysis):
+    @staticmethod
+    def int_truediv(a: Any, b: Any) -> Any:
+        return a / b
+
+
 def compute(expr: sympy.Basic, values: dict[sympy.Symbol, Any]) -> Any:
     """Evaluate an expression on symbolic sizes or fx proxies."""
-    return sympy_interp(PythonReferenceAnalysis, values, expr)
+    return sympy_interp(_Arithmetic, values, expr)
 
 
 def min_cut(joint: GraphModule, forward_outputs: int) -> list[str]:

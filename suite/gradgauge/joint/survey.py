@@ -125,8 +125,9 @@ class Survey:
         if kind in ATOMS:
             tokens.append(token(thing))
         elif isinstance(thing, _IMMUTABLE):
-            tokens.append((kind, len(thing)))
-            for place, part in enumerate(thing):
+            parts = thing if kind is tuple else holders.tuple_parts(thing)
+            tokens.append((kind, len(parts)))
+            for place, part in enumerate(parts):
                 self._visit(part, (path, place))
         elif id(thing) in self._known:
             tokens.append(("known", self._known[id(thing)]))
@@ -247,8 +248,9 @@ def _replaced(thing: Any, stand_ins: dict[int, Tensor]) -> Any:
     if isinstance(thing, Tensor):
         return stand_ins.get(id(thing), thing)
     if isinstance(thing, tuple | frozenset):
-        parts = [_replaced(part, stand_ins) for part in thing]
-        if any(new is not old for new, old in zip(parts, thing, strict=True)):
+        olds = holders.tuple_parts(thing)
+        parts = [_replaced(part, stand_ins) for part in olds]
+        if any(new is not old for new, old in zip(parts, olds, strict=True)):
             return holders.rebuilt_tuple(type(thing), parts)
     elif type(thing) is weakref.ref and id(thing()) in stand_ins:
         return weakref.ref(stand_ins[id(thing())])
@@ -270,7 +272,8 @@ def differ(these: Items, those: Items) -> bool:
         if this is that or type(this) is not type(that):
             return this is that
         if isinstance(this, tuple):
-            return len(this) == len(that) and all(map(same, this, that))
+            mine, theirs = holders.tuple_parts(this), holders.tuple_parts(that)
+            return len(mine) == len(theirs) and all(map(same, mine, theirs))
         return type(this) in ATOMS and token(this) == token(that)
 
     pairs = zip(these, those, strict=False)

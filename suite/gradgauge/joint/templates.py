@@ -144,7 +144,7 @@ class Drafter:
             self.outputs.append(thing)
             return self._met[id(thing)]
         if isinstance(thing, tuple | frozenset):
-            return Tuple(kind, tuple(map(self.draft, thing)))
+            return Tuple(kind, tuple(map(self.draft, holders.tuple_parts(thing))))
         if kind is weakref.ref:
             return Plain(thing) if thing() is None else Tuple(kind, (self.draft(thing()),))
         if kind in ATOMS or isinstance(thing, (*SYMBOLIC, np.generic)):

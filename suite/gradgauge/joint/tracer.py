@@ -1,7 +1,7 @@
 """Tracing a call: the function runs once on fake tensors, and the result is checked against eager."""
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from gradgauge.engines import find_engine
-from gradgauge.joint import holders, internals, survey
+from gradgauge.joint import holders, internals, scripts, survey
 from gradgauge.joint.agreement import Replay
 from gradgauge.joint.executable import Workshop
 from gradgauge.joint.interception import Interceptor
@@ -90,7 +90,8 @@ class _Tracer:
                 fakes = [x if kind.is_leaf else x.clone() for x, kind in zip(leaves, self.kinds, strict=True)]
             histories = [fake.grad_fn for fake in fakes]
             recorder.stand_ins.update(zip(map(id, call.tensors), fakes, strict=True))
-            played = play(call, fakes, Interceptor(fakes, call.grads is not None))
+            with scripts.interpreted() if free else nullcontext():
+                played = play(call, fakes, Interceptor(fakes, call.grads is not None))
         recorder.peek = None
         for tensor in call.tensors:
             del recorder.stand_ins[id(tensor)]
