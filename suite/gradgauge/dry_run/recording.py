@@ -1,5 +1,6 @@
 """Notes each segment, and its inputs, when it first runs."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -14,10 +15,11 @@ from gradgauge.engines.private import tree_map
 from gradgauge.engines.segmented import SegmentedEngine
 from gradgauge.engines.segmented.blocks import Block, Split, cut_out
 from gradgauge.engines.segmented.chain import Run, Wiring
-from gradgauge.engines.segmented.engine import FORCED
-from gradgauge.engines.segmented.nodes import HELD, is_item, is_random, op_name
+from gradgauge.engines.segmented.nodes import is_item, op_name
 
 GRAPHS = ("forward", "backward")
+# Other reasons, such as a dtype or the user's wish, would hold with any converter.
+_CONVERTER_WOULD_MEND = re.compile(r"\b(converter|kernel)\b")
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ class Recording:
             lacking: dict[str, set[Node]] = defaultdict(set)
             for node, why in split.refusals.items():
                 op = node.all_input_nodes[0] if is_item(node) else node
-                if why != FORCED and HELD not in op.meta and not is_random(op):
+                if _CONVERTER_WOULD_MEND.search(why):
                     lacking[op_name(op)].add(node)
             for name, forgiven in lacking.items():
                 nodes[name] += sum(not is_item(node) for node in forgiven)

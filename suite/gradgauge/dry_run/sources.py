@@ -20,7 +20,7 @@ def telling_line(frames: Iterable[Any]) -> str | None:
 
     Frames go from the outermost in, and each starts with a file and a line number.
     """
-    inward = list(frames)[::-1]
+    inward = [frame for frame in frames if not frame[0].startswith("<")][::-1]
     users = (frame for frame in inward if is_user_file(frame[0]))
     libraries = (frame for frame in inward if _is_a_models(frame[0]))
     found = next(users, None) or next(libraries, None)

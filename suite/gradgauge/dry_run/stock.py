@@ -36,7 +36,8 @@ class Untraceable(UsageError):
         elif line := _inner_gradient(example):
             self.cause = f"torch.export fails on the gradient that it takes at {line}"
         super().__init__(
-            f"The stock route cannot trace this model: {self.cause}. Rewrite that step, or use the joint route."
+            f"The stock route cannot trace this model: {self.cause}. "
+            "Rewrite that step, or use the joint route."
         )
 
 

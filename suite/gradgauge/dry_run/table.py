@@ -54,6 +54,10 @@ def _some(names: Sequence[str], most: int = _MOST_NAMES) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
+def _first_line(lines: Sequence[str]) -> str:
+    return f"{lines[0]} +{len(lines) - 1}" if len(lines) > 1 else "".join(lines)
+
+
 def _show_graph(graph: Document, screen: Console) -> None:
     segments = graph["segments"]
     engines = sum(segment["target"] == "engine" for segment in segments)
@@ -79,7 +83,7 @@ def _show_graph(graph: Document, screen: Console) -> None:
             text("passes" if segment["needs_grad"] else "none"),
             *([built] if building else []),
             text(", ".join(op for op, _ in common.most_common(3))),
-            text(_some(segment["lines"], 1), "dim"),
+            text(_first_line(segment["lines"]), "dim"),
         )
     screen.print()
     summary = (

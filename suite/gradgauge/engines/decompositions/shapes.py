@@ -167,6 +167,16 @@ def one_index(x: Tensor, indices: Sequence[Tensor | None]) -> Any:
     return picked.reshape(*x.shape[:dim], *index.shape, *x.shape[dim + 1 :])
 
 
+def embedding(weight: Tensor, indices: Tensor, *_: Any) -> Tensor:
+    """TensorRT's converter takes only int32 indices."""
+    return weight.index_select(0, indices.reshape(-1)).reshape(*indices.shape, weight.shape[1])
+
+
+def scatter_value(x: Tensor, dim: int, index: Tensor, value: float) -> Tensor:
+    """TensorRT's converter makes the value a float64."""
+    return x.scatter(dim, index, x.new_full(index.shape, value))
+
+
 def mv(matrix: Tensor, vector: Tensor) -> Tensor:
     """ONNX Runtime's optimiser drops the transpose of a matrix that multiplies a vector."""
     return matrix.mm(vector.unsqueeze(1)).squeeze(1)
@@ -213,6 +223,8 @@ PLAINER = {
     aten.slice_scatter.default: slice_scatter,
     aten.select_scatter.default: select_scatter,
     aten.permute.default: permute,
+    aten.embedding.default: embedding,
+    aten.scatter.value: scatter_value,
     aten.mv.default: mv,
     aten.addmv.default: lambda x, matrix, vector, **scales: torch.addmm(
         x.unsqueeze(-1), matrix, vector.unsqueeze(1), **scales

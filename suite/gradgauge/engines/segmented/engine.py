@@ -16,6 +16,7 @@ from gradgauge.engines.base import Built, Engine
 from gradgauge.engines.segmented import blocks
 from gradgauge.engines.segmented.blocks import Block, Piece, Split, cut_out
 from gradgauge.engines.segmented.chain import Run, Wiring
+from gradgauge.engines.segmented.layout import DRAWS
 from gradgauge.engines.segmented.leftover import Leftover
 from gradgauge.engines.segmented.lowering import Lowering, Rule
 from gradgauge.engines.segmented.nodes import (
@@ -124,7 +125,7 @@ class SegmentedEngine(Engine):
         if HELD in node.meta:
             return str(node.meta[HELD])
         if is_random(node):
-            return "random, so that it draws the numbers that eager draws"
+            return DRAWS
         values = [value for value in values_around(node) if value is not None]
         if node.meta.get("val") is None or not all(map(is_static, values)):
             return "not a dense tensor of fixed size"

@@ -22,7 +22,7 @@ _FILLS = (
     "randn_like",
     "randint_like",
 )
-_DRAWS = "random, so that it draws the numbers that eager draws"
+DRAWS = "random, so that it draws the numbers that eager draws"
 _ADDRESSES = "addresses memory beyond its input"
 
 
@@ -32,10 +32,10 @@ def as_drawn(node: Node, args: Sequence[Any], write: Callable[..., Node]) -> Seq
     if not isinstance(first, Node) or not is_static(first.meta["val"]):
         return args
     if str(node.target).removeprefix("aten.").startswith(_FILLS):
-        return (_blank(first, write, _DRAWS), *args[1:])
+        return (blank(first, write), *args[1:])
     if first.meta["val"].is_contiguous() or not is_dense(first.meta["val"]):
         return args
-    return (_laid_out(first, args[0], write, _DRAWS), *args[1:])
+    return (_laid_out(first, args[0], write, DRAWS), *args[1:])
 
 
 def by_position(node: Node) -> tuple[Callable[..., Any], list[Node]] | None:
@@ -84,7 +84,7 @@ def in_torch(node: Node, made: Mapping[Node, Any], write: Callable[..., Node]) -
     return replayed(node)
 
 
-def _blank(like: Node, write: Callable[..., Node], reason: str) -> Node:
+def blank(like: Node, write: Callable[..., Node], reason: str = DRAWS) -> Node:
     value = like.meta["val"]
     strides = torch.empty_like(torch.empty_strided(value.shape, value.stride(), device="meta")).stride()
     options = {"dtype": value.dtype, "device": value.device}
@@ -92,7 +92,7 @@ def _blank(like: Node, write: Callable[..., Node], reason: str) -> Node:
 
 
 def _laid_out(like: Node, lowered: Node, write: Callable[..., Node], reason: str) -> Node:
-    return write(aten.copy.default, (_blank(like, write, reason), lowered), {}, like, held=reason)
+    return write(aten.copy.default, (blank(like, write, reason), lowered), {}, like, held=reason)
 
 
 def _memory_order(value: Tensor) -> list[int]:

@@ -97,6 +97,12 @@ class Lowering:
         if node.target in _ALIASES:
             return args[0]
         if is_random(node):
+            if (
+                node.target is aten.native_dropout.default
+                and node.target not in self._kept
+                and _is_rewritable(node)
+            ):
+                return self._dropout(node, args[0], writer)
             args = layout.as_drawn(node, args, writer.call)
         elif node.target in layout.STRIDED:
             return self._strided(node, made, writer)
@@ -124,6 +130,15 @@ class Lowering:
         rule, reads = found
         replacement = self._nested(self._trace(rule, reads))
         return writer.splice(replacement, [made[read] for read in reads], node)[0]
+
+    def _dropout(self, node: Node, x: Node, writer: Writer) -> list[Any]:
+        """PyTorch draws the mask without reading `x`, so all draws come first and cut no engine in two."""
+        read, (rate, _) = node.all_input_nodes[0], node.args[1:]
+        drawn = writer.call(node.target, (layout.blank(read, writer.call), *node.args[1:]), {}, node)
+        mask = writer.item(drawn, 1)
+        scale = 0.0 if rate == 1 else 1 / (1 - rate)  # type: ignore[operator]
+        applied = self._nested(self._trace(lambda x, mask: (x * mask.to(x.dtype) * scale,), [x, mask]))
+        return [*writer.splice(applied, [x, mask], node), mask]
 
     def _values_only(self, node: Node, args: Sequence[Any], writer: Writer) -> Node | None:
         """Max pooling as the engine's own layer, where nothing needs its indices."""

@@ -53,6 +53,11 @@ class Writer:
                 node.meta[HELD] = held
         return self._written[key]
 
+    def item(self, node: Node, index: int) -> Node:
+        return self._described(
+            self._graph.call_function(operator.getitem, (node, index)), node.meta["val"][index], node
+        )
+
     def copy(self, node: Node) -> Node:
         return self._described(self._graph.call_function(aten.clone.default, (node,)), node.meta["val"], node)
 

@@ -1,0 +1,59 @@
+"""How much of a model an engine would take, and in how many pieces, so that both can be swept and tracked."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from gradgauge.backends.base import Backend
+from gradgauge.case import Case
+from gradgauge.catalog import listed
+from gradgauge.dry_run import partition
+from gradgauge.engines import find_engine
+from gradgauge.engines.segmented import SegmentedEngine
+from gradgauge.errors import Unavailable
+from gradgauge.scenarios.figure import Figure
+from gradgauge.sources import resolve_source
+from gradgauge.subject.subject import Subject
+
+
+@dataclass(frozen=True)
+class _ToSplit(Case):
+    """Carries the scenario's keys to its study."""
+
+    model: str = ""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+
+
+def case(model: str, engine: str, torch_executed_ops: Any = (), **settings: Any) -> Case:
+    """`model` is a scenario or a case file. The other keys are those of `gradgauge.partition`."""
+    found = find_engine(engine)
+    if isinstance(found, SegmentedEngine) and (reason := found.missing_library()):
+        raise Unavailable(reason)
+    source = resolve_source(model)
+    given = {key: value for key, value in settings.items() if value is not None}
+    given.update(engine=engine, torch_executed_ops=listed(torch_executed_ops or ()))
+    return _ToSplit(**vars(source.load()), model=source.name, settings=given)
+
+
+def split(subject: Subject, backend: Backend) -> Iterator[Figure]:
+    asked = subject.case
+    assert isinstance(asked, _ToSplit)
+    twin = subject.original.copy()
+    inputs = subject.arguments_for(twin, subject.inputs, lambda tensor: tensor)
+    with twin.installed():
+        placed = replace(asked, fn=twin.fn, loss=twin.loss, args=inputs.args, kwargs=inputs.kwargs)
+        result = partition(placed, **asked.settings)
+    document = {"case": asked.model, **result.document()}
+    where = f"{asked.model}'s ops are in {document['engine']} on the {document['route']} route"
+    yield Figure(
+        "coverage", 100 * result.coverage, "%", f"{result.coverage:.1%} of {where}.", {"partition": document}
+    )
+    for name, segments in result.graphs.items():
+        engines = sum(segment.target == "engine" for segment in segments)
+        sentence = f"Segments in the {name} graph: {len(segments)}, of which in an engine: {engines}."
+        yield Figure(f"{name}_segments", len(segments), "segments", sentence)
+    if asked.settings.get("build"):
+        failures = [str(segment.failure) for segment in result.segments if segment.built is False]
+        yield Figure(
+            "failed_builds", len(failures), "segments", failures[0] if failures else "Every engine builds."
+        )
