@@ -37,7 +37,7 @@ hydra:
   run:
     dir: .
   sweep:
-    dir: ${output}/hydra
+    subdir: .  # jobs write only to `output`; the launcher's own files go to its hydra/
   job:
     name: gradgauge
     chdir: false

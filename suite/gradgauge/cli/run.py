@@ -2,20 +2,22 @@
 
 import argparse
 import time
+from dataclasses import replace
 from pathlib import Path
 
-from hydra import compose, initialize_config_dir
-from hydra.errors import HydraException
-from omegaconf.errors import OmegaConfBaseException
+from rich.console import Console
 
-from gradgauge.catalog import BUILT_IN, Catalog
+from gradgauge.catalog import Catalog
 from gradgauge.cli import arguments as shared
 from gradgauge.cli.session import Limits, finish, run_pairings
-from gradgauge.errors import UsageError
+from gradgauge.errors import UsageError, summarise
 from gradgauge.matrix import expected
-from gradgauge.matrix.overrides import for_hydra, quoted
+from gradgauge.matrix.composition import compose_settings
+from gradgauge.matrix.overrides import for_hydra
 from gradgauge.matrix.plan import plan
+from gradgauge.matrix.progress import sweep_progress
 from gradgauge.matrix.settings import Settings
+from gradgauge.matrix.sweep import Sweep, asks_for_sweep
 from gradgauge.report import terminal
 from gradgauge.results import Results
 from gradgauge.runner.output import Output
@@ -26,31 +28,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "overrides",
         nargs="*",
         metavar="KEY=VALUE",
-        help="Hydra overrides: scenario, backend, probe, variant, size, dtype, seed, device, experiment, output, ...",
+        help="Hydra overrides: scenario, backend, probe, variant, size, dtype, seed, device, experiment, "
+        "output, hydra/launcher, ...",
+    )
+    parser.add_argument(
+        "--multirun",
+        "-m",
+        action="store_true",
+        help="a job for each combination of values; run again with the same output, it does what is missing",
     )
     shared.add_config_dir(parser)
 
 
-def compose_settings(overrides: list[str], catalog: Catalog) -> Settings:
-    folders = ",".join(quoted(f"file://{folder}") for folder in catalog.folders)
-    try:
-        with initialize_config_dir(str(BUILT_IN), version_base="1.3"):
-            return Settings.of(compose("config", [f"hydra.searchpath=[{folders}]", *overrides]))
-    except (HydraException, OmegaConfBaseException) as error:
-        raise UsageError(f"Hydra refuses these overrides: {' '.join(str(error).split())}") from None
+def _open_output(settings: Settings) -> Output:
+    if settings.expected and not (settings.record or settings.expected.is_file()):
+        raise UsageError(f"{settings.expected} does not exist. Add record=true to write it.")
+    return Output(settings.output or Path("outputs") / time.strftime("%Y-%m-%d-%H%M%S"))
 
 
-def run_settings(settings: Settings, catalog: Catalog, output: Output) -> Results:
-    limits = Limits(settings.timeout, settings.timing_seconds, settings.workers, settings.threads)
-    pairings = plan(settings, catalog)
-    return run_pairings(
-        pairings, limits, output, output.log, resume=bool(settings.resume), import_path=catalog.import_path
-    )
-
-
-def conclude(results: Results, settings: Settings, output: Output) -> int:
-    screen = terminal.console()
-    terminal.show(results, screen)
+def _departs(results: Results, settings: Settings, screen: Console) -> bool:
+    """Hold cells from one torch version and device to their record."""
     record = settings.expected or expected.built_in_record(results.environment)
     if settings.record:
         expected.record(results, record)
@@ -64,15 +61,68 @@ def conclude(results: Results, settings: Settings, output: Output) -> int:
         )
     elif not found.changes:
         terminal.say(screen, "Expected verdicts", [f"Every verdict is as recorded for {where}."])
+    return bool(found.changes)
+
+
+def _summarise(results: Results, settings: Settings, screen: Console) -> int:
+    parts: dict[Path, Results] = {}  # a sweep may span devices, and a resumed one torch versions
+    for cell in results.cells:
+        environment = results.environment_of(cell)
+        record = expected.built_in_record(environment)
+        part = parts.get(record, Results(environment))
+        parts[record] = replace(part, cells=(*part.cells, cell))
+    terminal.show(results, screen)
+    return max([int(_departs(part, settings, screen)) for part in parts.values()], default=0)
+
+
+def _run(typed: list[str], catalog: Catalog) -> int:
+    settings = compose_settings(for_hydra(typed, catalog, is_sweep=False), catalog)
+    pairings = plan(settings, catalog)  # refuses a wrong name before a folder is made
+    output = _open_output(settings)
+    limits = Limits(settings.timeout, settings.timing_seconds, settings.workers, settings.threads)
+    results = run_pairings(
+        pairings, limits, output, output.log, resume=bool(settings.resume), import_path=catalog.import_path
+    )
+    screen = terminal.console()
+    status = _summarise(results, settings, screen)
     finish(screen, output, output.log)
-    return 1 if found.changes else 0
+    return status
+
+
+def _sweep(typed: list[str], catalog: Catalog) -> int:
+    sweep = Sweep.of(typed, catalog)
+    output = _open_output(sweep.settings)
+    screen, aside = terminal.console(), terminal.console(stderr=True)
+    resume = f"To do only what is missing, run it again with output={output.folder}"
+    reports, trouble = [], []
+    try:
+        with sweep_progress(sweep, output, aside):
+            reports = sweep.launch(output)
+    except KeyboardInterrupt:
+        aside.print(terminal.text(f"Interrupted. {resume}"), soft_wrap=True)
+        raise
+    except UsageError:
+        raise
+    except Exception as error:  # each launcher has its own errors for a job that was killed or refused
+        trouble.append(
+            f"The launcher lost a job ({summarise(error)}). See its logs in {output.folder}/hydra."
+        )
+    results, missing = sweep.select(output.stored() or Results({}))
+    status = _summarise(results, sweep.settings, screen) if results.environment else 0
+    refusals = list(dict.fromkeys(report.refusal for report in reports if report.refusal))
+    if missing:
+        trouble.append(f"{missing} cells are missing. {resume}")
+    elif reports:
+        new = sum(report.new_cells for report in reports)
+        done = f"{len(reports)} jobs, {len(results.cells)} cells: {new} run now"
+        terminal.say(screen, "Sweep", [f"{done}, {max(0, len(results.cells) - new)} kept from before."])
+    terminal.say(aside, "The sweep is incomplete", [*refusals, *trouble], "red")
+    if results.environment:
+        finish(screen, output, output.log)
+    return 2 if refusals else 1 if trouble else status
 
 
 def main(arguments: argparse.Namespace) -> int:
     catalog = shared.catalog_of(arguments)
-    settings = compose_settings(for_hydra(arguments.overrides, catalog, is_sweep=False), catalog)
-    plan(settings, catalog)  # refuses a wrong name before a folder is made
-    if settings.expected and not (settings.record or settings.expected.is_file()):
-        raise UsageError(f"{settings.expected} does not exist. Add record=true to write it.")
-    output = Output(settings.output or Path("outputs") / time.strftime("%Y-%m-%d-%H%M%S"))
-    return conclude(run_settings(settings, catalog, output), settings, output)
+    is_sweep = arguments.multirun or asks_for_sweep(arguments.overrides, catalog)
+    return (_sweep if is_sweep else _run)(arguments.overrides, catalog)

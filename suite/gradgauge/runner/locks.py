@@ -11,6 +11,14 @@ from filelock import FileLock
 from gradgauge import machine
 
 
+def _lock_folder() -> Path:
+    # Schedulers give each job a TMPDIR of its own, where no other job would see its locks.
+    shared = "/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()
+    folder = Path(shared) / f"gradgauge-locks-{os.getuid() if hasattr(os, 'getuid') else 0}"
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
 @contextmanager
 def timing_turn(device: str) -> Iterator[None]:
     """Wait until no other run takes timings on these cores or this GPU."""
@@ -19,8 +27,7 @@ def timing_turn(device: str) -> Iterator[None]:
         index = int(device.partition(":")[2] or 0)
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
         resources.append(f"gpu-{(visible[index].strip() if index < len(visible) else '') or index}")
-    folder = Path(tempfile.gettempdir()) / f"gradgauge-locks-{os.getuid() if hasattr(os, 'getuid') else 0}"
-    folder.mkdir(exist_ok=True)
+    folder = _lock_folder()
     with ExitStack() as stack:
         for resource in resources:  # always in one order, so that two runs cannot wait for each other
             stack.enter_context(FileLock(folder / resource))

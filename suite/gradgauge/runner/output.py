@@ -1,5 +1,6 @@
 """A run's output folder, which several runs may share."""
 
+import hashlib
 from pathlib import Path
 
 from filelock import FileLock
@@ -34,3 +35,9 @@ class Output:
             merged = stored.merged(found) if stored else found
             save_results(merged, self.file)
         return merged
+
+    def claim(self, work: str) -> FileLock:
+        """A lock that keeps two processes from doing the same work for this folder."""
+        folder = self.folder / ".claims"
+        folder.mkdir(exist_ok=True)
+        return FileLock(folder / hashlib.sha256(work.encode()).hexdigest()[:16])

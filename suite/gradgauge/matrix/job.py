@@ -1,0 +1,69 @@
+"""One job of a sweep. A launcher may pickle it, and run it on another machine."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from omegaconf import DictConfig
+
+from gradgauge.catalog import Catalog
+from gradgauge.errors import UsageError
+from gradgauge.matrix.plan import plan
+from gradgauge.matrix.settings import Settings
+from gradgauge.report import terminal
+from gradgauge.results import Results
+from gradgauge.runner.isolation import Isolation, share_cores
+from gradgauge.runner.output import Output
+from gradgauge.runner.schedule import Listener, Schedule
+
+
+@dataclass(frozen=True)
+class JobReport:
+    """A job's rows are in the output folder, so this is all that it sends back."""
+
+    new_cells: int
+    refusal: str | None = None
+
+
+class _Saver(Listener):
+    def __init__(self, output: Output) -> None:
+        self._output = output
+        self.new_cells = 0
+
+    def advanced(self, title: str, found: Results | None) -> None:
+        if found:
+            self._output.add(found)
+            self.new_cells += len(found.cells)
+
+    def failed(self, sentence: str) -> None:
+        terminal.console(stderr=True).print(terminal.text(f"Not measured: {sentence}", "yellow"))
+
+
+@dataclass(frozen=True)
+class Job:
+    """Hydra's task function.
+
+    Attributes:
+        folder: The sweep's output folder.
+        workers: Cells at once, where the settings leave that open.
+    """
+
+    catalog: Catalog
+    folder: Path
+    workers: int | None
+
+    def __call__(self, config: DictConfig) -> JobReport:
+        settings, output = Settings.of(config), Output(self.folder)
+        workers, threads = share_cores(settings.workers or self.workers, settings.threads)
+        isolation = Isolation(settings.timeout, threads, output.log, self.catalog.import_path)
+        saver = _Saver(output)
+        # Jobs outlive a sweep that is killed, so the same job from an earlier start may still be at work.
+        with output.claim(json.dumps(asdict(settings), sort_keys=True, default=str)):
+            earlier = None if settings.resume is False else output.stored()
+            try:
+                Schedule(isolation, workers, settings.timing_seconds, saver, earlier).run(
+                    plan(settings, self.catalog)
+                )
+            except UsageError as error:  # raised, it would end the other jobs too
+                return JobReport(saver.new_cells, str(error))
+        return JobReport(saver.new_cells)
