@@ -8,7 +8,9 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Column
 
+from gradgauge.errors import UsageError
 from gradgauge.report import terminal
+from gradgauge.report.runs import Run
 from gradgauge.results import Results
 from gradgauge.runner.isolation import Isolation, share_cores
 from gradgauge.runner.output import Output
@@ -71,22 +73,26 @@ def run_pairings(
         with progress.bar:
             isolation.warm_up(min(workers, sum(len(pairing.probes) for pairing in pairings)))
             return schedule.run(pairings)
-    except KeyboardInterrupt:
-        screen = terminal.console(stderr=True)
-        if schedule.results.cells:
+    except (KeyboardInterrupt, UsageError) as stop:
+        screen, finished = terminal.console(stderr=True), len(schedule.results.cells)
+        if finished:
             terminal.show(schedule.results, screen)
-        kept = f"are in {output.file}" if output else "are shown above"
-        screen.print(
-            terminal.text(f"Interrupted. The {len(schedule.results.cells)} finished cells {kept}."),
-            soft_wrap=True,
-        )
+        if isinstance(stop, KeyboardInterrupt):
+            kept = f"are in {output.file}" if output else "are shown above"
+            screen.print(terminal.text(f"Interrupted. The {finished} finished cells {kept}."), soft_wrap=True)
         raise
 
 
 def finish(screen: Console, output: Output | None, log: Path) -> None:
-    """Say where the files are."""
+    """Draw the dashboard, and say where the files are."""
     screen.print()
     if output:
         screen.print(terminal.text(f"Results: {output.file}"), soft_wrap=True)
+        with output.lock:
+            if stored := output.stored():
+                from gradgauge.report.files import write_report  # imports matplotlib
+
+                page = write_report([Run(output.folder.name, stored)], output.folder)
+                screen.print(terminal.text(f"Dashboard: {page}"), soft_wrap=True)
     if log.exists() and log.stat().st_size:
         screen.print(terminal.text(f"Compiler logs: {log}"), soft_wrap=True)

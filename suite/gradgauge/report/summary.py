@@ -1,0 +1,109 @@
+"""What the page and the Markdown both say: the answer, and the matrix behind it."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from gradgauge.report.labels import Labels, grouped, kind, machine, probes_of
+from gradgauge.results import Cell, Results, Standing, Timing
+from gradgauge.results.rows import BASELINE
+
+_KINDS = {"pass": "ok", "silent": "silently wrong", "loud": "failed aloud", "unjudged": "not judged"}
+
+
+@dataclass(frozen=True)
+class Line:
+    """One backend in one case."""
+
+    backend: str
+    cells: Mapping[str, Cell]
+    standing: Standing | None
+
+
+@dataclass(frozen=True)
+class Block:
+    """One case: a scenario at one set of params.
+
+    Attributes:
+        best: The fastest backend that is right, if any such was timed.
+        right: Every backend that is right.
+    """
+
+    case: str
+    lines: list[Line]
+    best: Timing | None
+    right: list[str]
+
+    @property
+    def silently_wrong(self) -> list[tuple[str, Cell]]:
+        """Each backend with a silent fault, and the first cell that shows one."""
+        faults = (
+            [cell for cell in line.cells.values() if cell.verdict.is_silent_fault] for line in self.lines
+        )
+        return [(line.backend, cells[0]) for line, cells in zip(self.lines, faults, strict=True) if cells]
+
+
+@dataclass(frozen=True)
+class Summary:
+    results: Results
+    labels: Labels
+    blocks: list[Block]
+
+    @classmethod
+    def of(cls, results: Results) -> "Summary":
+        labels = Labels(results)
+        standings = {standing.timing.pair: standing for standing in results.standings()}
+        best = {labels.case(timing): timing for timing in results.fastest_right()}
+        blocks = []
+        for case, rows in grouped((*results.cells, *results.timings), labels.case).items():
+            lines, right = [], []
+            for pair, alike in grouped(rows, lambda row: row.pair).items():
+                cells = {row.probe: row for row in alike if isinstance(row, Cell)}
+                lines.append(Line(labels.backend(alike[0]), cells, standings.get(pair)))
+                right += [lines[-1].backend] if results.objection(alike[0]) is None else []
+            blocks.append(Block(case, lines, best.get(case), right))
+        return cls(results, labels, blocks)
+
+    @property
+    def headline(self) -> str:
+        counts = Counter(kind(cell.verdict) for cell in self.results.cells)
+        tally = ", ".join(f"{counts[key]:,} {words}" for key, words in _KINDS.items() if counts[key])
+        total = len(self.results.cells)
+        return f"{total:,} cell{'' if total == 1 else 's'}{': ' if tally else ''}{tally}."
+
+    @cached_property
+    def probes(self) -> list[str]:
+        return probes_of(self.results.cells)
+
+    @property
+    def machines(self) -> list[str]:
+        rows = (*self.results.cells, *self.results.timings)
+        found = [self.results.environment_of(row) for row in rows] or [self.results.environment]
+        return list(dict.fromkeys(map(machine, found)))
+
+    @property
+    def silent_faults(self) -> list[Cell]:
+        return [cell for cell in self.results.cells if cell.verdict.is_silent_fault]
+
+    @property
+    def loud_faults(self) -> list[Cell]:
+        return [cell for cell in self.results.cells if cell.verdict.is_loud_fault]
+
+    def pick(self, block: Block) -> str:
+        if block.best:
+            return self.labels.backend(block.best)
+        return f"not timed; right: {', '.join(block.right)}" if block.right else "none is known to be right"
+
+
+def speedup(timing: Timing) -> str:
+    low, high = timing.speedup_interval
+    return f"{timing.speedup:.3g}x ({low:.3g} to {high:.3g})"
+
+
+def speed(standing: Standing | None) -> str:
+    if standing is None:
+        return ""
+    if standing.objection:
+        return f"no win: {standing.objection}"
+    return "baseline" if standing.timing.backend == BASELINE else speedup(standing.timing)
