@@ -1,0 +1,101 @@
+"""`gradgauge compare`."""
+
+import argparse
+import math
+from collections.abc import Sequence
+
+from gradgauge.errors import UsageError
+from gradgauge.report import terminal
+from gradgauge.results import Cell, Row, load_results
+from gradgauge.results.comparison import SMALLEST_CHANGE, SpeedChange, VerdictChange, compare
+
+_ROWS_NAMED = 5
+
+
+def _percent(typed: str) -> float:
+    try:
+        value = float(typed.removesuffix("%"))
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < math.inf:
+        raise argparse.ArgumentTypeError(f"{typed!r} is no percentage; give a number such as 5")
+    return value / 100
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("old", metavar="OLD", help="a results.json, or the folder that holds it")
+    add("new", metavar="NEW", help="the same for the later run")
+    add(
+        "--threshold",
+        type=_percent,
+        default=SMALLEST_CHANGE,
+        metavar="PERCENT",
+        help=f"the smallest change in the ratio to eager that counts; default: {SMALLEST_CHANGE * 100:g}",
+    )
+    add(
+        "--seconds",
+        type=_percent,
+        metavar="PERCENT",
+        help="also count a change in bare seconds above this; for a quiet machine",
+    )
+
+
+def _who(row: Row) -> str:
+    params = " ".join(f"{key}={value}" for key, value in row.params.items() if key != "variant")
+    probe = f", {row.probe}" if isinstance(row, Cell) else ""
+    return f"{row.case_label}, {row.backend}{probe}" + (f" ({params})" if params else "")
+
+
+def _verdict(change: VerdictChange) -> str:
+    return f"{_who(change.new)}: {change.old.verdict} -> {change.new.verdict}. {change.new.detail}"
+
+
+def _size(change: SpeedChange) -> str:
+    return f"{change.factor - 1:.1%} slower" if change.factor > 1 else f"{1 / change.factor - 1:.1%} faster"
+
+
+def _speed(change: SpeedChange) -> str:
+    return (
+        f"{_who(change.new)}: {_size(change)}, speed-up {change.old.speedup:.3g}x -> "
+        f"{change.new.speedup:.3g}x (noise {change.noise:.1%})."
+    )
+
+
+def _seconds(change: SpeedChange) -> str:
+    before, after = (terminal.duration(timing.seconds) for timing in (change.old, change.new))
+    return f"{_who(change.new)}: {_size(change)}, {before} -> {after}."
+
+
+def _some(rows: Sequence[Row]) -> list[str]:
+    named = [
+        f"{_who(row)}: {row.verdict if isinstance(row, Cell) else 'timing'}" for row in rows[:_ROWS_NAMED]
+    ]
+    return [*named, f"and {len(rows) - _ROWS_NAMED} more"] if len(rows) > _ROWS_NAMED else named
+
+
+def main(arguments: argparse.Namespace) -> int:
+    old, new = load_results(arguments.old), load_results(arguments.new)
+    found = compare(old, new, arguments.threshold, arguments.seconds)
+    screen = terminal.console()
+    screen.print(terminal.text(f"Compared {found.cells} cells and {found.timings} timings."))
+    terminal.say(screen, "Warning: the machines or settings differ", found.differences, "yellow")
+    if not (found.cells or found.timings):
+        raise UsageError(
+            "These runs share no row, so nothing was compared. "
+            "Run both with the same scenarios, backends, size, dtype, seed and device."
+        )
+    for heading, is_regression, style in (("Regressions", True, "red"), ("Other changes", False, "")):
+        sentences = [
+            *(_verdict(change) for change in found.verdicts if change.is_regression is is_regression),
+            *(_speed(change) for change in found.speeds if change.is_regression is is_regression),
+            *(_seconds(change) for change in found.seconds if change.is_regression is is_regression),
+        ]
+        terminal.say(screen, heading, sentences, style)
+    drifted = "Moved together with eager, by the model or by the machine's load; --seconds counts these"
+    terminal.say(screen, drifted, map(_seconds, found.drifts))
+    terminal.say(screen, "Only in the old run", _some(found.only_old))
+    terminal.say(screen, "Only in the new run", _some(found.only_new))
+    if not (found.verdicts or found.speeds or found.seconds):
+        screen.print(terminal.text("\nNo verdict changed, and no speed beyond the noise."))
+    return 1 if found.regressions else 0

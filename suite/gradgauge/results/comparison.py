@@ -1,0 +1,150 @@
+"""What changed between two runs.
+
+Speed is compared as the ratio to eager, which each run took from alternating calls. Bare seconds from
+two runs differ with the machine's load by far more than the changes worth finding.
+"""
+
+import json
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import NormalDist
+from typing import Any
+
+from gradgauge.results.rows import BASELINE, Cell, Results, Row, Timing, Verdict
+
+# Two processes disagree by a little more than their intervals admit, since memory is laid out anew.
+SMALLEST_CHANGE = 0.015
+_FALSE_ALARMS = 0.01  # for a whole comparison, however many timings it has
+_Z_95 = NormalDist().inv_cdf(0.975)
+_GROSS_FACTOR = 2.0
+
+
+def _gravity(verdict: Verdict) -> int:
+    return 3 if verdict.is_silent_fault else 2 if verdict.is_loud_fault else int(verdict is not Verdict.OK)
+
+
+@dataclass(frozen=True)
+class VerdictChange:
+    old: Cell
+    new: Cell
+
+    @property
+    def is_regression(self) -> bool:
+        return _gravity(self.new.verdict) > _gravity(self.old.verdict)
+
+
+@dataclass(frozen=True)
+class SpeedChange:
+    """`factor` is the new step's time over the old one's. Within `noise` of 1 it would mean nothing."""
+
+    old: Timing
+    new: Timing
+    factor: float
+    noise: float
+
+    @property
+    def is_regression(self) -> bool:
+        return self.factor > 1
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Two runs, row by row.
+
+    Attributes:
+        speeds: Changes in the ratio to eager that exceed the noise.
+        seconds: Changes in bare seconds beyond the caller's limit.
+        drifts: Without such a limit, steps that took twice or half as long. They fail nothing.
+        differences: A sentence for each way in which the machines or settings differ.
+        cells, timings: How many rows the runs share.
+    """
+
+    verdicts: Sequence[VerdictChange]
+    speeds: Sequence[SpeedChange]
+    seconds: Sequence[SpeedChange]
+    drifts: Sequence[SpeedChange]
+    differences: Sequence[str]
+    only_old: Sequence[Row]
+    only_new: Sequence[Row]
+    cells: int
+    timings: int
+
+    @property
+    def regressions(self) -> int:
+        changes: list[VerdictChange | SpeedChange] = [*self.verdicts, *self.speeds, *self.seconds]
+        return sum(change.is_regression for change in changes)
+
+
+def compare(
+    old: Results, new: Results, smallest: float = SMALLEST_CHANGE, seconds_limit: float | None = None
+) -> Comparison:
+    old_cells, old_timings = {row.key: row for row in old.cells}, {row.key: row for row in old.timings}
+    cells = [(old_cells[row.key], row) for row in new.cells if row.key in old_cells]
+    timings = [(old_timings[row.key], row) for row in new.timings if row.key in old_timings]
+    usable = [pair for pair in timings if all(map(_is_usable, pair))]
+    speeds = list(_speed_changes([pair for pair in usable if pair[0].backend != BASELINE], smallest))
+    limit = _GROSS_FACTOR - 1 if seconds_limit is None else seconds_limit
+    bare = [
+        SpeedChange(before, after, after.seconds / before.seconds, limit)
+        for before, after in usable
+        if abs(math.log(after.seconds / before.seconds)) > math.log1p(limit)
+        and not any(change.new is after for change in speeds)
+    ]
+    return Comparison(
+        verdicts=[VerdictChange(*pair) for pair in cells if pair[0].verdict is not pair[1].verdict],
+        speeds=speeds,
+        seconds=[] if seconds_limit is None else bare,
+        drifts=bare if seconds_limit is None else [],
+        differences=list(_differences(_conditions(old), _conditions(new))),
+        only_old=_unmatched(old, new),
+        only_new=_unmatched(new, old),
+        cells=len(cells),
+        timings=len(usable),
+    )
+
+
+def _is_usable(timing: Timing) -> bool:
+    return all(0 < value < math.inf for value in (timing.seconds, timing.speedup, *timing.speedup_interval))
+
+
+def _speed_changes(pairs: Sequence[tuple[Timing, Timing]], smallest: float) -> Iterator[SpeedChange]:
+    def error(timing: Timing) -> float:
+        low, high = timing.speedup_interval
+        return math.log(high / low) / (2 * _Z_95)
+
+    for before, after in pairs:
+        z = NormalDist().inv_cdf(1 - _FALSE_ALARMS / (2 * len(pairs)))
+        noise = max(math.log1p(smallest), z * math.hypot(error(before), error(after)))
+        factor = before.speedup / after.speedup
+        if abs(math.log(factor)) > noise:
+            yield SpeedChange(before, after, factor, math.expm1(noise))
+
+
+def _unmatched(ours: Results, theirs: Results) -> list[Row]:
+    keys = {row.key for row in (*theirs.cells, *theirs.timings)}
+    return [row for row in (*ours.cells, *ours.timings) if row.key not in keys]
+
+
+def _conditions(results: Results) -> dict[str, set[str]]:
+    """Every value that each fact of the machine, and each setting, takes in a run."""
+    sources: list[Mapping[str, Any]] = []
+    for row in (*results.cells, *results.timings):
+        sources += [results.environment_of(row), row.params]
+    sources += [{"threads": timing.threads} for timing in results.timings if timing.threads]
+    found: dict[str, set[str]] = {}
+    for source in sources or [results.environment]:
+        for key, value in source.items():
+            if key != "variant":
+                text = value if isinstance(value, str) else json.dumps(value, sort_keys=True)
+                found.setdefault(key, set()).add(text)
+    return found
+
+
+def _differences(old: Mapping[str, set[str]], new: Mapping[str, set[str]]) -> Iterator[str]:
+    def spelled(values: Iterable[str]) -> str:
+        return ", ".join(sorted(values)) or "not set"
+
+    for key in dict.fromkeys([*old, *new]):
+        if old.get(key) != new.get(key):
+            yield f"{key} differs: {spelled(old.get(key, ()))} before, {spelled(new.get(key, ()))} now."
