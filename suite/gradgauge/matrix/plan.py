@@ -24,13 +24,18 @@ def plan(settings: Settings, catalog: Catalog) -> list[Pairing]:
     pairings = [
         pairing
         for scenario in scenarios
-        for variant in [v for v in scenario.variants if variants is None or v in variants]
-        or ([] if scenario.variants else [None])
+        for variant in _variants(scenario, variants)
         for pairing in _pairings(settings, catalog, scenario, variant)
     ]
     if not pairings:
         raise UsageError("These choices leave nothing to run. See `gradgauge list` for what there is.")
     return pairings
+
+
+def _variants(scenario: Scenario, chosen: tuple[str, ...] | None) -> list[str | None]:
+    if not scenario.variants:
+        return [None]
+    return [variant for variant in scenario.variants if chosen is None or variant in chosen]
 
 
 def _scenarios(settings: Settings, catalog: Catalog) -> list[Scenario]:

@@ -16,7 +16,7 @@ from gradgauge.matrix.job import Job, JobReport
 from gradgauge.matrix.overrides import for_hydra, quoted
 from gradgauge.matrix.plan import plan
 from gradgauge.matrix.settings import Settings
-from gradgauge.results import Results, Row
+from gradgauge.results import Cell, Results, Row
 from gradgauge.runner.isolation import share_cores
 from gradgauge.runner.output import Output
 from gradgauge.runner.specs import Pairing
@@ -82,7 +82,8 @@ class Sweep:
         """This sweep's rows, in its order, and how many of its cells are still missing."""
         devices = sorted({cell.params.get("device", "") for cell in (*stored.cells, *stored.measurements)})
         held = {cell.key: cell for cell in stored.cells}
-        cells, pairs, missing = {}, set(), set()
+        cells: dict[tuple[str, ...], Cell] = {}
+        pairs, missing = set(), set()
         for settings, pairings in self.jobs:
             asked = settings.device.strip().lower().removesuffix(":0")
             for pairing in pairings:

@@ -1,0 +1,83 @@
+"""Run asv on this repository: `python -m gradgauge.history`."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from gradgauge.catalog import known_faults
+from gradgauge.errors import UsageError
+from gradgauge.history import driver
+from gradgauge.history.archive import read_archive
+from gradgauge.history.table import known_fault_table
+from gradgauge.matrix import expected
+
+
+def _run(arguments: argparse.Namespace, for_asv: list[str]) -> int:
+    chosen = driver.selection(arguments.select)
+    status = driver.asv("run", f"--machine={driver.register_machine(arguments.machine)}", *chosen, *for_asv)
+    # Status 2 means that some benchmarks failed, and the site should show that.
+    return (_publish(arguments, []) or status) if status in (0, 2) else status
+
+
+def _publish(arguments: argparse.Namespace, for_asv: list[str]) -> int:
+    config = driver.read_config()
+    folder = Path(config.get("results_dir", "results"))
+    runs, faults = read_archive(folder), known_faults()
+    if any(cell.scenario in faults for run in runs for cell in run.cells):
+        table = folder.parent / "known_faults.md"
+        table.write_text(known_fault_table(runs, faults), encoding="utf-8")
+        print(f"Table: {table}")
+    status = driver.asv("publish", *for_asv)
+    if not status:
+        print(f"Site: {config.get('html_dir', 'html')}; `asv preview` serves it.")
+    return status
+
+
+def _check(arguments: argparse.Namespace, for_asv: list[str]) -> int:
+    status, results = driver.run_working_tree([*driver.selection(arguments.select), *for_asv])
+    record = arguments.expected or expected.built_in_record(results.environment)
+    found = expected.departures(results, record)
+    held = sum(cell.verdict != "unavailable" for cell in results.cells) - found.unrecorded
+    for change in found.changes:
+        print(f"Changed: {change}")
+    if status or found.changes:
+        return 1
+    if not held:
+        raise UsageError(
+            f"{record.name} holds none of the cells that ran. Add them with `gradgauge run record=true`."
+        )
+    print(f"{held} verdicts are as recorded in {record.name}; {found.unrecorded} have no record.")
+    return 0
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m gradgauge.history", epilog="Any other argument goes to asv.", allow_abbrev=False
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, work: object, purpose: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+        added.set_defaults(work=work)
+        return added
+
+    select = "known_faults, or names from `selections` in asv.conf.json"
+    run = command("run", _run, "add commits to the history under every torch version, then publish")
+    run.add_argument("--select", metavar="A,B", default="", help=f"{select}; default: every benchmark")
+    run.add_argument("--machine", metavar="NAME", help="default: made from the hardware")
+    command("publish", _publish, "write the site and the table of known faults")
+    check = command("check", _check, "fail if a verdict in the working tree differs from the record")
+    check.add_argument("--select", metavar="A,B", default="quick", help=f"{select}; default: %(default)s")
+    check.add_argument("--expected", type=Path, metavar="FILE", help="default: the built-in record")
+    arguments, for_asv = parser.parse_known_args()
+    try:
+        return arguments.work(arguments, for_asv)
+    except UsageError as error:
+        print(f"gradgauge: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,55 @@
+"""asv's saved fault numbers, read back as cells."""
+
+import json
+import math
+from ast import literal_eval
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from gradgauge.errors import UsageError
+from gradgauge.history.benchmarks import FAULT
+from gradgauge.history.faults import verdict_of
+from gradgauge.results import Cell, Results, Verdict
+
+
+def read_archive(folder: Path) -> list[Results]:
+    """One for each machine, environment and commit, oldest commit first.
+
+    Each environment gives `commit`, `date` and `torch`, which is None where asv did not record it.
+    """
+    try:
+        benchmarks = json.loads((folder / "benchmarks.json").read_bytes())
+        files = [path for path in sorted(folder.glob("*/*.json")) if path.name != "machine.json"]
+        runs = [_run(json.loads(path.read_bytes()), benchmarks) for path in files]
+    except (OSError, ValueError, LookupError) as error:
+        raise UsageError(
+            f"Cannot read the asv results in {folder} ({error}). Run `python -m gradgauge.history run`."
+        ) from None
+    return sorted(runs, key=lambda run: run.environment["date"])
+
+
+def _run(saved: Mapping[str, Any], benchmarks: Mapping[str, Any]) -> Results:
+    required = saved["requirements"].get("pytorch") or saved["requirements"].get("torch")
+    environment = {
+        "torch": required and required.partition("=")[0],
+        "commit": saved["commit_hash"],
+        "date": saved["date"],
+    }
+    return Results(environment, tuple(_cells(saved, benchmarks)))
+
+
+def _cells(saved: Mapping[str, Any], benchmarks: Mapping[str, Any]) -> Iterator[Cell]:
+    for name, columns in saved["results"].items():
+        result, benchmark = dict(zip(saved["result_columns"], columns, strict=False)), benchmarks.get(name)
+        if not (name.endswith(f".{FAULT}") and benchmark and benchmark["version"] == result.get("version")):
+            continue
+        (probes,) = result["params"]
+        for probe, number in zip(probes, result["result"] or [None] * len(probes), strict=True):
+            if number is None or not math.isnan(number):  # NaN: not selected in that run
+                yield Cell(
+                    **benchmark["row"],
+                    probe=literal_eval(probe),
+                    verdict=Verdict.CRASH if number is None else verdict_of(number),
+                    notes=tuple(benchmark["notes"]),
+                )
