@@ -56,7 +56,12 @@ def check(answer: Answer, seen: Observation, backend: Player, finding: Finding) 
     for item, eager in answer.seen.of_kind(Kind.GRADIENT).items():
         if eager is not None and seen.values.get(item) is None and elements(eager).any():
             return Fault(Verdict.DROPPED, item, f"{item.label} is missing, where eager has one")
-    return _unlike_distribution(answer, play_backend) or _unlike_slope(answer, play_backend, finding)
+    # These take many calls, so they run when a state is new, and once more when executors have settled.
+    if answer.visit == 1 and (fault := _unlike_distribution(answer, play_backend)):
+        return fault
+    if answer.visit in (1, 3) and answer.call.has_plain_gradients:
+        return _unlike_slope(answer, play_backend, finding)
+    return None
 
 
 def _unlike_distribution(answer: Answer, play_backend: Play) -> Fault | None:

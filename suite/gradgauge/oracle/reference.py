@@ -1,5 +1,6 @@
 """Eager's answers: the specification."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
@@ -25,6 +26,7 @@ class Reference:
         self.subject = subject
         self.cotangents: dict[str, Tensor] = {}
         self._wrap = wrap
+        self._visits: Counter[object] = Counter()
         self._twin = subject.original.copy(fresh_scripts=True)
         _share_unchanged(self._twin, subject.original)
 
@@ -43,7 +45,9 @@ class Reference:
         for item in seen.of_kind(Kind.STATE):
             if item.leaf in state:
                 seen.values[item] = state[item.leaf].detach()
-        return Answer(self, call, player, seen)
+        situation = id(call.inputs), call.requires_grad, call.training, call.grad_mode
+        self._visits[situation] += 1
+        return Answer(self, call, player, seen, self._visits[situation])
 
     def advance(self, answer: "Answer", judged: Observation) -> None:
         """Move past a call, taking the backend's judged buffers so that rounding does not pile up."""
@@ -75,8 +79,11 @@ def _share_unchanged(twin: Twin, earlier: Twin) -> None:
 class Answer:
     """Eager's answer to one call, and the costlier replays that settle a difference from it."""
 
-    def __init__(self, reference: Reference, call: Call, player: Player, seen: Observation) -> None:
-        self.call, self.player, self.seen = call, player, seen
+    def __init__(
+        self, reference: Reference, call: Call, player: Player, seen: Observation, visit: int
+    ) -> None:
+        """`visit` counts the calls so far with these inputs, flags and mode, this one included."""
+        self.call, self.player, self.seen, self.visit = call, player, seen, visit
         self._reference = reference
 
     @property

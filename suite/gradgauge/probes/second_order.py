@@ -4,6 +4,7 @@ A backend may refuse the whole and still answer a part wrongly, so each tensor i
 """
 
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 
 from gradgauge.probes.base import NoAnswer, Session, Survey, spread
 from gradgauge.probes.ways import Way, only, pull_back, record_all
@@ -37,4 +38,4 @@ def sessions(survey: Survey) -> Iterator[Session]:
         parameters = [name for name in targets if name not in arguments]
         alone = (*spread(arguments, 2 * _MOST_ALONE), *spread(parameters, _MOST_ALONE))
         calls += [Call(f"for {name} alone", _twice([name])) for name in alone]
-    yield Session(calls)
+    yield Session([replace(call, has_plain_gradients=False) for call in calls])

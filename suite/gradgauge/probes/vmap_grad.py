@@ -134,7 +134,7 @@ def sessions(survey: Survey) -> Iterator[Session]:
         survey, [t.narrow(dims[name], 0, 1) if name in dims else t for name, t in tensors.items()]
     )
     positional = Inputs((*subject.inputs.args, *subject.inputs.kwargs.values()))
-    calls = [Call("vmap(grad)", _record, positional)] * _CALLS
+    calls = [Call("vmap(grad)", _record, positional, has_plain_gradients=False)] * _CALLS
 
     has_parameters = any(name not in subject.arguments for name in subject.targets)
     plan = _Plan(
@@ -146,13 +146,11 @@ def sessions(survey: Survey) -> Iterator[Session]:
         weights,
     )
     around = partial(_PerSample, plan=plan, with_parameters=True)
-    yield Session(calls, "compiled around vmap(grad)", wrap=around, compile_wrapped=True)
+    yield Session(calls, "compiled around it", wrap=around, compile_wrapped=True)
     if floats:
         # A compiled object's parameters cannot be swapped from outside, so only the arguments vary here.
         plan = _Plan(list(subject.inputs.kwargs), list(tensors), wanted or floats, dims, factors, weights)
-        yield Session(
-            calls, "compiled inside vmap(grad)", wrap=partial(_PerSample, plan=plan, with_parameters=False)
-        )
+        yield Session(calls, "compiled inside it", wrap=partial(_PerSample, plan=plan, with_parameters=False))
 
 
 def _weights(survey: Survey, sample: list[Tensor]) -> list[Tensor]:

@@ -77,6 +77,7 @@ class Call:
         requires_grad: The leaves that require grad; those of the case by default.
         training: The mode of every module; each one's own by default.
         invented: The inputs are not the user's, so a NaN from eager means that they do not fit.
+        has_plain_gradients: What it records are first derivatives of the forward's results.
     """
 
     label: str
@@ -86,6 +87,7 @@ class Call:
     training: bool | None = None
     grad_mode: Callable[[], AbstractContextManager[object]] = torch.enable_grad
     invented: bool = False
+    has_plain_gradients: bool = True
     seed: int = 0
 
 

@@ -113,6 +113,8 @@ class _Walk:
         elif isinstance(thing, functools.partial):
             for key, part in {name: thing.func, **dict(enumerate(thing.args)), **thing.keywords}.items():
                 self.visit(f"args[{key}]" if isinstance(key, int) else key, part)
+        elif isinstance(thing, torch.jit.ScriptFunction):
+            self.found.foreign.append(thing)
         elif isinstance(thing, type):
             self._class(thing)
         else:

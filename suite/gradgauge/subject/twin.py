@@ -98,12 +98,13 @@ def script_copy(
         duplicate = copy.deepcopy(
             module
         )  # done in C++, which ignores the memo and makes parameters non-leaves
+    members = dict(duplicate.named_modules())
     for path, original in module.named_modules():
         for name, tensor in (
             *original.named_parameters(recurse=False),
             *original.named_buffers(recurse=False),
         ):
-            setattr(dict(duplicate.named_modules())[path], name, counterpart(tensor))
+            setattr(members[path], name, counterpart(tensor))
     return duplicate
 
 
