@@ -7,7 +7,7 @@ import traceback
 from functools import cache
 from pathlib import Path
 
-_LONGEST_SUMMARY = 300
+_LONGEST_SUMMARY = 240
 _LIBRARY_FOLDERS = (
     sysconfig.get_path("stdlib"),
     site.getusersitepackages(),
@@ -43,12 +43,25 @@ def user_line(error: BaseException) -> str | None:
     return None
 
 
+def known_remedy(error: BaseException) -> str | None:
+    if isinstance(error, ModuleNotFoundError):
+        return f"Install the package that provides {error.name!r} beside gradgauge."
+    in_vmap = any(frame.filename.endswith("vmap.py") for frame in traceback.extract_tb(error.__traceback__))
+    if in_vmap and re.search(r"requires?[ _]grad|autograd", str(error)):
+        return "Inside vmap, take gradients with torch.func.grad in place of torch.autograd.grad."
+    return None
+
+
 def summarise(error: BaseException) -> str:
     """The error's type and the telling part of its message, on one line."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     if lines and "TorchScript interpreter" in lines[0]:
         lines = [line for line in lines if re.match(r"[\w.]*(Error|Exception): ", line)][-1:] or lines
     text = " ".join(lines[:2] if lines and lines[0].endswith(":") else lines[:1])
+    text = re.sub(
+        r'File "[^"]*[/\\]([^"]*)", line (\d+)', r"\1:\2", text
+    )  # results get published; paths are private
+    text = text.removesuffix(":")
     if len(text) > _LONGEST_SUMMARY:
-        text = text[: _LONGEST_SUMMARY - 3] + "..."
+        text = text[:_LONGEST_SUMMARY].rpartition(" ")[0] + " [...]"
     return f"{type(error).__name__}: {text}" if text else type(error).__name__

@@ -1,15 +1,17 @@
 """Case files."""
 
+import codecs
 import importlib.machinery
 import importlib.util
+import linecache
 import re
 import sys
-import traceback
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 from gradgauge.case import Case
-from gradgauge.errors import UsageError, summarise, user_line
+from gradgauge.errors import UsageError, known_remedy, summarise, user_line
 
 _SHAPES = "(fn, args), (fn, args, kwargs) or a gradgauge.Case"
 
@@ -22,19 +24,21 @@ def as_case(made: Any, origin: str) -> Case:
     raise UsageError(f"{origin} returned {type(made).__name__}. Make it return {_SHAPES}.")
 
 
-def _is_autograd_inside_vmap(error: BaseException) -> bool:
-    files = [Path(frame.filename).name for frame in traceback.extract_tb(error.__traceback__)]
-    return "vmap.py" in files and ("require grad" in str(error) or "requires_grad" in str(error))
-
-
 def case_failure(origin: str, error: BaseException) -> UsageError:
     where = f" at {line}" if (line := user_line(error)) else ""
-    remedy = "Mend it so that it runs in plain PyTorch."
-    if isinstance(error, ModuleNotFoundError):
-        remedy = f"Install the package that provides {error.name!r} beside gradgauge."
-    elif _is_autograd_inside_vmap(error):
-        remedy = "Inside vmap, take gradients with torch.func.grad in place of torch.autograd.grad."
+    remedy = known_remedy(error) or "Mend it so that it runs in plain PyTorch."
     return UsageError(f"{origin} raised {summarise(error).rstrip('.')}{where}. {remedy}")
+
+
+def _compiled(path: Path) -> CodeType:
+    source: bytes | str = path.read_bytes()
+    if source[:2] in (
+        codecs.BOM_UTF16_LE,
+        codecs.BOM_UTF16_BE,
+    ):  # as PowerShell writes it; Python would refuse
+        source = path.read_text("utf-16")
+        linecache.cache[str(path)] = len(source), None, source.splitlines(keepends=True), str(path)
+    return compile(source, path, "exec", dont_inherit=True)
 
 
 def load_case(path: Path, function: str = "case") -> Case:
@@ -46,13 +50,12 @@ def load_case(path: Path, function: str = "case") -> Case:
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     if str(path.parent) not in sys.path:
-        shadows = path.stem in sys.stdlib_module_names or importlib.util.find_spec(
-            path.stem.split(".")[0] or name
-        )
-        sys.path.insert(len(sys.path) if shadows else 0, str(path.parent))
+        # Siblings come before installed packages, as for a script, but never before the standard library.
+        installed = (index for index, entry in enumerate(sys.path) if "-packages" in entry)
+        sys.path.insert(next(installed, len(sys.path)), str(path.parent))
     try:
         # Compiled from source each time: a .pyc can outlive an edit made within the same second.
-        exec(loader.source_to_code(path.read_bytes(), str(path)), vars(module))
+        exec(_compiled(path), vars(module))
         make = getattr(module, function, None)
         if not callable(make):
             raise UsageError(

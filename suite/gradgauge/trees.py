@@ -74,11 +74,9 @@ def with_tensors(tree: Any, replacements: Sequence[Tensor]) -> Any:
 
 def _rebuilt(node: Any, held: dict[Any, Any]) -> Any:
     if is_tensordict(node):
-        # The new tensors may have another batch size.
-        sizes = {
-            tuple(child.shape[: node.batch_dims]) for child in held.values() if isinstance(child, Tensor)
-        }
-        return type(node)(held, batch_size=sizes.pop() if len(sizes) == 1 else node.batch_size)
+        # The new tensors may have another batch size, or none in common.
+        sizes = [child.shape[: node.batch_dims] for child in held.values() if hasattr(child, "shape")]
+        return type(node)(held, batch_size=sizes[0] if all(size == sizes[0] for size in sizes) else [])
     if isinstance(node, list | tuple):
         values = list(held.values())
         return type(node)(*values) if hasattr(node, "_fields") else type(node)(values)

@@ -45,23 +45,25 @@ class _Counted(Compiled):
         self._graphs += 1
 
         def counted(*args: Any) -> Any:
+            if not self._watched:
+                return run(*args)
+            before = {tensor.grad_fn for tensor in trees.tensors(args)}
             results = run(*args)
-            if self._watched:
-                self._note(results)
+            self._note((results, args), before)
             return results
 
         return counted
 
-    def _note(self, results: Any) -> None:
+    def _note(self, results: Any, before: set[Any]) -> None:
         self._forward += 1
-        nodes = {tensor.grad_fn for tensor in trees.tensors(results)} - {None}
-        # Views and changed inputs are rebuilt by a few eager nodes on top of the compiled one.
-        for _ in range(4):
-            compiled = {node for node in nodes if node and node.name().startswith("CompiledFunction")}
-            for node in compiled:
-                node.register_prehook(self._note_backward)
-            if compiled:
-                return
+        # Views and changed inputs are rebuilt by eager nodes on top of the compiled one.
+        nodes, seen = {tensor.grad_fn for tensor in trees.tensors(results)}, {None, *before}
+        while nodes := nodes - seen:
+            seen |= nodes
+            for node in nodes:
+                if node and node.name().startswith("CompiledFunction"):
+                    node.register_prehook(self._note_backward)
+                    return
             nodes = {parent for node in nodes if node for parent, _ in node.next_functions}
 
     def _note_backward(self, _: Any) -> None:

@@ -13,7 +13,7 @@ from gradgauge import trees
 from gradgauge.backends.base import Unfit
 from gradgauge.subject.reach import reach
 
-_PLACEHOLDER = torch.empty(0)
+_PLACEHOLDERS = [torch.empty((0,) * rank) for rank in range(9)]  # by rank, which a TensorDict needs
 _LAYOUT_FILE = "layout.pickle"
 
 
@@ -60,7 +60,7 @@ def flattened(
         def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
             positional, keywords = trees.with_tensors(arguments, tensors)
             result = fn(*positional, **keywords)
-            layout.result = trees.map_tensors(lambda _: _PLACEHOLDER, result)
+            layout.result = trees.map_tensors(lambda tensor: _PLACEHOLDERS[min(tensor.dim(), 8)], result)
             return tuple(trees.tensors(result))
 
     return Flat(), tuple(trees.tensors(arguments)), layout

@@ -14,7 +14,7 @@ from gradgauge.backends.base import Evidence
 from gradgauge.backends.torchscript import Script, Scripted
 from gradgauge.machine import missing_cpp_compiler
 
-_FUSED_KERNELS = ("fused_", "FusionGroup", "prim::FusionGroup", "CudaFusionGroup", "prim::oneDNNFusionGroup")
+_FUSED_KERNELS = ("fused_", "FusionGroup", "prim::FusionGroup", "CudaFusionGroup", "LlgaPartition")
 
 
 class _Fused(Scripted):

@@ -68,14 +68,16 @@ def script_afresh(fn: Any) -> Any:
         recursive.concrete_type_store = store
 
 
+def _holds_tensors(value: Any) -> bool:
+    return "Tensor" in value.type().annotation_str
+
+
 def _ops(block: Any, inside: bool = False) -> Iterator[tuple[str, bool]]:
     for node in block.nodes():
         kind = node.kind()
         if kind != "prim::FallbackGraph" and node.hasAttribute("Subgraph"):
             yield from _ops(node.g("Subgraph"), inside or kind == "prim::DifferentiableGraph")
-        elif not kind.startswith("prim::") and any(
-            out.type().kind() == "TensorType" for out in node.outputs()
-        ):
+        elif not kind.startswith("prim::") and any(map(_holds_tensors, node.outputs())):
             yield kind, inside
         for inner in node.blocks():
             yield from _ops(inner, inside)

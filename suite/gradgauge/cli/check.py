@@ -85,6 +85,7 @@ def main(arguments: argparse.Namespace) -> int:
     else:
         terminal.show(results, screen)
         if failures and not any(cell.verdict.is_silent_fault for cell in results.cells):
-            terminal.say(screen, "The check fails", failures, "red")
+            more = [f"And {len(failures) - 1} more, as above."] if failures[1:] else []
+            terminal.say(screen, "The check fails", [failures[0], *more], "red")
     finish(screen, output, log)
     return 1 if failures else 0

@@ -160,16 +160,14 @@ def show(results: Results, screen: Console) -> None:
             screen.print(table)
 
     def sentences(cells: Iterable[Cell]) -> Iterable[str]:
-        same: dict[tuple[str, str, str], list[str]] = {}
+        """Cells that say the same share a sentence."""
+        same: dict[tuple[str, str], list[Cell]] = {}
         for cell in cells:
-            reports = " ".join(note for note in cell.notes if note.startswith("Public report"))
-            same.setdefault((labels.both(cell), cell.verdict, f"{cell.detail} {reports}"), []).append(
-                cell.probe
-            )
-        return (
-            f"{who}, {', '.join(probes)}: {verdict}. {detail}"
-            for (who, verdict, detail), probes in same.items()
-        )
+            report = "".join(f" {note}" for note in cell.notes if note.startswith("Public report"))
+            same.setdefault((labels.case(cell), f"{cell.verdict}. {cell.detail}{report}"), []).append(cell)
+        for (case, sentence), alike in same.items():
+            backends = "/".join(dict.fromkeys(map(labels.backend, alike)))
+            yield f"{case}, {backends}, {'/'.join(dict.fromkeys(cell.probe for cell in alike))}: {sentence}"
 
     say(screen, "Silent faults", sentences(c for c in results.cells if c.verdict.is_silent_fault), "red")
     say(screen, "Loud faults", sentences(c for c in results.cells if c.verdict.is_loud_fault), "yellow")

@@ -3,6 +3,7 @@
 import importlib.machinery
 import io
 import linecache
+import marshal
 import pickle
 import sys
 import types
@@ -94,6 +95,10 @@ class _Pickler(cloudpickle.Pickler):
         self.globals_ref.update({id(vars(module)): _ScopeOf(module) for module in _local_modules()})
 
     def reducer_override(self, thing: Any) -> Any:
+        if isinstance(
+            thing, types.CodeType
+        ):  # cloudpickle drops the file name, by which TorchScript finds source
+            return marshal.loads, (marshal.dumps(thing),)
         if isinstance(thing, torch.jit.ScriptModule):
             return _load_script, (thing.save_to_buffer(),)
         if isinstance(thing, torch.jit.ScriptFunction):

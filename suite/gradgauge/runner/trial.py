@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from gradgauge.backends.base import Backend, Evidence, Unfit
-from gradgauge.errors import summarise
+from gradgauge.errors import known_remedy, summarise
 from gradgauge.oracle.judge import judge
 from gradgauge.oracle.reference import Answer, Reference
 from gradgauge.probes.base import Session
@@ -208,7 +208,8 @@ def _returns_derivatives(answer: Answer) -> bool:
 
 def _unanswered(answer: Answer) -> str | None:
     if answer.seen.error:
-        return f"eager raised {summarise(answer.seen.error)}"
+        error = answer.seen.error
+        return f"eager raised {summarise(error).rstrip('.')}. {known_remedy(error) or ''}".strip()
     outputs = answer.seen.of_kind(Kind.OUTPUT).values()
     if answer.call.invented and any(isinstance(value, Tensor) and value.isnan().any() for value in outputs):
         return "eager gives NaN for these inputs"

@@ -106,6 +106,7 @@ def _run(request: Request) -> Outcome:
         os.chdir(request.folder)
         sys.path[:] = request.import_path
         torch.set_num_threads(request.threads)
+        torch.manual_seed(0)  # reaches a GPU that the case starts for itself
         # Pickled here, so that the server need not import what the value is made of.
         return Returned(cloudpickle.dumps(cloudpickle.loads(request.job)()))
     except UsageError as error:
