@@ -1,0 +1,91 @@
+"""Put PyTorch's own op samples to backends, and list every silent fault, for tracing to its cause.
+
+python benchmarks/claims/opinfo_sweep.py aot_eager jit_trace
+python benchmarks/claims/opinfo_sweep.py inductor --ops 60
+"""
+
+import argparse
+import multiprocessing
+import random
+import warnings
+from collections import Counter
+from typing import Any
+
+import torch
+import torch._inductor.compile_fx  # imported once here, and not in every forked process
+from torch.testing._internal.common_methods_invocations import op_db
+
+import gradgauge
+from gradgauge import trees
+from gradgauge.api import check
+
+_LARGEST_SAMPLE = 5000
+
+
+def samples_of(op: Any, dtype: torch.dtype, count: int, seed: int) -> list[Any]:
+    def size(sample: Any) -> int:
+        return sum(
+            t.numel() for t in trees.tensors((sample.input, sample.args, sample.kwargs)) if t.requires_grad
+        )
+
+    usable = [s for s in op.sample_inputs("cpu", dtype, requires_grad=True) if 1 < size(s) <= _LARGEST_SAMPLE]
+    return random.Random(seed).sample(usable, min(count, len(usable)))
+
+
+def sweep_op(index: int, options: argparse.Namespace, results: Any) -> None:
+    op = op_db[index]
+    for sample in samples_of(op, getattr(torch, options.dtype), options.samples, options.seed):
+        case = gradgauge.Case(
+            lambda *args, **kwargs: op.op(*args, **kwargs), (sample.input, *sample.args), sample.kwargs
+        )
+        for cell in check(case, backends=options.backends, probes=options.probe, isolate=False).cells:
+            results.put((cell.backend, str(cell.verdict), f"{cell.detail} Sample: {sample.summary()}"))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("backends", nargs="+")
+    parser.add_argument("--ops", type=int, help="a random choice of so many; default: all")
+    parser.add_argument("--only", nargs="+", metavar="OP")
+    parser.add_argument("--samples", type=int, default=1, help="for each op")
+    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--probe", default="first_order")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)  # forking is safe only while no thread pool has started
+
+    dtype = getattr(torch, options.dtype)
+    indices = [
+        index
+        for index, op in enumerate(op_db)
+        if op.supports_autograd
+        and dtype in op.supported_backward_dtypes("cpu")
+        and op.full_name in (options.only or [op.full_name])
+    ]
+    if options.ops:
+        indices = random.Random(options.seed).sample(indices, options.ops)
+    context = multiprocessing.get_context("fork")
+    verdicts: dict[str, Counter[str]] = {backend: Counter() for backend in options.backends}
+    for index in indices:
+        results = context.SimpleQueue()
+        process = context.Process(target=sweep_op, args=(index, options, results))
+        process.start()
+        process.join(300)
+        if process.exitcode != 0:
+            process.kill()
+            print(f"{op_db[index].full_name}: its process failed", flush=True)
+        while not results.empty():
+            backend, verdict, detail = results.get()
+            verdicts[backend][verdict] += 1
+            if verdict != "ok":
+                print(f"{op_db[index].full_name}, {backend}: {verdict}. {detail}", flush=True)
+    print(f"\n{len(indices)} ops, torch {torch.__version__}, {options.dtype}")
+    for backend, counts in verdicts.items():
+        print(f"{backend}: {', '.join(f'{count} {verdict}' for verdict, count in counts.most_common())}")
+
+
+if __name__ == "__main__":
+    main()
