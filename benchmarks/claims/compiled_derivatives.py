@@ -25,7 +25,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from gradgauge.devices import peak_bytes
 from gradgauge.joint import compile
-from gradgauge.runner.timing import race, timed
+from gradgauge.runner.timing import race
 from gradgauge.scenarios import force_training, forces, pinn
 from gradgauge.scenarios.potential import molecule
 
@@ -140,6 +140,22 @@ def training_step(work: Work, route: str) -> tuple[Callable[[], Tensor], nn.Modu
     return partial(compile(step) if route == "whole step" else step, *work.args), model
 
 
+def timed(work: Callable[[], Any]) -> Callable[[], float]:
+    """On one thread, processor time is the duration without whatever else the machine is doing."""
+
+    def run() -> float:
+        started = time.thread_time()
+        work()
+        return time.thread_time() - started
+
+    return run
+
+
+def processor_seconds() -> float:
+    """Of this process and of the compilers that it has run."""
+    return sum(os.times()[:4])
+
+
 def speed(work: str, baseline: Callable[[], Any], ours: Callable[[], Any], of: str, target: float) -> Row:
     found = race(timed(baseline), timed(ours), SECONDS)
     low, high = found.interval
@@ -195,9 +211,9 @@ def overhead() -> Iterator[Row]:
 
 def first_step() -> None:
     step, _ = training_step(schnet_work(), "drop-in")
-    started = time.perf_counter()
+    started = processor_seconds()
     step()
-    print(time.perf_counter() - started)
+    print(processor_seconds() - started)
 
 
 def start_up() -> Iterator[Row]:

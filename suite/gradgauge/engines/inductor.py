@@ -8,15 +8,19 @@ import pickle
 import shutil
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from gradgauge.engines.base import Built, Decompositions, Engine
 
+aten = torch.ops.aten
 _GPU_ALIGNMENT = 16
+_THIN = 4
 _SETTINGS = {
     # Eager's random numbers, so that a model with dropout can be checked against eager.
     "fallback_random": True,
@@ -59,7 +63,12 @@ class InductorEngine(Engine):
     def decompositions(self) -> Decompositions:
         from torch._inductor.decomposition import decompositions
 
-        return decompositions
+        products = (aten.mm.default, aten.bmm.default)
+        return {
+            **decompositions,
+            **{op: partial(_thin_product, decompositions.get(op)) for op in products},
+            aten.addmm.default: partial(_product_then_bias, decompositions.get(aten.addmm.default)),
+        }
 
     def build(self, graph: GraphModule, inputs: Sequence[Any]) -> Built:
         from torch._guards import TracingContext, detect_fake_mode, tracing
@@ -88,6 +97,30 @@ class InductorEngine(Engine):
             key, path = PyCodeCache.write(source)
             call = PyCodeCache.load_by_key_path(key, path, attrs=constants).call
         return Built(_aligning(call) if on_gpu else call, dump=lambda: dumped)
+
+
+def _is_cpu_float(tensor: Tensor) -> bool:
+    return tensor.device.type == "cpu" and tensor.dtype in (torch.float32, torch.float64)
+
+
+def _thin_product(otherwise: Callable[..., Any] | None, left: Tensor, right: Tensor) -> Any:
+    """Derivatives are full of outer and matrix-vector products. As loops they fuse; in BLAS they do not."""
+    rows, inner, columns = left.shape[-2], left.shape[-1], right.shape[-1]
+    if _is_cpu_float(left):
+        if statically_known_true(inner == 1):
+            return left * right
+        if any(map(statically_known_true, (inner <= _THIN, rows == 1, columns == 1))):
+            return (left.unsqueeze(-1) * right.unsqueeze(-3)).sum(-2)
+    return otherwise(left, right) if otherwise else NotImplemented
+
+
+def _product_then_bias(
+    otherwise: Callable[..., Any] | None, bias: Tensor, *matrices: Tensor, **scales: Any
+) -> Any:
+    """The bias then joins the loop of the activation that follows."""
+    if _is_cpu_float(bias) and not scales:
+        return torch.mm(*matrices) + bias
+    return otherwise(bias, *matrices, **scales) if otherwise else NotImplemented
 
 
 def _aligning(call: Callable[[list[Any]], Sequence[Any]]) -> Callable[[list[Any]], Sequence[Any]]:

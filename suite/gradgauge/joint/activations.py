@@ -2,10 +2,20 @@
 
 from collections.abc import Collection, Sequence
 
+from torch.fx import Node
+
 from gradgauge.joint import disk, internals
 from gradgauge.joint.lowering import lower
 from gradgauge.joint.sizes import Sizes
 from gradgauge.joint.tape import Tape
+
+_TRANSCENDENTAL = {"exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "sigmoid", "erf"}
+
+
+def _is_costly(node: Node) -> bool:
+    """A CPU reads these from memory faster than it computes them again."""
+    name = getattr(getattr(node.target, "overloadpacket", None), "__name__", None)
+    return name in _TRANSCENDENTAL and node.meta["val"].device.type == "cpu"
 
 
 def as_eager_saves(
@@ -33,11 +43,11 @@ def fewest_bytes(
     names = [f"{'tangents' if number in tangents else 'primals'}_{n}" for n, number in enumerate(inputs)]
     if not set(inputs) & set(tangents):
         return as_eager_saves(tape, outputs, gradients, given)
-    key = ("saved", joint.digest, names, len(outputs))
+    key = ("activations", joint.digest, names, len(outputs))
     if (chosen := disk.read(*key)) is None:
         lowered = lower(joint, sizes, symbolic=True, names=names)
         with internals.faking(lowered.mode):
-            nodes = internals.min_cut(lowered.graph, len(outputs))
+            nodes = internals.min_cut(lowered.graph, len(outputs), _is_costly)
         chosen = [lowered.numbers[name] for name in nodes if name in lowered.numbers]
         disk.write(*key, entry=chosen)
     owners = [tape.values[numbers[n]].base or tape.values[numbers[n]] for n in chosen]

@@ -1,7 +1,7 @@
 """Whether a program's results are another's, as far as rounding can tell."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 import torch
@@ -16,9 +16,20 @@ _SHAKE = 2  # units in the last place
 _MARGIN = 4
 
 
-def same_draws(tensors: Iterable[Tensor]) -> AbstractContextManager[object]:
+def generators(tensors: Iterable[Tensor]) -> list[torch.Generator]:
+    gpus = {tensor.device.index for tensor in tensors if tensor.is_cuda}
+    return [torch.default_generator, *(torch.cuda.default_generators[index] for index in gpus)]
+
+
+@contextmanager
+def same_draws(tensors: Iterable[Tensor]) -> Iterator[None]:
     """Put the random generators back afterwards."""
-    return torch.random.fork_rng(devices={tensor.device for tensor in tensors if tensor.is_cuda})
+    states = [(generator, generator.get_state()) for generator in generators(tensors)]
+    try:
+        yield
+    finally:
+        for generator, state in states:
+            generator.set_state(state)
 
 
 def _is_inexact(tensor: Tensor) -> bool:

@@ -3,6 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,9 +13,11 @@ from torch import Tensor, nn
 from gradgauge.errors import UsageError
 from gradgauge.joint import internals, tracer
 from gradgauge.joint.executable import LOCK, Workshop
+from gradgauge.joint.history import Change, Shapes, Situation
 from gradgauge.joint.interception import UsesGrads
 from gradgauge.joint.lines import refusal
-from gradgauge.joint.playing import Call, argument_name
+from gradgauge.joint.mentions import Mentions
+from gradgauge.joint.playing import Call
 from gradgauge.joint.survey import Survey, name_of
 from gradgauge.joint.trace import Kind, OtherBranch, Plan, Trace
 from gradgauge.joint.watch import Watch
@@ -23,7 +26,6 @@ _KEPT_STATES = 16
 _KEPT_TRACES = 64
 _KEPT_PLANS = 4096
 _RETRACES_BEFORE_WARNING = 12
-_SMALL = 3  # up to here, a size is more often a number of coordinates than of items
 
 
 def modes() -> tuple[Any, ...]:
@@ -75,6 +77,13 @@ class Family:
     traces: dict[tuple[Any, ...], list[Trace]] = field(default_factory=dict)
     plans: dict[tuple[Any, ...], dict[tuple[Any, ...], list[Plan]]] = field(default_factory=dict)
 
+    def add(self, key: tuple[Any, ...], trace: Trace) -> None:
+        self.traces[key] = [trace, *self.traces.pop(key, ())][:_KEPT_TRACES]
+        if len(self.traces) > _KEPT_TRACES:
+            del self.traces[next(iter(self.traces))]
+        for plans in self.plans.values():
+            plans.clear()
+
 
 @dataclass(frozen=True)
 class _State:
@@ -94,9 +103,10 @@ class Dispatcher:
         self.uses_grads = False
         self.families: dict[tuple[Any, ...], Family] = {}
         self._state: _State | None = None
-        self._shapes: dict[str, tuple[int, ...]] = {}
-        self._varied: set[tuple[str, int]] = set()
-        self._last: tuple[Any, ...] | None = None
+        self._shapes = Shapes()
+        self._last: Situation | None = None
+        self._unread: frozenset[str] = frozenset()
+        self._may_unguard = True
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if internals.in_forward_mode():
@@ -129,31 +139,25 @@ class Dispatcher:
         """The function's state, all that the call can read, and the key of its traces."""
         state = self._state
         if state is None or not state.watch.same_objects():
-            state = self._state = self._settled(self._survey(self.fn, None))
+            state = self._state = self._settled(self._survey_state())
         elif not state.watch.same_tensors():
             state = self._state = self._settled(state.survey)
-        arguments = self._survey((args, kwargs), state.survey)
+        arguments = Survey((args, kwargs), state.survey)
         tensors, grads = state.survey.tensors + arguments.tensors, None
         if self.uses_grads:
             grads = [tensor.grad if tensor.is_leaf else None for tensor in tensors]
             arguments.add(grads, "grads")
             tensors = state.survey.tensors + arguments.tensors
-        return state, Call(state.survey, arguments, tensors, grads), (modes(), self.key(arguments))
+        return state, Call(state.survey, arguments, tensors, grads), (modes(), tuple(arguments.tokens))
 
-    def key(self, found: Survey) -> tuple[Any, ...]:
-        return tuple(found.tokens)
-
-    def _survey(self, root: Any, known: Survey | None) -> Survey:
-        try:
-            return Survey(root, known)
-        except RecursionError:
-            raise refusal(
-                "the objects that it can reach nest too deeply", "Pass it only what it needs"
-            ) from None
+    def _survey_state(self, explain: bool = False) -> Survey:
+        found = Survey(self.fn, explain=explain, unread=self._unread)
+        found.add(internals.global_module_hooks(), "the hooks on all modules")
+        return found
 
     def _settled(self, found: Survey) -> _State:
         _refuse_exotic(found.tensors, list(map(name_of, found.paths)))
-        tokens = self.key(found)
+        tokens = tuple(found.tokens)
         family = self.families[tokens] = self.families.pop(tokens, None) or Family()
         if len(self.families) > _KEPT_STATES:
             del self.families[next(iter(self.families))]
@@ -185,75 +189,56 @@ class Dispatcher:
         with LOCK:
             state, call, key = self.look(args, kwargs)
             kinds, names = self.kinds(call), call.names(self.parameters())
+            situation = self._situation(call, key[0], dict(zip(names, kinds, strict=True)))
+            change = situation.since(self._last) if self._last else Change("")
+            mentions = Mentions()
             try:
-                trace = tracer.trace(call, kinds, names, self._free(call, names), self.workshop)
+                with mentions.listening() if change.keys or self._unread else nullcontext():
+                    trace = tracer.trace(call, kinds, names, self._free(call, names), self.workshop)
             except UsesGrads:
                 self.uses_grads = True
                 return self.new_plan(args, kwargs, reason)
-            self._note(call, key[0], dict(zip(names, kinds, strict=True)), reason)
-            traces = state.family.traces
-            traces[key] = [trace, *traces.pop(key, ())][:_KEPT_TRACES]
-            if len(traces) > _KEPT_TRACES:
-                del traces[next(iter(traces))]
-            for plans in state.family.plans.values():
-                plans.clear()
+            stores = any(place < len(call.state.holders) for place, _ in trace.script.effects)
+            if self._unread and (stores or any(name in mentions for name in self._unread)):
+                self._may_unguard = False
+                self._unguard(frozenset())
+                return self.new_plan(args, kwargs, reason)
+            self._last = situation
+            self._count(reason or change.sentence)
+            state.family.add(key, trace)
+            unread = {name for name in change.keys if isinstance(name, str) and name not in mentions}
+            if self._may_unguard and not stores and unread - self._unread:
+                self._unguard(self._unread | unread)
             plan = trace.plan(call.tensors, kinds)
             assert plan is not None
             return call, plan
 
+    def _unguard(self, names: frozenset[str]) -> None:
+        """Stop watching attributes and globals that changed and that the function never read, such as a log."""
+        self._unread, self._state, self._last = names, None, None
+        self.families.clear()
+
     def _free(self, call: Call, names: Sequence[str]) -> set[tuple[int, int]]:
-        """Dimensions that have been seen to vary, and those of arguments that are likely to."""
         if self.dynamic is False or not self.workshop.engine.symbolic or internals.transforms_active():
             return set()
-        free, arguments = set(), range(len(call.state.tensors), len(call.tensors))
-        for place, (name, tensor) in enumerate(zip(names, call.tensors, strict=True)):
-            before, self._shapes[name] = self._shapes.get(name, ()), tuple(tensor.shape)
-            self._varied |= {
-                (name, dim) for dim, (a, b) in enumerate(zip(before, tensor.shape, strict=False)) if a != b
-            }
-            is_data = (
-                place in arguments and not isinstance(tensor, nn.Parameter) and not name.endswith(".grad")
-            )
-            for dim, size in enumerate(tensor.shape):
-                likely = size > _SMALL and (
-                    dim == 0 or not (tensor.is_floating_point() or tensor.is_complex())
-                )
-                if (name, dim) in self._varied or (is_data and (likely or self.dynamic)):
-                    free.add((place, dim))
-        return free
+        return self._shapes.free(call, names, every=bool(self.dynamic))
 
-    def _note(self, call: Call, mode: tuple[Any, ...], kinds: dict[str, Kind], reason: str | None) -> None:
-        """Count the trace, and keep what it takes to say why the next one was needed."""
-        stats, parameters = self.workshop.stats, self.parameters()
-        state = Survey(self.fn, explain=True)
+    def _situation(self, call: Call, mode: tuple[Any, ...], kinds: dict[str, Kind]) -> Situation:
+        state = self._survey_state(explain=True)
         arguments = Survey(call.arguments.root[0], state, explain=True)
-        values = [*zip(state.tokens, map(name_of, state.explained()), strict=True)]
-        values += zip(
-            arguments.tokens, (argument_name(p, parameters) for p in arguments.explained()), strict=True
-        )
+        return Situation.of(state, arguments, self.parameters(), mode, kinds)
+
+    def _count(self, reason: str) -> None:
+        stats = self.workshop.stats
         stats.traces += 1
-        if self._last:
-            stats.last_retrace = reason or _change(self._last, (values, mode, kinds))
-        self._last = (values, mode, kinds)
+        stats.last_retrace = reason or stats.last_retrace
         if stats.traces == _RETRACES_BEFORE_WARNING:
             warnings.warn(
                 f"gradgauge has traced this function {stats.traces} times, last because {stats.last_retrace}. "
-                "Keep a number that changes in a tensor, and keep logs out of the function's reach.",
+                "Keep a number that changes in a tensor, and pass the function only what it reads.",
                 RuntimeWarning,
                 stacklevel=5,
             )
-
-
-def _change(before: tuple[Any, ...], now: tuple[Any, ...]) -> str:
-    for (old, _), (new, name) in zip(before[0], now[0], strict=False):
-        if old != new:
-            return f"{name or 'the function'} changed"
-    if before[1] != now[1]:
-        return "the grad mode, autocast or another global switch changed"
-    for name, kind in now[2].items():
-        if name in before[2] and (what := before[2][name].difference(kind)):
-            return f"the {what} of {name} changed"
-    return "which tensors have a .grad changed"
 
 
 def _refuse_exotic(tensors: Sequence[Tensor], names: Sequence[str]) -> None:

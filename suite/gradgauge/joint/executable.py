@@ -105,7 +105,8 @@ class Executable:
         variant = self._by_sizes.get(key) or self._find(key, sizes)
         if variant is None:
             with LOCK, internals.isolated(), torch.no_grad(), internals.no_autocast():
-                return self._first_run([tensor.detach() for tensor in inputs], key, sizes)
+                outputs = self._first_run([tensor.detach() for tensor in inputs], key, sizes)
+            return [y.clone() for y in outputs] if torch.is_inference_mode_enabled() else outputs
         if key and variant.symbolic:
             inputs[:0] = key  # type: ignore[assignment]
         with internals.below_autograd():

@@ -1,10 +1,16 @@
 """Calls to PyTorch that never reach the dispatcher, or reach it too late to be recorded."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import (
+    Optimizer,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 from torch.overrides import TorchFunctionMode
 
 from gradgauge.joint.lines import refusal
@@ -91,3 +97,25 @@ class Interceptor(GradSpy):
             args = (args[0].clone(), *args[1:])  # `total += x` must leave the old number as it was
         made = func(*args, **kwargs)
         return self._number(made) if isinstance(made, Tensor) and not made.dim() else made
+
+
+@contextmanager
+def optimisers_unbatched() -> Iterator[None]:
+    """Optimisers step one tensor at a time: their batched kernels take no step count from a graph."""
+    changed: list[tuple[dict[str, Any], str]] = []
+
+    def before(optimiser: Optimizer, *_: Any) -> None:
+        ways = [
+            (group, way) for group in optimiser.param_groups for way in ("foreach", "fused") if group.get(way)
+        ]
+        changed.extend(ways)
+        for group, way in ways:
+            group[way] = False
+
+    def after(*_: Any) -> None:
+        while changed:
+            group, way = changed.pop()
+            group[way] = True
+
+    with register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after):
+        yield

@@ -25,6 +25,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.reference import PythonReferenceAnalysis
+from torch.utils.checkpoint import CheckpointPolicy
 
 _C: Any = torch._C
 _forward_ad: Any = torch.autograd.forward_ad
@@ -55,6 +56,13 @@ def versions(tensors: Sequence[Tensor]) -> list[int]:
 
 def has_hooks(tensor: Any) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def global_module_hooks() -> tuple[Any, ...]:
+    scope = vars(torch.nn.modules.module)
+    return tuple(
+        scope[f"_global_{way}{when}_hooks"] for way in ("forward", "backward") for when in ("", "_pre")
+    )
 
 
 def mark_as_parameter(fake: Any) -> None:
@@ -204,10 +212,15 @@ def compute(expr: sympy.Basic, values: dict[sympy.Symbol, Any]) -> Any:
     return sympy_interp(_Arithmetic, values, expr)
 
 
-def min_cut(joint: GraphModule, forward_outputs: int) -> list[str]:
-    """The nodes that AOTAutograd's partitioner would save. Tangents' names start with `tangents`."""
+def min_cut(joint: GraphModule, forward_outputs: int, costly: Callable[[Any], bool]) -> list[str]:
+    """The nodes that AOTAutograd's partitioner would save. It recomputes no `costly` node.
+
+    Tangents' names start with `tangents`.
+    """
     from torch._functorch.partitioners import min_cut_rematerialization_partition
 
+    for node in filter(costly, joint.graph.nodes):
+        node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     with functorch_config.patch(cse=False):
         forward, _ = min_cut_rematerialization_partition(joint, (), num_fwd_outputs=forward_outputs)
     (output,) = forward.graph.find_nodes(op="output")

@@ -13,7 +13,7 @@ import torch
 from gradgauge.errors import UsageError, is_user_file, summarise
 
 _PLUMBING = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parent), "<")
-_TRACER = str(Path(__file__).with_name("tracer.py"))
+_PLAYING = str(Path(__file__).with_name("playing.py"))
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def _telling(frames: Iterable[tuple[FrameType, int]]) -> Line | None:
     fallback = None
     for frame, number in frames:
         code = frame.f_code
-        if code.co_filename == _TRACER:
+        if code.co_filename == _PLAYING:  # beyond it are the callers of the compiled function
             break
         if is_user_file(code.co_filename):
             return Line(code.co_filename, number, code.co_name)
@@ -61,7 +61,6 @@ def as_refusal(error: Exception) -> Refusal:
     """An error from tracing code that runs in eager."""
     if isinstance(error, Refusal):
         return error
-    frames = list(traceback.walk_tb(error.__traceback__))[::-1]
-    line = _telling(frame for frame in frames if frame[0].f_code.co_filename != _TRACER)
+    line = _telling(reversed(list(traceback.walk_tb(error.__traceback__))))
     cause = f"it cannot be traced without real data ({summarise(error).rstrip('.')})"
     return refusal(cause, "Move that step out of the compiled function, or write it with tensor ops", line)

@@ -170,6 +170,9 @@ class Recorder(internals.TorchDispatchMode):
             return self._view_in_place(op, given, kwargs)
         if mutation.written(op):
             return self._write_op(op, args, kwargs)
+        if op.is_view and isinstance(args[0], complex):  # how a backward conjugates a Python number
+            with self:
+                return op(torch.scalar_tensor(args[0], dtype=torch.complex128), *args[1:], **kwargs)
         if op.is_view:
             return self._view(op, args, kwargs)
         if torch.Tag.data_dependent_output in op.tags or not internals.schema(op).returns:

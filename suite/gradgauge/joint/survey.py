@@ -5,7 +5,7 @@ import functools
 import random
 import types
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,13 +15,14 @@ from torch import Tensor
 
 from gradgauge.joint import holders, internals, scopes
 from gradgauge.joint.holders import Fields, Items
+from gradgauge.joint.lines import refusal
 
 ATOMS = frozenset(
     {type(None), bool, int, float, complex, str, bytes, range, type(...), types.CodeType}
     | {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size}
 )
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
-_UNREAD = (
+_SEALED = (
     *("logging", "threading", "_thread", "io", "_io", "weakref", "_weakrefset", "typing", "pathlib", "queue"),
     *(
         "multiprocessing",
@@ -37,7 +38,7 @@ _UNREAD = (
     *("torch.fx.graph", "torch.fx.node", "torch._ops", "torch._library", "torch._dynamo", "torch.utils.data"),
     *("torch.utils.hooks", "torch._C", "gradgauge.joint", "fractions"),
 )
-_REGISTRIES = ("_parameters", "_buffers", "_modules", "_python_modules", "_c")
+_UNSPOKEN = ("_parameters", "_buffers", "_modules", "_python_modules", "_c", "cell_contents", "_tensordict")
 _IMMUTABLE = (tuple, frozenset)
 Path = tuple[Any, ...]
 ROOT: Path = ("root",)
@@ -77,7 +78,7 @@ def is_opaque(kind: type) -> bool:
     if issubclass(kind, torch.nn.Module):
         return False
     home, sealed = f"{kind.__module__}.", (enum.Enum, type, torch.jit.ScriptFunction, torch.ScriptMethod)
-    return issubclass(kind, sealed) or home.startswith(tuple(f"{name}." for name in _UNREAD))
+    return issubclass(kind, sealed) or home.startswith(tuple(f"{name}." for name in _SEALED))
 
 
 class Survey:
@@ -93,8 +94,13 @@ class Survey:
         generators: Random generators that are not PyTorch's.
     """
 
-    def __init__(self, root: Any, known: "Survey | None" = None, explain: bool = False) -> None:
-        """Whatever `known` has found is only referred to. `explain` keeps the path of each token."""
+    def __init__(
+        self, root: Any, known: "Survey | None" = None, explain: bool = False, unread: Collection[str] = ()
+    ) -> None:
+        """Whatever `known` has found is only referred to, and attributes and globals in `unread` are skipped.
+
+        `explain` keeps the path of each token.
+        """
         self.tokens: list[Any] = []
         self.tensors: list[Tensor] = []
         self.paths: list[Path] = []
@@ -107,7 +113,13 @@ class Survey:
         self.token_paths: list[Path] | None = [] if explain else None
         self._known = known.places if known else {}
         self.root = [root]
-        self._visit(self.root, ROOT)
+        self._unread = unread
+        try:
+            self._visit(self.root, ROOT)
+        except RecursionError:
+            raise refusal(
+                "the objects that it can reach nest too deeply", "Give it only what it needs"
+            ) from None
 
     def add(self, thing: Any, name: str) -> None:
         self._visit(thing, ((), name))
@@ -146,10 +158,12 @@ class Survey:
             else:
                 self._object(thing, path)
 
-    def _enter(self, holder: Any, path: Path) -> None:
+    def _enter(self, holder: Any, path: Path, variables: bool = False) -> None:
         self.holders.append(holder)
         self.holder_paths.append(path)
         held = holder.items() if type(holder) is dict else holders.items(holder)
+        if variables and self._unread:
+            held = [(key, value) for key, value in held if key not in self._unread]
         self.tokens.append(len(held))
         for key, value in held:
             if type(key) is str or type(key) is int:
@@ -195,7 +209,7 @@ class Survey:
             if scopes.is_worth_following(kind):
                 self._visit(kind, path)
             for holder in held:
-                self._enter(holder, path)
+                self._enter(holder, path, variables=holder is not thing)
 
     def _scope(self, holder: Any, path: Path) -> None:
         """As `_enter`, but a Python module in a variable is known by identity: the code says what it reads."""
@@ -204,7 +218,7 @@ class Survey:
                 self.places[id(value)] = len(self.objects)
                 self.objects.append(value)
                 self.tokens.append(value)
-        self._enter(holder, path)
+        self._enter(holder, path, variables=isinstance(holder, Fields) and type(holder.owner) is dict)
 
 
 def _is_plain(value: Any) -> bool:
@@ -232,16 +246,18 @@ def _parts(thing: Any) -> Sequence[Any] | None:
     return None
 
 
-def name_of(path: Path) -> str:
-    """A path as the user would write it, such as `net.0.weight` or `data.positions`."""
-    keys: list[str] = []
+def keys_of(path: Path) -> list[Any]:
+    keys = []
     while path and path is not ROOT:
         path, key = path
-        if path is not ROOT and not (
-            isinstance(key, str) and key in (*_REGISTRIES, "cell_contents", "_tensordict")
-        ):
-            keys.append(str(key) if isinstance(key, str | int) else "*")
-    return ".".join(reversed(keys))
+        keys += [] if path is ROOT else [key]
+    return keys[::-1]
+
+
+def name_of(path: Path) -> str:
+    """A path as the user would write it, such as `net.0.weight` or `data.positions`."""
+    keys = [str(key) if isinstance(key, str | int) else "*" for key in keys_of(path)]
+    return ".".join(key for key in keys if key not in _UNSPOKEN)
 
 
 def _replaced(thing: Any, stand_ins: dict[int, Tensor]) -> Any:

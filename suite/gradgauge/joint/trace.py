@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradgauge.joint import holders, internals
-from gradgauge.joint.agreement import same_draws
+from gradgauge.joint.agreement import generators
 from gradgauge.joint.lines import Line, refusal
 from gradgauge.joint.playing import Call, Script
 from gradgauge.joint.sizes import Domain, Order, Size, Sizes, evaluate, is_laid_out, laid_out, order_of
@@ -151,9 +151,8 @@ class Trace:
 
     def _attempt(self, tensors: list[Tensor], plan: Plan) -> Sequence[Tensor]:
         """The graph changes nothing, so it can be run first and its conditions be read after."""
-        draws = same_draws(tensors)
-        if drawing := self.stage.executable.program.draws:
-            draws.__enter__()
+        drawing = generators(tensors) if self.stage.executable.program.draws else []
+        states = [generator.get_state() for generator in drawing]
         condition = self.conditions[0]
         try:
             outputs = self.stage.apply(self._values(tensors, plan), plan.sizes)
@@ -166,8 +165,8 @@ class Trace:
             # An op may reject data that its branch was written to keep from it.
             if not self.stage.executable.is_built:
                 raise
-        if drawing:
-            draws.__exit__(None, None, None)
+        for generator, state in zip(drawing, states, strict=True):
+            generator.set_state(state)
         for place in self.thawed:
             tensors[place].requires_grad_(False)
         raise OtherBranch(condition.line)

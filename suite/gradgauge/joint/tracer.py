@@ -13,7 +13,7 @@ from gradgauge.engines import find_engine
 from gradgauge.joint import holders, internals, scripts, survey
 from gradgauge.joint.agreement import Replay
 from gradgauge.joint.executable import Workshop
-from gradgauge.joint.interception import Interceptor
+from gradgauge.joint.interception import Interceptor, optimisers_unbatched
 from gradgauge.joint.lines import Refusal, as_refusal, refusal
 from gradgauge.joint.playing import Call, Played, play, playing
 from gradgauge.joint.recorder import Recorder
@@ -90,7 +90,7 @@ class _Tracer:
                 fakes = [x if kind.is_leaf else x.clone() for x, kind in zip(leaves, self.kinds, strict=True)]
             histories = [fake.grad_fn for fake in fakes]
             recorder.stand_ins.update(zip(map(id, call.tensors), fakes, strict=True))
-            with scripts.interpreted() if free else nullcontext():
+            with scripts.interpreted() if free else nullcontext(), optimisers_unbatched():
                 played = play(call, fakes, Interceptor(fakes, call.grads is not None))
         recorder.peek = None
         for tensor in call.tensors:

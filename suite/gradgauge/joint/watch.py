@@ -1,8 +1,8 @@
 """The function's own state, and a fast test that it is as it was."""
 
+import ctypes
 import types
 from itertools import chain, repeat
-from operator import is_
 from typing import Any
 
 import torch
@@ -12,11 +12,17 @@ from gradgauge.joint.holders import Absent, ClassFields, Fields, ScriptFields
 from gradgauge.joint.survey import Survey, differ
 
 
+def _identities(things: tuple[Any, ...]) -> bytes:
+    """The ids of a tuple's items, read in one go: testing each with `is` would double a small model's overhead."""
+    return ctypes.string_at(id(things) + tuple.__basicsize__, len(things) * tuple.__itemsize__)
+
+
 class Watch:
     """Compares by identity, in loops that run in C. A false alarm costs only a new survey."""
 
     def __init__(self, survey: Survey) -> None:
         self._sized: list[Any] = []
+        self._empty: list[Any] = []
         self._views: list[Any] = []
         self._keys: tuple[list[Any], list[str]] = ([], [])
         self._attributes: tuple[list[Any], list[str]] = ([], [])
@@ -33,16 +39,17 @@ class Watch:
                 names += holder.names
         self._lengths = list(map(len, self._sized))
         try:
-            self._held: list[Any] | None = list(self._now())
+            self._held = self._now()  # kept, so that no id is used again
+            self._identities: bytes | None = _identities(self._held)
         except ValueError:  # an empty cell
-            self._held = None
+            self._identities = None
         self._arrays = [(array, array.tobytes()) for array in survey.arrays]
         self._tensors = survey.tensors
         self._wrapped = any(len(internals.layers(tensor)) > 1 for tensor in survey.tensors)
         self._tensors_unchanged = None if self._wrapped else internals.unchanged_test(survey.tensors)
 
     def _add(self, holder: Any, with_keys: bool) -> None:
-        self._sized.append(holder)
+        (self._sized if holder else self._empty).append(holder)
         if not holder:
             return
         if isinstance(holder, dict | types.MappingProxyType):
@@ -50,17 +57,19 @@ class Watch:
         else:
             self._views.append(holder)
 
-    def _now(self) -> Any:
-        return chain(
-            *self._views,
-            map(dict.get, *self._keys, repeat(Absent)),
-            map(getattr, *self._attributes, repeat(Absent)),
+    def _now(self) -> tuple[Any, ...]:
+        return tuple(
+            chain(
+                *self._views,
+                map(dict.get, *self._keys, repeat(Absent)),
+                map(getattr, *self._attributes, repeat(Absent)),
+            )
         )
 
     def same_objects(self) -> bool:
-        if self._held is None or list(map(len, self._sized)) != self._lengths:
+        if self._identities is None or any(self._empty) or list(map(len, self._sized)) != self._lengths:
             return False
-        if not all(map(is_, self._now(), self._held)):
+        if _identities(self._now()) != self._identities:
             return False
         if self._scripted and any(differ(holders.items(holder), held) for holder, held in self._scripted):
             return False

@@ -1,0 +1,76 @@
+"""What earlier traces teach the next one: why it is needed, and which sizes vary."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from gradgauge.joint.playing import Call, argument_name
+from gradgauge.joint.survey import Path, Survey, keys_of, name_of
+from gradgauge.joint.trace import Kind
+
+_SMALL = 3  # up to here, a size is more often a number of coordinates than of items
+
+
+@dataclass(frozen=True)
+class Change:
+    """`keys` lead to the piece of the function's state that changed, if one did."""
+
+    sentence: str
+    keys: Sequence[Any] = ()
+
+
+@dataclass(frozen=True)
+class Situation:
+    """All that one trace was made for."""
+
+    state: list[tuple[Any, Path]]
+    arguments: list[tuple[Any, str]]
+    modes: tuple[Any, ...]
+    kinds: dict[str, Kind]
+
+    @classmethod
+    def of(
+        cls, state: Survey, arguments: Survey, parameters: Sequence[str], modes: Any, kinds: dict[str, Kind]
+    ) -> "Situation":
+        """From surveys that explain themselves."""
+        names = [argument_name(path, parameters) for path in arguments.explained()]
+        paths = list(zip(state.tokens, state.explained(), strict=True))
+        return cls(paths, list(zip(arguments.tokens, names, strict=True)), modes, kinds)
+
+    def since(self, before: "Situation") -> Change:
+        for (old, _), (new, path) in zip(before.state, self.state, strict=False):
+            if old != new:
+                return Change(f"{name_of(path) or 'the function'} changed", keys_of(path))
+        for (old, _), (new, name) in zip(before.arguments, self.arguments, strict=False):
+            if old != new:
+                return Change(f"{name} changed")
+        if before.modes != self.modes:
+            return Change("the grad mode, autocast or another global switch changed")
+        for name, kind in self.kinds.items():
+            if name in before.kinds and (what := before.kinds[name].difference(kind)):
+                return Change(f"the {what} of {name} changed")
+        return Change("which tensors have a .grad changed")
+
+
+@dataclass
+class Shapes:
+    _last: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    _varied: set[tuple[str, int]] = field(default_factory=set)
+
+    def free(self, call: Call, names: Sequence[str], every: bool) -> set[tuple[int, int]]:
+        """Dimensions that have been seen to vary, and those of arguments that are likely to, or `every` one."""
+        free = set()
+        for place, (name, tensor) in enumerate(zip(names, call.tensors, strict=True)):
+            before, self._last[name] = self._last.get(name, ()), tuple(tensor.shape)
+            pairs = enumerate(zip(before, tensor.shape, strict=False))
+            self._varied |= {(name, dim) for dim, (old, new) in pairs if old != new}
+            is_weight = isinstance(tensor, nn.Parameter) or name.endswith(".grad")
+            is_data = place >= len(call.state.tensors) and not is_weight
+            holds_indices = not (tensor.is_floating_point() or tensor.is_complex())
+            for dim, size in enumerate(tensor.shape):
+                likely = size > _SMALL and (dim == 0 or holds_indices)
+                if (name, dim) in self._varied or (is_data and (likely or every)):
+                    free.add((place, dim))
+        return free

@@ -1,0 +1,207 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.func import functional_call, grad, jacrev, vmap
+from torch.utils.checkpoint import checkpoint
+
+from gradgauge.errors import UsageError
+from gradgauge.joint import compile
+from gradgauge.scenarios.pinn import Helmholtz
+from gradgauge.scenarios.potential import Potential, molecule
+
+
+def leaf(*shape, **options):
+    return torch.randn(*shape, requires_grad=True, **options)
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 2))
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, g):
+        return -2 * g
+
+
+def hooked(x):
+    h = x.sin()
+    h.register_hook(lambda g: None if g is None else g.flip(0))
+    return h * h
+
+
+def partly_frozen(x):
+    with torch.no_grad():
+        scale = x.exp()
+    return x.exp() / scale.sum() + x.detach() * x, scale
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: Reverse.apply(x).sin(),
+        hooked,
+        partly_frozen,
+        lambda x: torch.autograd.grad((x * x + 1).sqrt().sum(), x, create_graph=True)[0],
+        lambda x: F.dropout(x.sin(), 0.5) * F.dropout(x.sin(), 0.5) + torch.randn_like(x),
+        lambda x: checkpoint(lambda h: F.dropout(h.sin()).square(), x, use_reentrant=False),
+        lambda x: (torch.complex(x, x.cos()).log().conj() * 2j).abs(),
+        lambda x: torch.linalg.cholesky(x.T @ x + torch.eye(3)),
+        lambda x: torch.func.jvp(torch.sin, (x,), (x.cos(),))[1],
+        lambda x: vmap(grad(lambda row: row.sin().prod()))(x) if x.numel() else x,
+    ],
+    ids=[
+        "custom_backward",
+        "hook",
+        "no_grad",
+        "inner_grad",
+        "random",
+        "checkpoint",
+        "complex",
+        "linalg",
+        "jvp",
+        "vmap_grad",
+    ],
+)
+def test_two_orders_of_gradient_are_eagers(agrees, fn):
+    agrees(fn, (leaf(4, 3),), (leaf(4, 3),), order=2, dynamic=False)
+
+
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (
+            lambda: nn.Sequential(nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3), nn.ReLU(True), nn.MaxPool2d(2)),
+            (2, 2, 6, 6),
+        ),
+        (lambda: nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), (2, 3, 8)),
+        (lambda: nn.LSTM(3, 4), (2, 2, 3)),
+        (lambda: nn.GRU(3, 4), (2, 2, 3)),
+        (lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(3, 3)), (2, 3)),
+        (lambda: nn.InstanceNorm1d(2, track_running_stats=True), (3, 2, 4)),
+    ],
+    ids=["conv", "transformer", "lstm", "gru", "spectral_norm", "instance_norm"],
+)
+def test_stock_layers_train_from_one_trace(agrees, make, shape):
+    assert agrees(make(), (leaf(*shape),), (leaf(*shape),)).stats.traces == 1
+
+
+def test_training_on_forces_needs_one_trace_for_all_sizes(agrees):
+    stats = agrees(Potential(4, 1), molecule(6), molecule(9), molecule(5)).stats
+    assert (stats.traces, stats.builds, stats.backward_runs) == (1, 2, 3)
+
+
+def test_a_laplacian_loss_trains(agrees):
+    agrees(Helmholtz(4), (torch.rand(5, 2),), dynamic=False)
+
+
+def test_a_fourth_derivative_comes_from_the_same_trace(agrees):
+    stats = agrees(lambda x: (x.sin() * x).exp(), (leaf(3),), order=4).stats
+    assert stats.traces == 1 and stats.backward_runs >= 4
+
+
+def test_an_output_outside_the_loss_poisons_nothing():
+    x = torch.tensor([0.0, 4.0], requires_grad=True)
+    compile(lambda x: (x * 3, x.sqrt()), "eager")(x)[0].sum().backward()
+    assert x.grad.tolist() == [3, 3]
+
+
+def test_a_backward_uses_the_state_of_its_own_forward():
+    scale = [2.0]
+    compiled, x = compile(lambda x: (x * scale[0], x.sin()), "eager"), leaf(2)
+    y, _ = compiled(x)
+    scale[0] = 5.0
+    y.sum().backward()
+    assert x.grad.tolist() == [2, 2]
+
+
+def test_gradients_that_nobody_wants_are_not_computed():
+    compiled, x = compile(mlp(), "eager"), leaf(2, 3)
+    torch.autograd.grad(compiled(x).sum(), x)
+    (family,) = compiled._dispatcher.families.values()
+    ((trace,),) = family.traces.values()
+    assert [len(stage.answers) for stage in trace.stage.backwards.values()] == [1]
+
+
+def test_a_second_backward_needs_retain_graph():
+    x = leaf(3)
+    y = compile(torch.exp, "eager")(x).sum()
+    y.backward(retain_graph=True)
+    y.backward()
+    torch.testing.assert_close(x.grad, 2 * x.exp())
+    with pytest.raises(RuntimeError, match="retain_graph"):
+        y.backward()
+
+
+def test_an_input_changed_before_the_backward_is_an_error():
+    x = leaf(3).clone()
+    y = compile(torch.sin, "eager")(x)
+    x.mul_(2)
+    with pytest.raises(RuntimeError, match="inplace"):
+        y.sum().backward()
+
+
+def test_a_result_may_be_changed_in_place_where_eager_allows_it():
+    x = leaf(2, 3)
+    y, _ = compile(lambda x: (h := (x * 2).view(6), h.clone().sin()), "eager")(x)
+    y += 1
+    (y.sum() + _.sum()).backward()
+    torch.testing.assert_close(x.grad, 2 + 2 * (2 * x).cos())
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        vmap,
+        lambda f: vmap(grad(lambda x: f(x).square().sum())),
+        lambda f: grad(lambda x: vmap(f)(x).square().sum()),
+        lambda f: vmap(jacrev(jacrev(f))),
+        lambda f: lambda x: torch.autograd.grad(vmap(f)(x).square().sum(), x),
+    ],
+    ids=["vmap", "vmap_grad", "grad_vmap", "hessian", "autograd_over_vmap"],
+)
+def test_transforms_apply_to_a_compiled_function(transform):
+    model, x = mlp(), leaf(4, 3)
+    compiled = compile(model, "eager")
+    torch.testing.assert_close(transform(compiled)(x), transform(model)(x))
+    assert compiled.stats.forward_runs
+
+
+def test_per_sample_gradients_pass_through_functional_call():
+    model, x = mlp(), torch.randn(4, 3)
+    compiled = compile(model, "eager")
+
+    def per_sample(module, scale):
+        weights = {name: scale * p.detach() for name, p in model.named_parameters()}
+        return vmap(grad(lambda w, row: functional_call(module, w, (row,)).sum()), (None, 0))(weights, x)
+
+    for scale in (1, 2):
+        torch.testing.assert_close(per_sample(compiled, scale), per_sample(model, scale))
+    assert compiled.stats.traces == 1
+
+
+def test_a_compiled_module_can_be_checkpointed():
+    model, x = mlp(), leaf(2, 3)
+    y = checkpoint(compile(model, "eager"), x, use_reentrant=False)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x), torch.autograd.grad(model(x).sum(), x))
+
+
+def test_forces_come_back_under_no_grad():
+    @torch.enable_grad()
+    def forces(x):
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(x.sin().sum(), x)[0]
+
+    x = torch.randn(3)
+    with torch.no_grad():
+        torch.testing.assert_close(compile(forces, "eager")(x), x.cos())
+
+
+def test_forward_mode_from_outside_is_refused():
+    with pytest.raises(UsageError, match="forward-mode"):
+        torch.func.jvp(compile(torch.sin, "eager"), (torch.ones(2),), (torch.ones(2),))

@@ -1,0 +1,54 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from gradgauge.joint import compile, load
+
+
+class Springs(nn.Linear):
+    def forward(self, x):
+        energy = F.dropout(super().forward(x.requires_grad_()).tanh(), 0.5).mean()
+        return -torch.autograd.grad(energy, x, create_graph=True)[0]
+
+
+def test_inductor_builds_once_for_all_sizes_and_is_then_read_from_disk(agrees, tmp_path):
+    model, calls = Springs(3, 2), [(torch.randn(rows, 3),) for rows in (5, 9)]
+    cold = agrees(model, *calls, engine="inductor")
+    assert (cold.stats.traces, cold.stats.builds, cold.stats.cache_hits) == (1, 2, 0)
+
+    warm = agrees(model, *calls, engine="inductor")
+    assert (warm.stats.builds, warm.stats.cache_hits) == (0, 2)
+
+    for entry in (tmp_path / "cache").iterdir():
+        entry.write_bytes(entry.read_bytes()[:-9])
+    assert agrees(model, calls[0], engine="inductor", order=0).stats.builds == 1
+
+    warm.save(tmp_path / "model")
+    loaded, results = load(tmp_path / "model"), []
+    for fn in (loaded, model):
+        torch.manual_seed(0)
+        results.append(fn(torch.randn(7, 3)))
+    torch.testing.assert_close(*results)
+    assert loaded.stats.builds == 0
+
+
+def test_onnxruntime_runs_forward_and_backward(agrees):
+    pytest.importorskip("onnxruntime")
+    model = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2))
+    stats = agrees(model, (torch.randn(5, 3),), (torch.randn(5, 3),), engine="onnxruntime").stats
+    assert (stats.builds, stats.backward_runs, stats.in_torch) == (2, 2, {})
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("engine", ["eager", "inductor"])
+def test_forces_train_on_a_gpu(agrees, engine):
+    model = Springs(3, 2).cuda()
+    agrees(model, *[(torch.randn(rows, 3, device="cuda"),) for rows in (5, 9)], engine=engine)
+
+
+def test_a_module_that_holds_a_torch_compiled_part_is_traced_through():
+    inner = nn.Linear(2, 2)
+    model, x = nn.Sequential(torch.compile(inner, backend="eager")), torch.randn(3, 2)
+    torch.testing.assert_close(compile(model, "eager")(x), inner(x))

@@ -1,0 +1,253 @@
+import dataclasses
+import functools
+import itertools
+import os
+import random
+import types
+
+import numpy as np
+import pytest
+import torch
+from tensordict import TensorDict
+from torch import nn
+
+from gradgauge.errors import UsageError
+from gradgauge.joint import compile
+
+GAIN = 1.0
+SETTINGS = types.SimpleNamespace(powers=[1], table=np.ones(2))
+
+
+def gain():
+    return GAIN * float(os.environ.get("GRADGAUGE_TEST_GAIN", 1))
+
+
+class Model(nn.Module):
+    shift = 0.0
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(2, 2)
+        self.act = functools.partial(torch.mul, torch.ones(2))
+        self.options = {"scale": 1.0}
+
+    def forward(self, x):
+        h = self.act(self.layer(x.to(self.layer.weight.dtype))) * self.options["scale"] * gain() + self.shift
+        h = h ** SETTINGS.powers[-1] * torch.from_numpy(SETTINGS.table).float()
+        return h if self.training else -h
+
+
+CHANGES = {
+    "mode": lambda m, patch: m.eval(),
+    "dtype": lambda m, patch: m.double(),
+    "frozen": lambda m, patch: m.requires_grad_(False),
+    "dict": lambda m, patch: m.options.update(scale=2.0),
+    "submodule": lambda m, patch: setattr(m, "layer", nn.Linear(2, 2)),
+    "parameter": lambda m, patch: setattr(m.layer, "bias", nn.Parameter(torch.ones(2))),
+    "data": lambda m, patch: setattr(m.layer.bias, "data", torch.ones(2)),
+    "partial": lambda m, patch: setattr(m, "act", functools.partial(torch.mul, torch.randn(2))),
+    "hook": lambda m, patch: m.layer.register_forward_hook(lambda module, args, y: y + 1),
+    "shadowed": lambda m, patch: setattr(m, "shift", 1.0),
+    "class": lambda m, patch: patch.setattr(Model, "shift", 1.0),
+    "global": lambda m, patch: patch.setitem(globals(), "GAIN", 3.0),
+    "function": lambda m, patch: patch.setitem(globals(), "gain", lambda: 5.0),
+    "environment": lambda m, patch: patch.setenv("GRADGAUGE_TEST_GAIN", "2"),
+    "list": lambda m, patch: SETTINGS.powers.append(2),
+    "array": lambda m, patch: SETTINGS.table.fill(3),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_of_state_is_never_missed(change, monkeypatch):
+    monkeypatch.setitem(globals(), "SETTINGS", types.SimpleNamespace(powers=[1], table=np.ones(2)))
+    model, x = Model(), torch.randn(3, 2)
+    compiled = compile(model, "eager")
+    before = compiled(x)
+    CHANGES[change](model, monkeypatch)
+    after, expected = compiled(x), model(x)
+    torch.testing.assert_close(after, expected)
+    assert after.requires_grad == expected.requires_grad
+    assert (
+        not (torch.equal(before, after) and before.requires_grad == after.requires_grad) or change == "dtype"
+    )
+
+
+def test_new_weights_and_an_earlier_state_need_no_new_trace():
+    model, x = Model(), torch.randn(3, 2)
+    compiled = compile(model, "eager")
+    for training in (True, False, True, False):
+        model.train(training).layer.weight = nn.Parameter(torch.randn(2, 2))
+        torch.testing.assert_close(compiled(x), model(x))
+    assert compiled.stats.traces == 2
+    assert compiled.stats.last_retrace == "training changed"
+
+
+def test_plain_arguments_are_told_apart_by_type_and_sign():
+    compiled, x = compile(lambda x, k: 1 / (x * k), "eager"), torch.tensor([2])
+    for k in (1, 1.0, True, 0.0, -0.0):
+        torch.testing.assert_close(compiled(x, k), 1 / (x * k))
+
+
+def test_grad_modes_and_autocast_are_followed():
+    model, x = nn.Linear(2, 2), torch.randn(3, 2)
+    compiled = compile(model, "eager")
+    modes = [torch.inference_mode, torch.enable_grad, torch.no_grad, lambda: torch.autocast("cpu")]
+    for mode in modes * 2:
+        with mode():
+            seen, expected = compiled(x), model(x)
+        torch.testing.assert_close(seen, expected)
+        assert (seen.requires_grad, seen.is_inference()) == (expected.requires_grad, expected.is_inference())
+
+
+def test_the_same_tensor_twice_is_not_two_tensors(agrees):
+    x, y = torch.randn(3, requires_grad=True), torch.randn(3, requires_grad=True)
+    compiled = compile(lambda a, b: torch.autograd.grad((a * b).sum(), a)[0], "eager")
+    torch.testing.assert_close([compiled(x, y), compiled(x, x)], [y, 2 * x])
+
+
+@pytest.mark.parametrize(
+    ("fn", "traces"),
+    [
+        (lambda x: x.sin().mean(0) / x.shape[0] ** 0.5, 2),
+        (lambda x: x * (1.0 / len(x)), 4),
+        (lambda x: x.sin() if x.shape[0] > 6 else x.cos(), 3),
+        (lambda x: x.cos() if isinstance(x.shape[0], int) else x.sin(), 4),
+    ],
+    ids=["symbolic", "fixed_by_len", "branch_on_size", "tells_symbols_apart"],
+)
+def test_a_size_is_symbolic_only_as_far_as_the_function_allows(agrees, fn, traces):
+    calls = [(torch.randn(rows, 2, requires_grad=True),) for rows in (5, 7, 9, 1)]
+    assert agrees(fn, *calls).stats.traces == traces
+
+
+def test_sizes_stay_symbolic_through_torchscript(agrees):
+    unit = torch.jit.CompilationUnit(
+        "def pooled(x, k: int = 2):\n  return x.reshape(x.size(0) * k, -1).sum(1)\n"
+    )
+    pooled = unit.pooled
+    calls = [(torch.randn(rows, 4, requires_grad=True),) for rows in (5, 7)]
+    assert agrees(lambda x: pooled(x).sin(), *calls).stats.traces == 1
+
+
+def test_a_branch_on_data_is_traced_once_for_each_way(agrees):
+    def fn(x):
+        noise = torch.rand(3)
+        return x.sin() + noise if x.sum() > 0 else x[: int(x.argmax()) + 1]
+
+    calls = [(torch.tensor([sign, 2.0 * sign, 0.0], requires_grad=True),) for sign in (1, -1, 2, -3)]
+    compiled = agrees(fn, *calls)
+    assert compiled.stats.traces == 2
+    assert "test_guards.py" in compiled.stats.last_retrace
+
+
+def test_an_error_that_depends_on_data_is_still_raised():
+    compiled = compile(torch.linalg.cholesky, "eager")
+    compiled(torch.eye(2))
+    with pytest.raises(torch.linalg.LinAlgError):
+        compiled(-torch.eye(2))
+
+
+def test_what_the_function_stores_is_stored_on_every_call():
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.calls, self.hidden = 0, torch.zeros(2)
+
+        def forward(self, batch):
+            self.calls += 1
+            self.hidden = self.hidden + batch["x"] * self.calls
+            batch["rows"] = batch.pop("x").shape[0]
+
+    model = Recurrent()
+    compiled = compile(model, "eager")
+    for _ in range(3):
+        compiled(batch := {"x": torch.ones(2)})
+    assert (model.calls, model.hidden.tolist(), batch) == (3, [6, 6], {"rows": 2})
+
+
+def test_containers_come_back_as_their_own_types():
+    @dataclasses.dataclass(frozen=True, slots=True)
+    class Pair:
+        low: torch.Tensor
+        rest: tuple
+
+    def fn(data, *, pair):
+        return data.set("y", data["x"] * pair.low), Pair(pair.low + 1, (data["x"].max(0), None, "text"))
+
+    compiled = compile(fn, "eager")
+    for value in (1.0, 2.0):
+        data = TensorDict(x=torch.ones(2), batch_size=[2])
+        same, pair = compiled(data, pair=Pair(torch.tensor(value), ()))
+        assert same is data and data["y"].tolist() == [value] * 2
+        assert (pair.low, pair.rest[0].values, pair.rest[1:]) == (value + 1, 1, (None, "text"))
+    assert compiled.stats.traces == 1
+
+
+def test_a_log_that_the_function_never_reads_stops_causing_traces():
+    model, x = Model(), torch.randn(3, 2)
+    model.history = []
+    compiled = compile(model, "eager")
+    for step in range(8):
+        model.history.append(step)
+        torch.testing.assert_close(compiled(x), model(x))
+    assert compiled.stats.traces <= 3
+
+
+def test_an_attribute_is_guarded_again_once_it_is_read():
+    state = types.SimpleNamespace(steps=0)
+    compiled = compile(lambda x, late: x * state.steps if late else x, "eager")
+    unread = compile(lambda x, read: read(state) * x, "eager")
+    for state.steps in range(4):
+        assert compiled(torch.ones(()), state.steps > 1) == max(state.steps, 1)
+        assert unread(torch.ones(()), lambda _: 1) == 1
+    for state.steps in range(5, 8):
+        assert unread(torch.ones(()), lambda held: held.steps) == state.steps
+
+
+def test_endless_retracing_warns_with_its_cause():
+    compiled = compile(lambda x, rate: x * rate, "eager")
+    with pytest.warns(RuntimeWarning, match="rate changed"):
+        for rate in range(12):
+            assert compiled(torch.ones(()), rate) == rate
+
+
+def assigns_data(x):
+    x.data = x + 1
+
+
+@pytest.mark.parametrize(
+    ("fn", "cause"),
+    [
+        (lambda x: x[x > 0], "depends on the data"),
+        (lambda x: x * float(x.sum()), "float that changes"),
+        (lambda x: x * random.random(), "Python or NumPy"),
+        (lambda x: x + np.random.rand(), "Python or NumPy"),
+        (lambda x: torch.from_numpy(x.numpy()), "real data"),
+        (lambda x: torch.rand(3, generator=torch.Generator()), "generator of its own"),
+        (lambda x: torch.manual_seed(3) and torch.rand(3), "seeds"),
+        (lambda x, clock=itertools.count(2): x * next(clock), "differs from eager"),  # noqa: B008
+        (assigns_data, r"\.data"),
+    ],
+)
+def test_what_cannot_be_traced_is_refused_with_its_line(fn, cause):
+    line = fn.__code__.co_firstlineno + (fn is assigns_data)
+    x = torch.ones(3)
+    with pytest.raises(UsageError, match=rf"test_guards.py:{line}: .*{cause}"):
+        compile(fn, "eager")(x)
+    assert type(x) is torch.Tensor and x.tolist() == [1, 1, 1]
+
+
+def test_an_inner_gradient_through_the_callers_graph_is_refused():
+    compiled = compile(lambda x, y: torch.autograd.grad((x * y).sum(), x, retain_graph=True)[0], "eager")
+    x, other = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
+    assert compiled(x, other * 2).tolist() == [2, 2]
+    with pytest.raises(UsageError, match="differentiates in x"):
+        compiled(x, x * 2)
+
+
+def test_the_functions_own_error_comes_through_and_leaves_the_model_whole():
+    model = nn.Linear(2, 2)
+    weight = model.weight
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        compile(model, "eager")(torch.ones(1, 3))
+    assert model.weight is weight
