@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from gradgauge.backends.recipe import Recipe
+
 
 class Unfit(Exception):
     """The probe asks for something that this backend does not claim to do."""
@@ -82,6 +84,10 @@ class Backend:
         original does if the saved one had no `module`.
         """
         raise Unfit("this backend has no saved form")
+
+    def recipe(self) -> Recipe | None:
+        """This backend as source, for a reproducer. Without one, the script imports the backend itself."""
+        return None
 
     def with_eager_draws(self) -> "Backend | None":
         """A variant that draws the same random numbers as eager, for a backend that draws its own."""

@@ -5,6 +5,8 @@ Every private name of Dynamo and Inductor that the backends use is here; tried o
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -13,10 +15,17 @@ import torch._inductor.config
 
 from gradgauge import trees
 from gradgauge.backends.base import Backend, Compiled, Evidence
+from gradgauge.backends.recipe import Recipe, keywords
 from gradgauge.machine import missing_cpp_compiler
 
 # The probes visit more states than Dynamo's default of 8, beyond which it would quietly run eager.
 _RECOMPILE_LIMIT = 64
+# Dynamo backends that each go one stage further.
+_STAGES = {
+    "eager": "trace (Dynamo)",
+    "aot_eager": "AOTAutograd",
+    "aot_eager_decomp_partition": "AOTAutograd (with Inductor's decompositions and partitioner)",
+}
 
 
 def forget_compiled_frames() -> None:
@@ -119,6 +128,23 @@ class TorchCompile(Backend):
     def compile(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Compiled:
         forget_compiled_frames()
         return _Counted(fn, self._real(), dynamic=self._dynamic, fullgraph=self._fullgraph)
+
+    def recipe(self) -> Recipe:
+        def through(backend: str, stage: str, **more: Any) -> Recipe:
+            given = {"dynamic": self._dynamic, "fullgraph": self._fullgraph or None, **more}
+            options = keywords(**{key: value for key, value in given.items() if value is not None})
+            limit = f"torch._dynamo.config.recompile_limit = {_RECOMPILE_LIMIT}"
+            return Recipe(
+                stage, f"torch.compile(model, backend={backend!r}{options})", optional_setup=(limit,)
+            )
+
+        stage = _STAGES.get(self._backend, "code generation")
+        earlier = takewhile(lambda entry: entry[0] != self._backend, _STAGES.items())
+        return replace(
+            through(self._backend, stage, mode=self._mode, options=self._options or None),
+            setup=("from torch._inductor import config", "config.fallback_random = True") * self._eager_draws,
+            earlier=tuple(through(*entry) for entry in earlier),
+        )
 
     def with_eager_draws(self) -> Backend | None:
         if self._backend != "inductor" or self._eager_draws:

@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from gradgauge.backends.base import Backend, Compiled, Evidence
+from gradgauge.backends.jit_internals import UNOPTIMISED
+from gradgauge.backends.recipe import Recipe
 from gradgauge.subject.player import really_eager
 
 
@@ -26,3 +28,6 @@ class Eager(Backend):
 
     def compile(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Compiled:
         return _Uncompiled(fn)
+
+    def recipe(self) -> Recipe:
+        return Recipe("eager", "model", setup=(UNOPTIMISED,))

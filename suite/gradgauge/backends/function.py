@@ -7,6 +7,7 @@ import torch
 
 from gradgauge.backends.base import Backend, Compiled, copy_modes
 from gradgauge.backends.dynamo import forget_compiled_frames, refusal_to_retain
+from gradgauge.backends.recipe import Recipe, keywords
 
 
 class CompileFunction(Backend):
@@ -21,6 +22,10 @@ class CompileFunction(Backend):
         if not callable(made):
             raise TypeError(f"the compile function returned {type(made).__name__}, not a callable")
         return _Opaque(made, fn)
+
+    def recipe(self) -> Recipe:
+        call = f"function(model{keywords(**self._options)})"
+        return Recipe("the compile function, whose stages are unknown", call, function=self._function)
 
     def excuse(self, error: Exception) -> str | None:
         return refusal_to_retain(error)

@@ -6,11 +6,13 @@ whether a fused kernel ran. The switches are in each backend's YAML; the proof c
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 
 import torch
 
 from gradgauge.backends import jit_internals
 from gradgauge.backends.base import Evidence
+from gradgauge.backends.recipe import Recipe
 from gradgauge.backends.torchscript import Script, Scripted
 from gradgauge.machine import missing_cpp_compiler
 
@@ -64,3 +66,8 @@ class Fuser(Script):
 
     def switches(self) -> AbstractContextManager[object]:
         return jit_internals.switched(self._switches)
+
+    def recipe(self) -> Recipe:
+        unfused = super().recipe()
+        setup = jit_internals.as_source(self._switches)
+        return replace(unfused, stage="fuser", setup=setup, earlier=(*unfused.earlier, unfused))

@@ -34,6 +34,29 @@ _SWITCHES: dict[str, Callable[[bool], bool]] = {
     "onednn": _switch("_jit_llga_enabled", "_jit_set_llga_enabled"),
     "nvfuser": _switch("_jit_nvfuser_enabled", "_jit_set_nvfuser_enabled"),
 }
+# The same switches in a script, which may meet a release that lacks one.
+_SETTERS = {
+    "profiling_executor": "_jit_set_profiling_executor",
+    "profiling_mode": "_jit_set_profiling_mode",
+    "nnc": "_jit_set_texpr_fuser_enabled",
+    "nnc_needs_llvm": "_jit_set_te_must_use_llvm_cpu",
+    "fuse_on_cpu": "_jit_override_can_fuse_on_cpu",
+    "fuse_on_gpu": "_jit_override_can_fuse_on_gpu",
+    "legacy_on_cpu": "_jit_override_can_fuse_on_cpu_legacy",
+    "onednn": "_jit_set_llga_enabled",
+    "nvfuser": "_jit_set_nvfuser_enabled",
+}
+UNOPTIMISED = "torch._C._set_graph_executor_optimize(False)"
+
+
+def as_source(settings: Mapping[str, bool]) -> tuple[str, ...]:
+    return (
+        "for switch, value in [",
+        *(f"    ({_SETTERS[name]!r}, {value!r})," for name, value in settings.items()),
+        "]:",
+        "    if hasattr(torch._C, switch):",
+        "        getattr(torch._C, switch)(value)",
+    )
 
 
 @contextmanager

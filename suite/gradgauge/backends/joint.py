@@ -8,6 +8,7 @@ import torch
 
 from gradgauge import joint
 from gradgauge.backends.base import Backend, Compiled, Evidence
+from gradgauge.backends.recipe import Recipe, keywords
 from gradgauge.engines import find_engine
 
 _FILE = "model.joint"
@@ -35,6 +36,7 @@ class Joint(Backend):
     def __init__(self, engine: str = "inductor", dynamic: bool | None = None, **options: Any) -> None:
         self.engine = find_engine(engine, **options)
         self.dynamic = dynamic
+        self._given = {"engine": engine, **options}
 
     def unavailable(self, device: torch.device) -> str | None:
         return self.engine.unavailable(device)
@@ -45,3 +47,14 @@ class Joint(Backend):
     def load(self, folder: Path) -> Compiled:
         loaded = joint.load(folder / _FILE)
         return _Joined(loaded, loaded)
+
+    def recipe(self) -> Recipe:
+        def through(stage: str, *earlier: Recipe, **options: Any) -> Recipe:
+            call = f"joint.compile(model{keywords(**options, dynamic=self.dynamic)})"
+            imports = ("from gradgauge import joint",)
+            return Recipe(
+                stage, call, imports, save="program.save(path)", load="joint.load(path)", earlier=earlier
+            )
+
+        traced = through("trace", engine="eager")
+        return through("code generation", traced, **self._given)

@@ -9,6 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from gradgauge.backends.base import Backend, Compiled, Evidence
 from gradgauge.backends.flat import Layout, flattened
+from gradgauge.backends.recipe import Recipe
 
 _PROGRAM_FILE = "program.pt2"
 
@@ -34,6 +35,10 @@ class MakeFx(Backend):
         module, tensors, layout = flattened(fn, args, kwargs)
         return _Replay(make_fx(lambda *inputs: module(*inputs))(*tensors), layout)
 
+    def recipe(self) -> Recipe:
+        imports = ("from torch.fx.experimental.proxy_tensor import make_fx",)
+        return Recipe("trace", "make_fx(lambda *tensors: model(*tensors))(*args)", imports, traces=True)
+
 
 class _Exported(_Replay):
     def __init__(self, program: torch.export.ExportedProgram, layout: Layout) -> None:
@@ -56,3 +61,13 @@ class Export(Backend):
 
     def load(self, folder: Path) -> Compiled:
         return _Exported(torch.export.load(folder / _PROGRAM_FILE), Layout.load(folder))
+
+    def recipe(self) -> Recipe:
+        return Recipe(
+            "trace",
+            "torch.export.export(model, args, strict=False)",
+            traces=True,
+            save="torch.export.save(program, path)",
+            load="torch.export.load(path)",
+            runnable="program.module()",
+        )

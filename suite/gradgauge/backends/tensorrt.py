@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from gradgauge.backends.base import Backend, Compiled, Evidence
+from gradgauge.backends.recipe import Recipe
 from gradgauge.engines.tensorrt import TensorRTEngine, stand_ins
 
 _ENGINE_OP = "tensorrt::execute_engine"
@@ -40,3 +41,8 @@ class TensorRTBackend(Backend):
         # Importing the library registers the backend.
         with stand_ins.torch_tensorrt():
             return _Profiled(torch.compile(fn, backend="tensorrt", dynamic=False, options=dict(self.options)))
+
+    def recipe(self) -> Recipe:
+        call = f"torch.compile(model, backend='tensorrt', dynamic=False, options={self.options!r})"
+        traced = Recipe("trace (Dynamo)", "torch.compile(model, backend='eager', dynamic=False)")
+        return Recipe("code generation (Torch-TensorRT)", call, ("import torch_tensorrt",), earlier=(traced,))

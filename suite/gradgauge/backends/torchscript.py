@@ -1,6 +1,7 @@
 """TorchScript with the default executor."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from gradgauge.backends import jit_internals
 from gradgauge.backends.base import Backend, Compiled, Evidence, Unfit, copy_modes
 from gradgauge.backends.flat import Layout, flattened
+from gradgauge.backends.recipe import Recipe
 from gradgauge.subject.twin import script_copy
 
 _MODULE_FILE = "module.pt"
@@ -62,6 +64,15 @@ class Script(Backend):
     def load(self, folder: Path) -> Compiled:
         return self.compiled(torch.jit.load(folder / _MODULE_FILE))
 
+    def recipe(self) -> Recipe:
+        return _recipe("torch.jit.script(model)", "trace (torch.jit.script itself)", traces=False)
+
+
+def _recipe(compile: str, first_stage: str, *, traces: bool) -> Recipe:
+    stage = "TorchScript's optimiser and autodiff, which prepare the graph for the fuser"
+    whole = Recipe(stage, compile, traces=traces, save="program.save(path)", load="torch.jit.load(path)")
+    return replace(whole, earlier=(replace(whole, stage=first_stage, setup=(jit_internals.UNOPTIMISED,)),))
+
 
 class Trace(Script):
     def compile(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Compiled:
@@ -70,3 +81,6 @@ class Trace(Script):
 
     def load(self, folder: Path) -> Compiled:
         return Scripted(torch.jit.load(folder / _MODULE_FILE), layout=Layout.load(folder))
+
+    def recipe(self) -> Recipe:
+        return _recipe("torch.jit.trace(model, args, check_trace=False)", "trace", traces=True)

@@ -1,0 +1,42 @@
+"""A backend as lines of Python, for a script that stands alone."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Its expressions may use `torch`, and the names given for each.
+
+    Attributes:
+        stage: What is to blame for a fault that none of the `earlier` recipes shows.
+        compile: Compiles `model`; a tracer also gets `args`, a tuple of tensors.
+        setup: Statements that come first, in the process that compiles or loads.
+        optional_setup: Further statements, which a script leaves out where it can.
+        traces: It takes and returns only tensors, and runs the model while compiling.
+        save: Writes `program`, which `compile` gave, to the file at `path`.
+        load: Reads it from there.
+        runnable: What is called, given `program`.
+        function: A compile function of the user's, which `compile` calls as `function`.
+        earlier: The same pipeline cut short, first stage first.
+    """
+
+    stage: str
+    compile: str
+    setup: tuple[str, ...] = ()
+    optional_setup: tuple[str, ...] = ()
+    traces: bool = False
+    save: str | None = None
+    load: str | None = None
+    runnable: str = "program"
+    function: Callable[..., Any] | None = None
+    earlier: tuple["Recipe", ...] = ()
+
+
+def keywords(**options: Any) -> str:
+    """Further arguments of a call, as source."""
+    return "".join(
+        f", {key}={value!r}" if key.isidentifier() else f", **{ {key: value}!r}"
+        for key, value in options.items()
+    )
