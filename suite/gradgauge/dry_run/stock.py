@@ -25,6 +25,8 @@ from gradgauge.engines.segmented.blocks import Split
 from gradgauge.engines.segmented.nodes import constant, placeholders, results
 from gradgauge.errors import UsageError, summarise
 
+_WEIGHTS = "weights_behind"
+
 
 class Untraceable(UsageError):
     """`torch.export` cannot trace the model, or the engine cannot lower it."""
@@ -84,20 +86,13 @@ class Stock:
         self._example, self._eager = example, eager
         inputs = example.inputs()
         module, self._tensors, self._layout = flattened(example.case.fn, inputs.args, inputs.kwargs)
-        names = {id(tensor): name for name, tensor in example.named(inputs).items()}
+        self._names = {
+            id(tensor): name for name, tensor in {**example.named(inputs), **example.state}.items()
+        }
         try:
             with example.undone(), engine.library(), _quietly():
                 exported = engine.stock_graph(torch.export.export(module, self._tensors, strict=False))
-                given = zip(placeholders(exported), self._tensors, strict=True)
-                self._names = {node.name: names.get(id(tensor)) for node, tensor in given}
-                self._names.update(_state_names(exported, example.state))
-                # Found now, since lowering folds weights into constants that no gradient leaves.
-                live = flow.upstream(self._ends(exported))
-                self._uses = {
-                    node.name: {user.name for user in node.users if user in live}
-                    for node in exported.graph.nodes
-                    if node.name in self._names
-                }
+                _mark_weights(exported, self._leaves(exported))
                 self.split: Split = engine.split(engine.stock_lowered(exported))
         except UsageError:
             raise
@@ -106,7 +101,7 @@ class Stock:
 
     def module(self, recording: Recording) -> Callable[..., Any]:
         graph = self.split.graph
-        carriers = flow.downstream(self._leaves()) & flow.upstream(self._ends(graph))
+        carriers = flow.downstream(self._leaves(graph)) & flow.upstream(self._ends(graph))
         chain = recording.chained(self.split, carriers)
         sizes = [(tensor.shape, tensor.dtype) for tensor in self._tensors]
 
@@ -129,36 +124,35 @@ class Stock:
         graph = self.split.graph
         in_engine = {node for block in self.split.blocks if block.in_engine for node in block.nodes}
         ends = self._ends(graph)
-        kept = flow.upstream(ends, lambda node: node not in in_engine)
-        cut = flow.upstream(flow.upstream(ends) & in_engine)
-        nodes: dict[str | None, list[Node]] = {}
-        for node in self._leaves():
-            nodes.setdefault(self._names[node.name], []).append(node)
-        present = {node.name for node in graph.graph.nodes}
-        folded = {self._names[name] for name, users in self._uses.items() if not users <= present}
-        lost = []
-        for name in self._eager.leaves:
-            arrives = any(node in kept for node in nodes.get(name, ()))
-            if not arrives or name in folded or any(node in cut for node in nodes[name]):
-                lost.append(LostGradient.of(name, self._example, whole=not arrives))
-        return tuple(lost)
+        live, leaves = flow.upstream(ends), self._leaves(graph)
+        kept = {
+            leaves[node] for node in flow.upstream(ends, lambda node: node not in in_engine) if node in leaves
+        }
+        cut = {leaves[node] for node in flow.upstream(live & in_engine) if node in leaves}
+        folded = (node for node in live if node.op == "get_attr" and node not in leaves)
+        cut.update(name for node in folded for name in node.meta.get(_WEIGHTS, ()))
+        lost = (name for name in self._eager.leaves if name in cut or name not in kept)
+        return tuple(LostGradient.of(name, self._example, whole=name not in kept) for name in lost)
 
-    def _leaves(self) -> list[Node]:
-        return [
-            node for node in self.split.graph.graph.nodes if self._names.get(node.name) in self._eager.leaves
-        ]
+    def _leaves(self, graph: GraphModule) -> dict[Node, str]:
+        """The nodes that eager gives a gradient, with their names. Export keeps the weights themselves."""
+        tensors = dict(zip(placeholders(graph), self._tensors, strict=True))
+        tensors.update({node: constant(graph, node) for node in graph.graph.nodes if node.op == "get_attr"})
+        named = ((node, self._names.get(id(tensor), "")) for node, tensor in tensors.items())
+        return {node: name for node, name in named if name in self._eager.leaves}
 
     def _ends(self, graph: GraphModule) -> list[Node]:
         pairs = zip(results(graph), self._eager.outputs, strict=False)
         return [node for node, output in pairs if isinstance(node, Node) and output.requires_grad]
 
 
-def _state_names(graph: GraphModule, state: Mapping[str, Tensor]) -> dict[str, str | None]:
-    """For each node that reads a weight, the user's name for that. Export keeps the tensors themselves."""
-    names = {id(tensor): name for name, tensor in state.items()}
-    return {
-        node.name: names.get(id(constant(graph, node))) for node in graph.graph.nodes if node.op == "get_attr"
-    }
+def _mark_weights(graph: GraphModule, leaves: Mapping[Node, str]) -> None:
+    """Note on each node that reads no input which weights it comes from. A folded constant inherits that."""
+    for node in graph.graph.nodes:
+        if node.op == "get_attr":
+            node.meta[_WEIGHTS] = {leaves[node]} if node in leaves else set()
+        elif node.op == "call_function" and all(_WEIGHTS in read.meta for read in node.all_input_nodes):
+            node.meta[_WEIGHTS] = set().union(*(read.meta[_WEIGHTS] for read in node.all_input_nodes))
 
 
 @contextlib.contextmanager

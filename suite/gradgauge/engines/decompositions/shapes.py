@@ -164,7 +164,7 @@ def one_index(x: Tensor, indices: Sequence[Tensor | None]) -> Any:
     dim, index = given[0]
     flat = index.reshape(-1)
     picked = x.index_select(dim, torch.where(flat < 0, flat + x.shape[dim], flat))
-    return picked.reshape(*x.shape[:dim], *index.shape, *x.shape[dim + 1 :])
+    return picked.reshape((*x.shape[:dim], *index.shape, *x.shape[dim + 1 :]))
 
 
 def embedding(weight: Tensor, indices: Tensor, *_: Any) -> Tensor:
@@ -175,6 +175,11 @@ def embedding(weight: Tensor, indices: Tensor, *_: Any) -> Tensor:
 def scatter_value(x: Tensor, dim: int, index: Tensor, value: float) -> Tensor:
     """TensorRT's converter makes the value a float64."""
     return x.scatter(dim, index, x.new_full(index.shape, value))
+
+
+def reduced_scalar(x: Tensor, *_: Any, **__: Any) -> Any:
+    """TensorRT cannot reduce a tensor that has no dimensions."""
+    return NotImplemented if x.dim() else x
 
 
 def mv(matrix: Tensor, vector: Tensor) -> Tensor:
@@ -189,6 +194,11 @@ def diagonal_backward(grad: Tensor, sizes: Sequence[int], offset: int, first: in
     return square.movedim((-2, -1), (first, second))
 
 
+_REDUCTIONS = (
+    *(op.default for op in (aten.sum, aten.mean, aten.prod, aten.max, aten.min, aten.amax, aten.amin)),
+    aten.sum.dim_IntList,
+    aten.mean.dim,
+)
 _ZEROS, _ONES = _filled(0), _filled(1)
 
 PLAINER = {
@@ -225,6 +235,7 @@ PLAINER = {
     aten.permute.default: permute,
     aten.embedding.default: embedding,
     aten.scatter.value: scatter_value,
+    **dict.fromkeys(_REDUCTIONS, reduced_scalar),
     aten.mv.default: mv,
     aten.addmv.default: lambda x, matrix, vector, **scales: torch.addmm(
         x.unsqueeze(-1), matrix, vector.unsqueeze(1), **scales

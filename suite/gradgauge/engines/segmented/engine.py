@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from gradgauge.engines.base import Built, Engine
+from gradgauge.engines.private import OpOverload, schema_of
 from gradgauge.engines.segmented import blocks
 from gradgauge.engines.segmented.blocks import Block, Piece, Split, cut_out
 from gradgauge.engines.segmented.chain import Run, Wiring
@@ -106,7 +107,12 @@ class SegmentedEngine(Engine):
 
     def stock_graph(self, program: ExportedProgram) -> GraphModule:
         """The library's own start from an exported model. It still reads each weight by `get_attr`."""
-        return program.run_decompositions({}).module()
+        graph = program.run_decompositions({}).module()
+        # An exported file has neither the check of the input sizes nor the writes to buffers.
+        for node in reversed(graph.graph.nodes):
+            if is_op(node) and not node.users:
+                graph.graph.erase_node(node)
+        return graph
 
     def stock_lowered(self, graph: GraphModule) -> GraphModule:
         return self.lower(graph)
@@ -124,6 +130,8 @@ class SegmentedEngine(Engine):
             return FORCED
         if HELD in node.meta:
             return str(node.meta[HELD])
+        if isinstance(node.target, OpOverload) and schema_of(node.target).is_mutable:
+            return "changes its input"
         if is_random(node):
             return DRAWS
         values = [value for value in values_around(node) if value is not None]

@@ -5,6 +5,7 @@ Import this file, and call its functions, only inside `stand_ins.torch_tensorrt(
 
 import dataclasses
 import logging
+import textwrap
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -32,6 +33,7 @@ from gradgauge.names import resolve
 DEFAULT_MIN_BLOCK_SIZE = CompilationSettings().min_block_size
 
 _LOGGERS = ("torch_tensorrt", "torch_tensorrt [TensorRT Conversion Context]")
+_LONGEST_MESSAGE = 300
 _INTEGERS = (torch.int32, torch.int64)
 
 
@@ -41,7 +43,7 @@ class _Errors(logging.Handler):
         self.messages: list[str] = []
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.messages.append(record.getMessage())
+        self.messages.append(textwrap.shorten(record.getMessage(), _LONGEST_MESSAGE, placeholder=" ..."))
 
 
 @contextmanager
@@ -83,7 +85,11 @@ def has_converter(op: Any) -> bool:
 
 def converts(node: Node) -> bool:
     """As its partitioners judge a node, with the converter's own look at the arguments."""
-    return bool(_adjacency_partitioner.OpSupportTester().is_node_supported({}, node))
+    try:
+        return bool(_adjacency_partitioner.OpSupportTester().is_node_supported({}, node))
+    except IndexError:
+        # Some converters look for an argument that was left at its default.
+        return False
 
 
 def decompositions(settings: CompilationSettings) -> dict[Any, Callable[..., Any]]:
@@ -128,7 +134,7 @@ def global_partition(
     graph: GraphModule, takes: Callable[[Node], bool], smallest: int
 ) -> dict[int, Collection[Node]]:
     partitioner = _global_partitioner.TRTPartitioner(graph, _support(takes), min_block_size=smallest)
-    return {group.id: group.nodes for group in partitioner.propose_partitions()}
+    return dict(enumerate(group.nodes for group in partitioner.propose_partitions() if group.nodes))
 
 
 def _spec(tensor: Any) -> TensorSpec:
@@ -186,14 +192,16 @@ def build(segment: GraphModule, given: Mapping[str, Any]) -> Plan:
         warnings.simplefilter("ignore")
         interpreter = _Interpreter(segment, inputs, output_dtypes=dtypes, compilation_settings=settings)
         interpreter.extra_traceback = False
-        interpreter._construct_trt_network_def()
+        try:
+            interpreter._construct_trt_network_def()
+        except BuildError as error:
+            # A layer that TensorRT refuses shows in Python only as a tensor without a shape.
+            raise BuildError(errors[0] if errors else str(error), error.node) from error
         network, config = interpreter.ctx.net, interpreter._populate_trt_builder_config()
         interpreter._create_timing_cache(config, settings.timing_cache_path)
         blob = interpreter.builder.build_serialized_network(network, config)
     if blob is None:
-        raise BuildError(
-            errors[0].strip().splitlines()[0] if errors else "the builder gave no engine and no reason"
-        )
+        raise BuildError(errors[0] if errors else "the builder gave no engine and no reason")
     takes = [network.get_input(index) for index in range(network.num_inputs)]
     gives = [network.get_output(index) for index in range(network.num_outputs)]
     used = {**given, "disable_tf32": not config.get_flag(tensorrt.BuilderFlag.TF32)}

@@ -1,0 +1,90 @@
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn import functional
+
+import gradgauge
+from gradgauge.engines.onnxruntime import OnnxRuntimeEngine
+
+pytest.importorskip("onnxruntime")
+
+
+def built(fn, *inputs, **options):
+    with torch.no_grad():
+        return OnnxRuntimeEngine(**options).build(make_fx(fn, tracing_mode="fake")(*inputs), inputs)
+
+
+def test_a_strided_input_is_read_in_its_own_order():
+    x = torch.rand(4, 6).t()[::2]
+    torch.testing.assert_close(built(lambda x: (x.exp(),), x).run([x])[0], x.exp())
+
+
+def test_an_input_of_another_size_is_refused():
+    with pytest.raises(ValueError, match=r"built for float32\[4\]"):
+        built(lambda x: (x.exp(),), torch.rand(4)).run([torch.rand(3)])
+
+
+def test_several_threads_lose_no_update_to_a_repeated_row():
+    def fn(x, rows, values):
+        return (x.index_put([rows], values, accumulate=True),)
+
+    inputs = [torch.zeros(4, 64), torch.randint(0, 4, (100_000,)), torch.ones(100_000, 64)]
+    made = built(fn, *inputs, threads=2)
+    assert not made.in_torch
+    assert torch.equal(made.run(list(inputs))[0], fn(*inputs)[0])
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x.t().mv(x[:, 0]),
+        lambda x: functional.avg_pool2d(x[None, None], 2, divisor_override=3),
+        lambda x: x.scatter_reduce(0, torch.zeros(4, 4, dtype=torch.long), x, "mean"),
+        lambda x: torch.native_layer_norm(x, [4], None, None, 1e-5)[2],
+        lambda x: functional.softplus(x * 10, threshold=1),
+    ],
+    ids=["transposed mv", "divisor", "scatter mean", "layer norm statistics", "softplus threshold"],
+)
+def test_ops_with_faulty_translations_still_give_eagers_values(fn):
+    x = torch.rand(4, 4)
+    torch.testing.assert_close(built(lambda x: (fn(x),), x).run([x])[0], fn(x))
+
+
+def test_a_dtype_without_a_kernel_stays_in_pytorch():
+    x, weight = torch.rand(1, 1, 4, 4).bfloat16(), torch.rand(1, 1, 2, 2).bfloat16()
+    made = built(lambda x, weight: (functional.conv2d(x, weight),), x, weight)
+    assert made.in_torch == ("aten.convolution.default",)
+
+
+def conv_net():
+    layers = (
+        nn.Conv2d(3, 4, 3, 2),
+        nn.BatchNorm2d(4),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.Conv2d(4, 4, 2, groups=2),
+    )
+    return nn.Sequential(*layers), torch.randn(2, 3, 13, 13)
+
+
+def transformer_block():
+    return nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True), torch.randn(2, 5, 8)
+
+
+@pytest.mark.parametrize("make", [conv_net, transformer_block])
+def test_forward_and_backward_run_wholly_in_the_engine(make):
+    model, x = make()
+    compiled = gradgauge.compile(model, engine="onnxruntime")
+    got, expected = (
+        torch.autograd.grad(fn(x).sin().sum(), list(model.parameters())) for fn in (compiled, model)
+    )
+    torch.testing.assert_close(got, expected, atol=1e-4, rtol=1e-4)
+    assert compiled.stats.backward_runs and not compiled.stats.in_torch
+
+
+def test_a_missing_extra_gives_the_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    assert 'pip install ".[onnx]"' in OnnxRuntimeEngine().unavailable(torch.device("cpu"))
