@@ -98,4 +98,7 @@ def main(arguments: argparse.Namespace) -> int:
     terminal.say(screen, "Only in the new run", _some(found.only_new))
     if not (found.verdicts or found.speeds or found.seconds):
         screen.print(terminal.text("\nNo verdict changed, and no speed beyond the noise."))
+    if max(found.noise, default=0) > 2 * max(arguments.threshold, SMALLEST_CHANGE):
+        advice = f"A change of up to {max(found.noise):.1%} could hide in the noise."
+        screen.print(terminal.text(f"{advice} Raise timing_seconds in both runs to narrow it."))
     return 1 if found.regressions else 0

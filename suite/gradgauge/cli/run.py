@@ -111,7 +111,7 @@ def _sweep(typed: list[str], catalog: Catalog) -> int:
     status = _summarise(results, sweep.settings, screen) if results.environment else 0
     refusals = list(dict.fromkeys(report.refusal for report in reports if report.refusal))
     if missing:
-        trouble.append(f"{missing} cells are missing. {resume}")
+        trouble.append(f"Cells still missing: {missing}. {resume}")
     elif reports:
         new = sum(report.new_cells for report in reports)
         done = f"{len(reports)} jobs, {len(results.cells)} cells: {new} run now"

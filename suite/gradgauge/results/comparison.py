@@ -44,6 +44,10 @@ class SpeedChange:
     noise: float
 
     @property
+    def exceeds_noise(self) -> bool:
+        return max(self.factor, 1 / self.factor) > 1 + self.noise
+
+    @property
     def is_regression(self) -> bool:
         return self.factor > 1
 
@@ -54,6 +58,7 @@ class Comparison:
 
     Attributes:
         speeds: Changes in the ratio to eager that exceed the noise.
+        noise: For each ratio, the smallest change that would have been reported.
         seconds: Changes in bare seconds beyond the caller's limit.
         drifts: Without such a limit, steps that took twice or half as long. They fail nothing.
         differences: A sentence for each way in which the machines or settings differ.
@@ -62,6 +67,7 @@ class Comparison:
 
     verdicts: Sequence[VerdictChange]
     speeds: Sequence[SpeedChange]
+    noise: Sequence[float]
     seconds: Sequence[SpeedChange]
     drifts: Sequence[SpeedChange]
     differences: Sequence[str]
@@ -83,17 +89,16 @@ def compare(
     cells = [(old_cells[row.key], row) for row in new.cells if row.key in old_cells]
     timings = [(old_timings[row.key], row) for row in new.timings if row.key in old_timings]
     usable = [pair for pair in timings if all(map(_is_usable, pair))]
-    speeds = list(_speed_changes([pair for pair in usable if pair[0].backend != BASELINE], smallest))
+    ratios = list(_ratios([pair for pair in usable if pair[0].backend != BASELINE], smallest))
+    speeds = [change for change in ratios if change.exceeds_noise]
     limit = _GROSS_FACTOR - 1 if seconds_limit is None else seconds_limit
-    bare = [
-        SpeedChange(before, after, after.seconds / before.seconds, limit)
-        for before, after in usable
-        if abs(math.log(after.seconds / before.seconds)) > math.log1p(limit)
-        and not any(change.new is after for change in speeds)
-    ]
+    told = {change.new.key for change in speeds}
+    steps = [SpeedChange(before, after, after.seconds / before.seconds, limit) for before, after in usable]
+    bare = [change for change in steps if change.exceeds_noise and change.new.key not in told]
     return Comparison(
         verdicts=[VerdictChange(*pair) for pair in cells if pair[0].verdict is not pair[1].verdict],
         speeds=speeds,
+        noise=[change.noise for change in ratios],
         seconds=[] if seconds_limit is None else bare,
         drifts=bare if seconds_limit is None else [],
         differences=list(_differences(_conditions(old), _conditions(new))),
@@ -108,7 +113,7 @@ def _is_usable(timing: Timing) -> bool:
     return all(0 < value < math.inf for value in (timing.seconds, timing.speedup, *timing.speedup_interval))
 
 
-def _speed_changes(pairs: Sequence[tuple[Timing, Timing]], smallest: float) -> Iterator[SpeedChange]:
+def _ratios(pairs: Sequence[tuple[Timing, Timing]], smallest: float) -> Iterator[SpeedChange]:
     def error(timing: Timing) -> float:
         low, high = timing.speedup_interval
         return math.log(high / low) / (2 * _Z_95)
@@ -116,9 +121,7 @@ def _speed_changes(pairs: Sequence[tuple[Timing, Timing]], smallest: float) -> I
     for before, after in pairs:
         z = NormalDist().inv_cdf(1 - _FALSE_ALARMS / (2 * len(pairs)))
         noise = max(math.log1p(smallest), z * math.hypot(error(before), error(after)))
-        factor = before.speedup / after.speedup
-        if abs(math.log(factor)) > noise:
-            yield SpeedChange(before, after, factor, math.expm1(noise))
+        yield SpeedChange(before, after, before.speedup / after.speedup, math.expm1(noise))
 
 
 def _unmatched(ours: Results, theirs: Results) -> list[Row]:

@@ -1,0 +1,77 @@
+from pathlib import Path
+
+import pytest
+
+from gradgauge.catalog import Catalog
+from gradgauge.errors import UsageError
+from gradgauge.matrix.composition import compose_settings
+from gradgauge.matrix.overrides import for_hydra
+from gradgauge.matrix.plan import plan
+from gradgauge.matrix.sweep import Sweep, asks_for_sweep
+
+
+def settings(*typed):
+    return compose_settings(for_hydra(typed, Catalog(), is_sweep=False), Catalog())
+
+
+def jobs(typed, catalog=None):
+    return [job for job, _ in Sweep.of(typed.split(), catalog or Catalog()).jobs]
+
+
+def test_commas_make_a_list_in_one_run_and_jobs_in_a_sweep():
+    pairings = plan(settings("scenario=pinn,forces", "backend=eager,AOT-eager"), Catalog())
+    assert [(each.case.source.name, each.backend.name) for each in pairings] == [
+        (scenario, backend) for scenario in ("pinn", "forces") for backend in ("eager", "aot_eager")
+    ]
+    swept = jobs("scenario=pinn,forces backend=[eager,export] seed=range(2)")
+    assert [(job.scenarios, job.seed) for job in swept] == [
+        (s, n) for s in ("pinn", "forces") for n in (0, 1)
+    ]
+    assert swept[0].backends == ["eager", "export"]
+
+
+@pytest.mark.parametrize("folder", ["a,b", "it's (here)", "${seed}", "ünï=code\\"])
+def test_an_output_folder_may_have_any_name(folder):
+    assert settings(f"output={folder}").output == Path(folder)
+
+
+def test_all_becomes_a_job_for_each_backend():
+    assert [job.backends for job in jobs("scenario=pinn backend=all")] == list(Catalog().files("backend"))
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "values"),
+    [
+        ("scaling", "size", {"small", "large"}),
+        ("precision", "dtype", {"float64", "float32", "bfloat16", "float16"}),
+        ("warmup", "warmup", {1, 2, 3, 5, 10}),
+    ],
+)
+def test_an_experiment_sweeps_its_key_and_the_command_line_narrows_it(name, key, values):
+    assert asks_for_sweep([f"experiment={name}"], Catalog())
+    swept = jobs(f"experiment={name} backend=export")
+    assert [job.backends for job in swept] == ["export"] * len(values)
+    assert {getattr(job, key) for job in swept} == values
+
+
+def test_other_experiments_are_single_runs():
+    assert not asks_for_sweep(["experiment=full", "backend=eager,export"], Catalog())
+
+
+@pytest.mark.parametrize(
+    ("typed", "remedy"),
+    [
+        ("scenario=pinn,forcse", "Did you mean 'forces'"),
+        ("dtype=float32,float31", "Unknown dtype"),
+        ("seed=0,-1", "seed cannot be -1"),
+        ("seed=interval(0,1)", "lists no values"),
+        ("backend=glob(*)", "or write all"),
+        ("seed=range(0)", "no jobs"),
+        ("record=true,false", "one record"),
+        ("experiment=scaling,warmup", "Run it by itself"),
+        ("hydra/launcher=jobllib", "`sweep` extra"),
+    ],
+)
+def test_a_mistake_in_any_job_is_refused_before_the_first_starts(typed, remedy):
+    with pytest.raises(UsageError, match=remedy):
+        jobs(typed)
