@@ -2,26 +2,37 @@
 
 import argparse
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from gradgauge.catalog import known_faults
 from gradgauge.errors import UsageError
 from gradgauge.history import driver
-from gradgauge.history.archive import read_archive
+from gradgauge.history.archive import newest_regressions, read_archive
 from gradgauge.history.table import known_fault_table
 from gradgauge.matrix import expected
 
 
 def _run(arguments: argparse.Namespace, for_asv: list[str]) -> int:
     chosen = driver.selection(arguments.select)
-    status = driver.asv("run", f"--machine={driver.register_machine(arguments.machine)}", *chosen, *for_asv)
-    # Status 2 means that some benchmarks failed, and the site should show that.
-    return (_publish(arguments, []) or status) if status in (0, 2) else status
+    machine = driver.register_machine(arguments.machine)
+    status = driver.asv("run", f"--machine={machine}", *chosen, *for_asv)
+    if status not in (0, 2):  # 2 means that some benchmarks failed, which the site should show
+        return 1
+    status = _publish(arguments, []) or status
+    ours = [run for run in read_archive(_results_folder()) if run.environment["machine"] == machine]
+    regressions = list(newest_regressions(ours))
+    for regression in regressions:
+        print(f"Regression: {regression}")
+    return 1 if status or regressions else 0
+
+
+def _results_folder() -> Path:
+    return Path(driver.read_config().get("results_dir", "results"))
 
 
 def _publish(arguments: argparse.Namespace, for_asv: list[str]) -> int:
-    config = driver.read_config()
-    folder = Path(config.get("results_dir", "results"))
+    folder = _results_folder()
     runs, faults = read_archive(folder), known_faults()
     if any(cell.scenario in faults for run in runs for cell in run.cells):
         table = folder.parent / "known_faults.md"
@@ -29,7 +40,7 @@ def _publish(arguments: argparse.Namespace, for_asv: list[str]) -> int:
         print(f"Table: {table}")
     status = driver.asv("publish", *for_asv)
     if not status:
-        print(f"Site: {config.get('html_dir', 'html')}; `asv preview` serves it.")
+        print(f"Site: {driver.read_config().get('html_dir', 'html')}; `asv preview` serves it.")
     return status
 
 
@@ -56,7 +67,7 @@ def main() -> int:
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, work: object, purpose: str) -> argparse.ArgumentParser:
+    def command(name: str, work: Callable[..., int], purpose: str) -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
         added.set_defaults(work=work)
         return added

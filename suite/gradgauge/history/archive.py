@@ -3,20 +3,21 @@
 import json
 import math
 from ast import literal_eval
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from gradgauge.errors import UsageError
 from gradgauge.history.benchmarks import FAULT
 from gradgauge.history.faults import verdict_of
-from gradgauge.results import Cell, Results, Verdict
+from gradgauge.results import Cell, Results
+from gradgauge.results.comparison import compare
 
 
 def read_archive(folder: Path) -> list[Results]:
     """One for each machine, environment and commit, oldest commit first.
 
-    Each environment gives `commit`, `date` and `torch`, which is None where asv did not record it.
+    Each environment gives `machine`, `commit`, `date` and `torch`, which is None where asv did not record it.
     """
     try:
         benchmarks = json.loads((folder / "benchmarks.json").read_bytes())
@@ -29,10 +30,25 @@ def read_archive(folder: Path) -> list[Results]:
     return sorted(runs, key=lambda run: run.environment["date"])
 
 
+def newest_regressions(runs: Sequence[Results]) -> Iterator[str]:
+    """For each torch version, the verdicts that are graver at the newest commit than when last seen."""
+    for torch in dict.fromkeys(run.environment["torch"] for run in runs):
+        *earlier, newest = (run for run in runs if run.environment["torch"] == torch)
+        before = Results({}).with_rows(cell for run in earlier for cell in run.cells)
+        for change in compare(before, newest).verdicts:
+            if change.is_regression:
+                cell = change.new
+                yield (
+                    f"torch {torch}, {newest.environment['commit'][:8]}: {cell.case_label}, {cell.backend}, "
+                    f"{cell.probe}: {change.old.verdict} -> {cell.verdict}"
+                )
+
+
 def _run(saved: Mapping[str, Any], benchmarks: Mapping[str, Any]) -> Results:
     required = saved["requirements"].get("pytorch") or saved["requirements"].get("torch")
     environment = {
         "torch": required and required.partition("=")[0],
+        "machine": saved["params"]["machine"],
         "commit": saved["commit_hash"],
         "date": saved["date"],
     }
@@ -46,10 +62,10 @@ def _cells(saved: Mapping[str, Any], benchmarks: Mapping[str, Any]) -> Iterator[
             continue
         (probes,) = result["params"]
         for probe, number in zip(probes, result["result"] or [None] * len(probes), strict=True):
-            if number is None or not math.isnan(number):  # NaN: not selected in that run
+            if number is not None and not math.isnan(number):  # the benchmark ran, and was selected
                 yield Cell(
                     **benchmark["row"],
                     probe=literal_eval(probe),
-                    verdict=Verdict.CRASH if number is None else verdict_of(number),
+                    verdict=verdict_of(number),
                     notes=tuple(benchmark["notes"]),
                 )

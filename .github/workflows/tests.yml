@@ -1,0 +1,41 @@
+name: tests
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: tests-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  tests:
+    runs-on: ubuntu-latest
+    timeout-minutes: 90
+    strategy:
+      fail-fast: false
+      matrix:
+        python: ["3.10", "3.13"]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+          cache: pip
+      - name: Install
+        run: python -m pip install torch==2.13.0 --editable ".[dev,history,onnx,sweep]"
+      - name: Lint
+        run: |
+          ruff check
+          ruff format --check
+      - name: Types
+        if: matrix.python == '3.13'
+        run: mypy
+      - name: Tests
+        run: pytest --numprocesses 2
+      - name: Verdicts under asv
+        run: python -m gradgauge.history check
