@@ -99,7 +99,7 @@ class Frozen:
         signature = self._program.graph_signature
         names = [spec.arg.name for spec in signature.input_specs if spec.kind is InputKind.USER_INPUT]
         writes = (spec for spec in signature.output_specs if spec.kind is OutputKind.USER_INPUT_MUTATION)
-        self._written = [names.index(spec.target) for spec in writes]  # type: ignore[arg-type]
+        self._written = [names.index(spec.target) for spec in writes]
         self._weights.difference_update(self._written)
 
     def _current(self, inputs: Sequence[Tensor]) -> _Ready:

@@ -3,6 +3,8 @@
 No rule needs more memory than a fixed multiple of its inputs and results.
 """
 
+from typing import Any
+
 from gradgauge.engines.decompositions import (
     attention,
     convolution,
@@ -17,10 +19,10 @@ from gradgauge.engines.decompositions.promotion import promoted
 __all__ = ["LACKING", "PLAINER", "promoted"]
 
 # Used wherever an engine can run the result: they remove what converters mishandle.
-PLAINER = shapes.PLAINER
+PLAINER: dict[Any, Any] = shapes.PLAINER
 
 # Used for ops that an engine lacks.
-LACKING = {
+LACKING: dict[Any, Any] = {
     **attention.RULES,
     **convolution.RULES,
     **pooling.RULES,

@@ -54,8 +54,9 @@ def _axes(
 ) -> list[_Axis]:
     sizes = (per_axis(part, count) for part in (kernel, stride or kernel, padding, dilation))
     return [
-        _Axis(dim, x.shape[dim], *window, ceil) for dim, *window in zip(range(-count, 0), *sizes, strict=True)
-    ]  # type: ignore[call-arg]
+        _Axis(dim, x.shape[dim], taps, step, margin, gap, ceil)
+        for dim, taps, step, margin, gap in zip(range(-count, 0), *sizes, strict=True)
+    ]
 
 
 def _taps(axes: Sequence[_Axis], device: torch.device) -> Iterator[tuple[tuple[int, ...], Tensor, Tensor]]:

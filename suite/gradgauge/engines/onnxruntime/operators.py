@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 from onnx import TensorProto
-from onnxscript import opset18 as op
+from onnxscript import opset18
 
 aten = torch.ops.aten
+# While translating, it takes plain lists where its annotations ask for tensors.
+op: Any = opset18
 
 
 def _add_rows(self: Any, dim: int, index: Any, source: Any, alpha: float = 1) -> Any:

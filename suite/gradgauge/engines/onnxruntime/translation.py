@@ -39,7 +39,7 @@ def translate(segment: GraphModule, *, threaded: bool = False) -> ir.Model:
     graph, constants = _lifted(segment)
     model = ir.Model(ir.Graph([], [], nodes=[], name="segment"), ir_version=_constants.ONNX_IR_VERSION)
     try:
-        values = _core._translate_fx_graph(
+        values: dict[str, Any] = _core._translate_fx_graph(
             graph,
             model,
             graph_like=model.graph,

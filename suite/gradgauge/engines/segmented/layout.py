@@ -96,7 +96,7 @@ def _laid_out(like: Node, lowered: Node, write: Callable[..., Node], reason: str
 
 
 def _memory_order(value: Tensor) -> list[int]:
-    return sorted(range(value.dim()), key=lambda dim: -value.stride(dim))
+    return sorted(range(value.dim()), key=lambda dim: -value.stride()[dim])
 
 
 def is_dense(value: Tensor) -> bool:

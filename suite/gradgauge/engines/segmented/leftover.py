@@ -18,6 +18,10 @@ from gradgauge.engines.segmented.nodes import constant, find_ops
 class _Name:
     name: str
 
+    @classmethod
+    def of(cls, node: Node) -> Any:
+        return cls(node.name)
+
 
 @dataclass(frozen=True)
 class Leftover:
@@ -34,7 +38,7 @@ class Leftover:
                 node.op,
                 node.name,
                 target,
-                map_arg((node.args, node.kwargs), lambda read: _Name(read.name)),
+                map_arg((node.args, node.kwargs), _Name.of),
             )
 
         held = (node for node in segment.graph.nodes if node.op == "get_attr")

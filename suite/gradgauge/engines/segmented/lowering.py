@@ -91,7 +91,8 @@ class Lowering:
             return writer.input(node)
         if node.op == "get_attr":
             return writer.constant(constant(graph, node), node)
-        args, kwargs = map_arg((node.args, node.kwargs), made.__getitem__)
+        args: Any = map_arg(node.args, made.__getitem__)
+        kwargs = map_arg(node.kwargs, made.__getitem__)
         if node.target is operator.getitem and isinstance(args[0], list):
             return args[0][args[1]]
         if node.target in _ALIASES:
@@ -214,7 +215,7 @@ def _is_rewritable(node: Node) -> bool:
 
 def _used_parts(node: Node) -> list[int]:
     if all(user.target is operator.getitem for user in node.users):
-        return sorted({user.args[1] for user in node.users})  # type: ignore[type-var, arg-type]
+        return sorted({user.args[1] for user in node.users})  # type: ignore[misc]
     return list(range(len(node.meta["val"])))
 
 
