@@ -2,12 +2,14 @@
 
 from pathlib import Path
 
-from gradgauge.history import track_matrix
+from gradgauge.history import matrix_benchmarks
 
 DEFAULT_CELLS: list[str] = []
 EVERY_BACKEND = ["scenario=warmup_switch", "variant=distinct_boxes", "backend=all", "probe=first_order"]
 KNOWN_FAULTS = ["experiment=known_faults"]
 
 globals().update(
-    track_matrix(DEFAULT_CELLS, EVERY_BACKEND, KNOWN_FAULTS, config_dir=Path(__file__).parents[1] / "configs")
+    matrix_benchmarks(
+        DEFAULT_CELLS, EVERY_BACKEND, KNOWN_FAULTS, config_dir=Path(__file__).parents[1] / "configs"
+    )
 )

@@ -1,5 +1,5 @@
 """Verdicts and speeds over commits and torch versions, as asv benchmarks."""
 
-from gradgauge.history.suites import track_cases, track_matrix
+from gradgauge.history.suites import case_benchmarks, matrix_benchmarks
 
-__all__ = ["track_cases", "track_matrix"]
+__all__ = ["case_benchmarks", "matrix_benchmarks"]

@@ -28,7 +28,8 @@ class Current(Environment):
                 "Remove `pythons` and `matrix` from asv.conf.json, or choose another environment type."
             )
         # As a requirement, torch's version is recorded, and an upgrade starts a new line on the graphs.
-        super().__init__(conf, python, {"torch": version("torch")}, tagged_env_vars)
+        self._requirements = {"torch": version("torch")}
+        super().__init__(conf, python, self._requirements, tagged_env_vars)
         # asv's defaults would install into, and uninstall from, the user's own environment.
         self._build_command = conf.build_command or []
         self._install_command = conf.install_command or []
@@ -46,7 +47,7 @@ class Current(Environment):
     def run(self, args: list[str], **kwargs: Any) -> Any:
         # The commit's code goes before any installed copy of the project.
         root = Path(self._build_root, self._repo_subdir)
-        variables = dict(kwargs.pop("env", os.environ))
+        variables = {**kwargs.pop("env", os.environ), **self._global_env_vars}
         folders = [str(root / "src"), str(root), variables.get("ASV_PYTHONPATH")]
         variables["ASV_PYTHONPATH"] = os.pathsep.join(filter(None, folders))
-        return self.run_executable("python", args, env=variables, **kwargs)
+        return util.check_output([sys.executable, *args], env=variables, **kwargs)

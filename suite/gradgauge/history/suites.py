@@ -19,7 +19,7 @@ from gradgauge.runner.specs import DEFAULT_TIMEOUT, BackendSpec, CaseSpec, Pairi
 from gradgauge.sources import FileSource
 
 
-def track_matrix(
+def matrix_benchmarks(
     *selections: Sequence[str], config_dir: str | os.PathLike[str] | None = None
 ) -> dict[str, Benchmark]:
     """Track the cells that `gradgauge run` would run, for each list of overrides.
@@ -48,7 +48,7 @@ def track_matrix(
     return _named(judged, split=[tracked for tracked in judged if tracked.pairing.timed])
 
 
-def track_cases(
+def case_benchmarks(
     *files: str,
     backends: str | Iterable[str] = DEFAULT_BACKENDS,
     probes: str | Iterable[str] = "all",
@@ -63,7 +63,7 @@ def track_cases(
     """
     names = resolve_all("backend", backends, Catalog().files("backend"))
     if not (files and names and resolve_probes(probes)):
-        raise UsageError("track_cases needs at least one case file, one backend and one probe.")
+        raise UsageError("case_benchmarks needs at least one case file, one backend and one probe.")
     cases = [CaseSpec(_in_checkout(typed), device) for typed in files]
     pairings = [
         Pairing(case, BackendSpec.named(name), resolve_probes(probes), timing)
