@@ -1,0 +1,237 @@
+"""The parts of a script that differ from cell to cell: inputs, calls, and how the model is compiled."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from gradgauge.repro.draft import Draft, Example, Input, Move, Series, Step
+from gradgauge.repro.literals import as_tuple, tensor_literal
+
+
+def numbered(stem: str, index: int, count: int) -> str:
+    return stem if count == 1 else f"{stem}_{index + 1}"
+
+
+def _names(example: Example) -> str:
+    names = [each.name for each in example.inputs if each.label]
+    return as_tuple(names) if len(names) < 2 else ", ".join(names)
+
+
+def arguments(example: Example) -> str:
+    named = (
+        f"{key}={value}" if key.isidentifier() else f"**{{{key!r}: {value}}}"
+        for key, value in example.kwargs.items()
+    )
+    return ", ".join([*example.args, *named])
+
+
+def _pair(example: Example) -> tuple[str, str]:
+    return as_tuple(list(example.args)), _dictionary(list(example.kwargs.items()))
+
+
+def _dictionary(entries: Sequence[tuple[str, str]], *more: str) -> str:
+    return "{" + ", ".join([*(f"{key!r}: {value}" for key, value in entries), *more]) + "}"
+
+
+def _only(tensors: str, names: Sequence[str] | None) -> str:
+    return tensors if names is None else f"only({tensors}, {list(names)!r})"
+
+
+def _is_inexact(each: Input) -> bool:
+    return each.data.is_floating_point() or each.data.is_complex()
+
+
+class Writer:
+    """Each method gives the body of one of the script's functions."""
+
+    def __init__(self, draft: Draft) -> None:
+        self._draft = draft
+        self._switches_mode = any(step.training is not None for step in draft.steps)
+        self._shows_state = draft.watch is None or draft.watch.name.endswith(" after the call")
+
+    def inputs(self, example: Example) -> Iterator[str]:
+        for each in example.inputs:
+            made = each.made_by or tensor_literal(each.data, each.device, self._draft.default_dtype)
+            yield f"{each.name} = {made}"
+        yield f"return {_names(example)}"
+
+    def _unpack(self, step: Step) -> Iterator[str]:
+        examples = self._draft.examples
+        if examples[step.example].inputs:
+            yield f"{_names(examples[step.example])} = {numbered('inputs', step.example, len(examples))}()"
+
+    def _prepare(self, step: Step, run: str) -> Iterator[str]:
+        inputs = [each for each in self._draft.examples[step.example].inputs if each.label]
+        yield from self._unpack(step)
+        if self._switches_mode:
+            yield f"set_mode(model, {run}, {step.training})"
+        if self._draft.holders:
+            tensors = _dictionary([(each.label, each.name) for each in inputs], f"**state(model, {run})")
+            yield f"wrt = require_grad({tensors}, {list(step.wanted)!r})"
+        else:
+            wanted = [(i.label, f"{i.name}.requires_grad_()") for i in inputs if i.label in step.wanted]
+            yield f"wrt = {_dictionary(wanted)}"
+        if step.targets != step.wanted:
+            yield f"wrt = {_only('wrt', step.targets)}"
+
+    def call(self, step: Step, series: Series) -> Iterator[str]:
+        example = self._draft.examples[step.example]
+        if series.transform:
+            yield from self._unpack(step)
+            yield f"found = run({', '.join(each.name for each in example.inputs if each.label)})"
+            yield 'show(seen, "per-sample gradient", found)'
+            return
+        yield from self._prepare(step, "run")
+        for index, move in enumerate(step.moves):
+            yield from self._move(step, index, move)
+        if self._shows_state:
+            yield 'show_state(seen, named(args, "args"), named(kwargs, "kwargs")' + (
+                ", state(model, run))" if self._draft.holders else ")"
+            )
+
+    def _move(self, step: Step, index: int, move: Move) -> Iterator[str]:
+        if move.kind == "forward":
+            yield from self._forward(step, is_second=index > 0)
+        elif move.kind == "backward":
+            yield f"backward({_only('out', move.of)}{f', {index}' if index > 1 else ''})"
+        elif move.kind == "collect":
+            yield f"show(seen, {move.what!r}, {{name: leaf.grad for name, leaf in wrt.items()}})"
+        else:
+            results = _only("out", move.of) if move.after is None else "first"
+            is_differentiated = any(later.after == index for later in step.moves)
+            name = "first" if is_differentiated else "found"
+            yield f"{name} = grad({results}, {_only('wrt', move.wrt)}{move.options})"
+            if move.what:
+                yield f"show(seen, {move.what!r}, {name})"
+
+    def _forward(self, step: Step, is_second: bool) -> Iterator[str]:
+        example = self._draft.examples[step.example]
+        yield from example.derived
+        result = f"run({arguments(example)})"
+        if self._shows_state:
+            yield "args, kwargs = {}, {}".format(*_pair(example))
+            result = "run(*args, **kwargs)"
+        suffix = ', " of the second forward"' if is_second else ""
+        lines = [f'out = outputs(seen, {result}, "output"{suffix})']
+        if self._draft.has_loss:
+            lines = [
+                f"result = {result}",
+                f'outputs(seen, result, "output"{suffix})',
+                f'out = outputs(seen, given.loss(result), "loss"{suffix})',
+            ]
+        yield from _within(step.grad_mode, lines)
+
+    def compile(self, series: Series) -> Iterator[str]:
+        """Compiles in the state of the first call, as a user would."""
+        draft, step = self._draft, series.steps[0]
+        recipe, example, transform = draft.recipe, draft.examples[step.example], series.transform
+        yield from (*recipe.setup, *recipe.optional_setup)
+        needs_example = recipe.traces or "args, kwargs" in recipe.compile
+        if needs_example:
+            yield from self._unpack(step) if transform else self._prepare(step, "model")
+            args, kwargs = _pair(example)
+            if transform and transform.around:
+                args, kwargs = as_tuple([each.name for each in example.inputs if each.label]), "{}"
+            else:
+                yield from example.derived
+            uses_kwargs = draft.adapted or not recipe.traces
+            yield f"args, kwargs = {args}, {kwargs}" if uses_kwargs else f"args = {args}"
+        elif self._switches_mode:
+            yield f"set_mode(model, model, {step.training})"
+        protects = needs_example and draft.holders
+        if protects:
+            yield "before = snapshot(state(model, model))"
+        held = "holders(model)" if draft.holders else "{}"
+        if draft.adapted:
+            yield f"held = {held}"
+        if transform and transform.around:
+            yield f"model = {self.transform_name(series)}(model)"
+        if draft.adapted:
+            yield "model = TensorsOnly(model, held, args, kwargs)"
+            yield "args = tuple(tensors_in((args, kwargs)))"
+        yield from _within(step.grad_mode if needs_example else None, [f"program = {recipe.compile}"])
+        if protects:
+            yield "restore(before)"
+        layout = "model.layout()" if draft.adapted else "None"
+        if draft.reloads:
+            yield recipe.save or "pass"
+            yield f"return {layout}"
+        else:
+            run = self.runnable(layout)
+            yield (
+                f"return {self.transform_name(series)}({run})"
+                if transform and not transform.around
+                else f"return {run}"
+            )
+
+    def runnable(self, layout: str) -> str:
+        runnable = self._draft.recipe.runnable
+        return f"with_containers({runnable}, {layout})" if self._draft.adapted else runnable
+
+    def transform_name(self, series: Series) -> str:
+        return numbered("per_sample", self._draft.series.index(series), len(self._draft.series))
+
+    def transform(self, series: Series) -> Iterator[str]:
+        """Dynamo must be able to trace the inner functions, so they keep to plain containers."""
+        assert series.transform
+        example = self._draft.examples[series.steps[0].example]
+        inputs = [each for each in example.inputs if each.label]
+        names = ", ".join(each.name for each in inputs)
+        wanted = [each for each in inputs if each.label in series.transform.wanted]
+        others = [each for each in inputs if each not in wanted]
+        swaps = series.transform.with_parameters and bool(self._draft.holders)
+        if swaps:
+            yield "holder = Holder(model, holders(model))"
+            yield ""
+        yield f"def total({', '.join(['wrt', *(each.name for each in others)])}):"
+        yield from (f"    {each.name} = wrt[{each.label!r}]" for each in wanted)
+        yield from (f"    {line}" for line in example.derived)
+        if swaps:
+            yield "    found = {name: wrt[label] for name, label in holder.labels.items()}"
+            yield "    return weighted_sum(torch.func.functional_call(holder, found, {}, {}))".format(
+                *_pair(example)
+            )
+        else:
+            yield f"    return weighted_sum(model({arguments(example)}))"
+        yield ""
+        yield f"def gradients({names}):"
+        wrt = _dictionary([(each.label, each.name) for each in wanted], *["**holder.detached()"] * swaps)
+        yield f"    return torch.func.grad(total)({', '.join([wrt, *(each.name for each in others)])})"
+        yield ""
+        yield f"def run({names}):"
+        batches, dims = zip(*(_batch(each, inputs) for each in inputs), strict=True) if inputs else ((), ())
+        yield f'    return torch.vmap(gradients, {dims}, randomness="different")({", ".join(batches)})'
+        yield ""
+        yield "return run"
+
+
+def _batch(each: Input, inputs: list[Input]) -> tuple[str, int | None]:
+    """An input as a stack of samples, and the dimension to map over."""
+    if each.batch_dim is not None:
+        return (
+            f"{each.name}.movedim({each.batch_dim}, 0).unsqueeze({each.batch_dim % each.data.dim() + 1})",
+            0,
+        )
+    if all(other.batch_dim is None for other in inputs):
+        if _is_inexact(each):
+            return f"torch.stack([{each.name}, {each.name} * 0.875])", 0
+        if not any(map(_is_inexact, inputs)):
+            return f"torch.stack([{each.name}, {each.name}])", 0
+    return each.name, None
+
+
+def _within(context: str | None, lines: list[str]) -> list[str]:
+    return [f"with {context}:", *(f"    {line}" for line in lines)] if context else lines
+
+
+def sequence(names: Sequence[str]) -> str:
+    """A list, with its repeats as products."""
+    runs = [(name, len(list(alike))) for name, alike in groupby(names)]
+    parts = []
+    for is_single, group in groupby(runs, lambda run: run[1] == 1):
+        members = list(group)
+        parts += (
+            [f"[{', '.join(name for name, _ in members)}]"]
+            if is_single
+            else [f"[{n}] * {c}" for n, c in members]
+        )
+    return " + ".join(parts)

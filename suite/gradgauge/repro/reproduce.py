@@ -1,0 +1,226 @@
+"""From a cell to its script."""
+
+import math
+import os
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from gradgauge.errors import UsageError
+from gradgauge.repro import diagnosis, script
+from gradgauge.repro.bench import Bench
+from gradgauge.repro.capture import capture
+from gradgauge.repro.draft import Draft, Watch
+from gradgauge.repro.shrink import Shrinker
+from gradgauge.repro.symptoms import Difference, Symptom
+from gradgauge.repro.verdicts import DraftSource, Ruling, rule
+from gradgauge.results import Verdict
+from gradgauge.runner import jobs
+from gradgauge.runner.isolation import Isolation
+from gradgauge.runner.specs import BackendSpec, CaseSpec
+from gradgauge.runner.worker import Refused, Returned
+
+Result = TypeVar("Result")
+
+
+class NotReproduced(Exception):
+    """The script does not behave as the cell does."""
+
+
+@dataclass(frozen=True)
+class Reproducer:
+    """A script that has been run in a fresh process.
+
+    Attributes:
+        facts: What its header says.
+        printed: What it printed there.
+    """
+
+    text: str
+    facts: Mapping[str, str]
+    printed: str
+
+
+@dataclass(frozen=True)
+class Request:
+    """`budget` is the seconds for shrinking, and `tell` hears what is being done."""
+
+    case: CaseSpec
+    backend: BackendSpec
+    probe: str
+    isolation: Isolation
+    budget: float
+    tell: Callable[[str], None] = lambda doing: None
+
+    def in_worker(self, job: Callable[[], Result]) -> Result:
+        outcome = self.isolation.run(self.case.source.name, job)
+        if isinstance(outcome, Returned):
+            return outcome.value
+        raise UsageError(outcome.message if isinstance(outcome, Refused) else outcome.sentence)
+
+
+def reproduce(request: Request) -> Reproducer:
+    case, backend, probe = request.case, request.backend, request.probe
+    request.tell("judging the cell")
+    readiness = request.in_worker(partial(jobs.look_at, case, [backend]))
+    if reason := readiness.unavailable[0]:
+        raise UsageError(f"{backend.name} is unavailable: {reason}")
+    ruling = rule(request.isolation, case, backend, probe)
+    if ruling.verdict is Verdict.INCONCLUSIVE:
+        raise UsageError(
+            f"This cell makes no calls to write. {ruling.detail} Choose another probe or backend."
+        )
+    draft = request.in_worker(
+        partial(capture, case, backend, probe, ruling.other_draws, request.isolation.import_path)
+    )
+    if ruling.verdict is Verdict.TIMEOUT:
+        draft = replace(draft, time_limit=request.isolation.timeout)
+    patient = replace(request.isolation, timeout=3 * request.isolation.timeout + 60)
+    options = "".join(f", {key}={value}" for key, value in backend.options.items())
+    facts = {
+        "Cell": f"{case.source.name}, backend {backend.name}{options}, probe {probe}",
+        "Verdict": f"{ruling.verdict}. {ruling.detail}",
+        "Versions": _versions(readiness.environment),
+    }
+    if ruling.verdict.is_fault:
+        draft, found = _of_fault(request, Bench(patient), draft, ruling)
+        facts |= found
+    else:
+        draft = _of_pass(Bench(patient), draft)
+    request.tell("running the script in a fresh process")
+    text = script.write(draft, _header(facts, ruling)).text
+    return Reproducer(text, facts, _run_afresh(text, ruling.verdict.is_fault, patient.timeout))
+
+
+def _versions(environment: Mapping[str, Any]) -> str:
+    where = environment.get("gpu") or environment["device"]
+    return "torch {torch}, Python {python}, {system}".format(**environment) + f", {where}"
+
+
+def _header(facts: Mapping[str, str], ruling: Ruling) -> tuple[str, ...]:
+    purpose = (
+        "Shows a fault of a compiler" if ruling.verdict.is_fault else "Repeats the calls of a passing cell"
+    )
+    lines = [f"{purpose} beside eager PyTorch.", "Exits 1 if the two differ, and 0 if they do not.", ""]
+    for title, fact in facts.items():
+        printable = "".join(letter if letter.isprintable() else " " for letter in fact)
+        lines += textwrap.wrap(f"{title}: {printable}", 100, subsequent_indent="    ", break_on_hyphens=False)
+    return tuple(lines)
+
+
+def _of_pass(bench: Bench, draft: Draft) -> Draft:
+    """Whatever differs here has been judged harmless, so the script allows it."""
+    found = bench.differences(draft)
+    if found is None:
+        raise NotReproduced("the script cannot build the case from its source")
+    refused = [
+        {each.call for each in found if (each.series, each.name) == (n, "error")}
+        for n in range(len(draft.series) + 1)
+    ]
+    numbers = [n for n, series in enumerate(draft.series, start=1) if len(refused[n]) < len(series.steps)]
+    if not numbers:
+        raise NotReproduced(f"every call of the script raises {found[0].nature}")
+    allowed = {
+        (numbers.index(each.series) + 1, each.call, each.name): float(f"{4 * each.gap:.1g}")
+        for each in found
+        if each.series in numbers and each.gap > script.TOLERANCE / 4
+    }
+    return replace(draft, series=tuple(draft.series[number - 1] for number in numbers), allowed=allowed)
+
+
+def _of_fault(request: Request, bench: Bench, whole: Draft, ruling: Ruling) -> tuple[Draft, dict[str, str]]:
+    draft, symptom = _focused(bench, whole, ruling)
+    request.tell("shrinking")
+    deadline = time.monotonic() + request.budget
+
+    def is_real(candidate: Draft) -> bool:
+        """The script's own comparison cannot tell a fault from rounding or another valid subgradient."""
+        if not bench.showing(candidate := replace(candidate, recipe=draft.recipe), symptom):
+            return False
+        stand_in = CaseSpec(DraftSource(candidate), seed=request.case.seed, warmup=request.case.warmup)
+        is_loud = ruling.verdict.is_loud_fault
+        return (
+            is_loud
+            or rule(request.isolation, stand_in, request.backend, request.probe).verdict.is_silent_fault
+        )
+
+    # An earlier stage compiles faster, and asking the oracle only once is faster still.
+    quick = replace(draft, recipe=diagnosis.first_faulty(bench, draft, symptom))
+    shrinker = Shrinker(bench, symptom, quick, deadline)
+    if shrinker.run() is not quick and not is_real(shrinker.draft):
+        shrinker = Shrinker(
+            bench, symptom, draft, max(deadline, time.monotonic() + request.budget / 2), is_real
+        )
+        shrinker.run()
+    plain = replace(draft.recipe, optional_setup=shrinker.draft.recipe.optional_setup)
+    small = bench.showing(replace(shrinker.draft, recipe=plain), symptom) or draft
+
+    request.tell("looking for the cause")
+    facts = {"First stage that goes wrong": diagnosis.first_stage(bench, small, symptom)}
+    facts["Op and line"] = "; ".join(diagnosis.suspects(bench, small, symptom)) or "not found"
+    right = diagnosis.right_backend(request.isolation, request.case, request.backend, request.probe)
+    facts["Gets this case right"] = right or "none of the backends tried"
+    if not shrinker.is_finished:
+        facts["Shrunk"] = f"only as far as {request.budget:g} s allowed"
+    return small, facts
+
+
+def _focused(bench: Bench, whole: Draft, ruling: Ruling) -> tuple[Draft, Symptom]:
+    """The calls up to the fault. A process that died or hung did not say where, so each series is tried."""
+    showing = ruling.showing
+    label = (showing.label if showing else None) or "error"
+    for series in [whole.series[showing.session]] if showing else whole.series:
+        steps = series.steps[: showing.call + 1] if showing else series.steps
+        draft = replace(whole, series=(series,), watch=Watch(label, 0)).with_steps(list(steps))
+        found = bench.differences(draft) or []
+        if shown := _named(found, label, ruling):
+            symptom = Symptom.of(shown, found)
+            return replace(draft, watch=Watch(shown.name, float(f"{min(shown.gap / 4, 0.1):.1g}"))), symptom
+    raise NotReproduced("the cell's calls do not show the fault outside the check")
+
+
+def _named(found: Sequence[Difference], label: str, ruling: Ruling) -> Difference | None:
+    by_name = {each.name: each for each in found}
+    if label == "error":
+        error = by_name.get(label)
+        kind = error.nature.partition(":")[0] if error else ""
+        return error if kind in ruling.detail or kind.lower() == ruling.verdict.value else None
+    flag = by_name.get(f"{label}.requires_grad") if ruling.verdict is not Verdict.WRONG else None
+    # The script names an argument by its position once the call has changed it.
+    states = (each for each in found if each.nature.startswith("state") and label.endswith(" after the call"))
+    return flag or by_name.get(label) or max(states, key=lambda each: each.gap, default=None)
+
+
+def _run_afresh(text: str, must_show: bool, timeout: float) -> str:
+    with tempfile.TemporaryDirectory(prefix="gradgauge-") as folder:
+        (Path(folder) / "repro.py").write_text(text, encoding="utf-8")
+        environment = {
+            **os.environ,
+            "TORCH_COMPILE_CACHE_KEY_TAG": uuid.uuid4().hex,
+            "PYTHONIOENCODING": "utf-8",
+        }
+        try:
+            run = subprocess.run(
+                [sys.executable, str(Path(folder) / "repro.py")],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                encoding="utf-8",
+                errors="replace",
+                timeout=None if math.isinf(timeout) else timeout,
+            )
+        except subprocess.TimeoutExpired:
+            raise NotReproduced(f"in a fresh process the script did not end within {timeout:g} s") from None
+    # An uncaught exception exits 1 as well, so the script must also say so.
+    if run.returncode != must_show or (script.SHOWS if must_show else script.DOES_NOT_SHOW) not in run.stdout:
+        last = (run.stdout if run.returncode == 2 else run.stderr or run.stdout).strip().rpartition("\n")[2]
+        raise NotReproduced(f"in a fresh process the script exits {run.returncode} ({last})")
+    return run.stdout

@@ -1,0 +1,119 @@
+"""Making a draft as small as it can be while its script still shows the fault."""
+
+import time
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from gradgauge.repro import reductions, script
+from gradgauge.repro.bench import Bench
+from gradgauge.repro.draft import Draft
+from gradgauge.repro.flatten import flattened
+from gradgauge.repro.literals import Unwritable
+from gradgauge.repro.program import Op, Program
+from gradgauge.repro.symptoms import Symptom
+
+Thing = TypeVar("Thing")
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+def thinned(things: Sequence[Thing], suffices: Callable[[list[Thing]], bool]) -> list[Thing]:
+    """Leave out halves, then quarters, down to single members, wherever the rest suffices."""
+    kept, size = list(things), len(things)
+    while size > 1:
+        size = (min(size, len(kept)) + 1) // 2
+        stop = len(kept)
+        while stop > 0:
+            start = max(0, stop - size)
+            if (rest := kept[:start] + kept[stop:]) and suffices(rest):
+                kept = rest
+            stop = start
+    return kept
+
+
+@dataclass
+class Shrinker:
+    """`draft` is the smallest so far. `approves` gives a second opinion on each that shows the symptom."""
+
+    bench: Bench
+    symptom: Symptom
+    draft: Draft
+    deadline: float
+    approves: Callable[[Draft], bool] = lambda draft: True
+    is_finished: bool = False
+
+    def run(self) -> Draft:
+        with suppress(_OutOfTime):
+            self._calls()
+            self._sweep(reductions.scaffolding)
+            if self._can_share_a_process():
+                self._offer(lambda: replace(self.draft, apart=False))
+            self._ops()
+            # Each reduction can open the way for another.
+            before = None
+            while before is not self.draft:
+                before = self.draft
+                for reduction in (
+                    reductions.scaffolding,
+                    reductions.sizes,
+                    reductions.inputs,
+                    reductions.source,
+                ):
+                    self._sweep(reduction)
+                self._calls()
+            self._sweep(reductions.values)
+            self.is_finished = True
+        return self.draft
+
+    def _offer(self, make: Callable[[], Draft]) -> bool:
+        if time.monotonic() > self.deadline:
+            raise _OutOfTime
+        try:
+            candidate = make().tidy()
+            if script.write(candidate).text == script.write(self.draft).text:
+                return False
+        except (SyntaxError, Unwritable):
+            return False
+        showing = self.bench.showing(candidate, self.symptom)
+        if showing is None or not self.approves(showing):
+            return False
+        self.draft = showing
+        return True
+
+    def _sweep(self, reduction: Callable[[Draft], reductions.Offers]) -> None:
+        tried: set[Hashable] = set()
+        before = None
+        while before is not self.draft:
+            before = self.draft
+            for key, make in reduction(before):
+                if key not in tried:
+                    tried.add(key)
+                    if self._offer(make):
+                        break
+
+    def _calls(self) -> None:
+        base = self.draft
+        thinned(base.steps, lambda steps: self._offer(lambda: base.with_steps(steps)))
+        self._sweep(reductions.calls)
+
+    def _can_share_a_process(self) -> bool:
+        must_part = self.draft.reloads or self.symptom.nature.startswith(("Crash", "Timeout"))
+        return not (must_part or self.bench.shares_state(self.draft))
+
+    def _ops(self) -> None:
+        base = self.draft
+        program = Program.shared(self.bench.programs(base))
+        if program is None or not program.ops:
+            return
+
+        def suffices(ops: list[Op], bridged: bool) -> bool:
+            return self._offer(lambda: flattened(base, program, program.part(set(ops), bridged=bridged)))
+
+        ops = list(program.ops)
+        if suffices(ops, bridged=False):
+            ops = thinned(ops, lambda rest: suffices(rest, bridged=False))
+            thinned(ops, lambda rest: suffices(rest, bridged=True))
