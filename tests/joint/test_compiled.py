@@ -29,6 +29,15 @@ def test_a_compiled_module_stands_in_for_the_original():
     assert not torch.allclose(twin(x), compiled(x))
 
 
+def test_preparing_builds_a_call_without_making_it():
+    model, x = nn.BatchNorm1d(2), torch.randn(4, 2)
+    compiled = compile(model, "eager")
+    compiled.prepare(x)
+    assert (compiled.stats.builds, model.num_batches_tracked) == (1, 0)
+    compiled(x)
+    assert (compiled.stats.traces, compiled.stats.builds, model.num_batches_tracked) == (1, 1, 1)
+
+
 def test_a_method_can_be_decorated():
     class Scaler:
         factor = 2

@@ -1,8 +1,10 @@
+import contextvars
 import dataclasses
 import functools
 import itertools
 import os
 import random
+import threading
 import types
 
 import numpy as np
@@ -15,6 +17,8 @@ from gradgauge.errors import UsageError
 from gradgauge.joint import compile
 
 GAIN = 1.0
+OFFSET = contextvars.ContextVar("offset", default=0)
+LOCAL = threading.local()
 SETTINGS = types.SimpleNamespace(powers=[1], table=np.ones(2))
 
 
@@ -34,6 +38,7 @@ class Model(nn.Module):
     def forward(self, x):
         h = self.act(self.layer(x.to(self.layer.weight.dtype))) * self.options["scale"] * gain() + self.shift
         h = h ** SETTINGS.powers[-1] * torch.from_numpy(SETTINGS.table).float()
+        h = h + OFFSET.get() + getattr(LOCAL, "offset", 0) + getattr(self.layer.bias, "offset", 0)
         return h if self.training else -h
 
 
@@ -52,6 +57,9 @@ CHANGES = {
     "global": lambda m, patch: patch.setitem(globals(), "GAIN", 3.0),
     "function": lambda m, patch: patch.setitem(globals(), "gain", lambda: 5.0),
     "environment": lambda m, patch: patch.setenv("GRADGAUGE_TEST_GAIN", "2"),
+    "context": lambda m, patch: OFFSET.set(OFFSET.get() + 1),
+    "thread": lambda m, patch: patch.setattr(LOCAL, "offset", 1, raising=False),
+    "tensor_attribute": lambda m, patch: setattr(m.layer.bias, "offset", 1),
     "list": lambda m, patch: SETTINGS.powers.append(2),
     "array": lambda m, patch: SETTINGS.table.fill(3),
 }
@@ -140,6 +148,20 @@ def test_a_branch_on_data_is_traced_once_for_each_way(agrees):
     assert "test_guards.py" in compiled.stats.last_retrace
 
 
+def test_sizes_that_depend_on_the_data_are_symbolic(agrees):
+    def fn(x):
+        distances = (x[:, None] - x).abs()
+        pairs = (distances < 1).triu(1).nonzero()
+        h = x * 3
+        h[x > 0] = x[x > 0].sin()
+        return (x[pairs[:, 0]] * x[pairs[:, 1]]).square(), h.masked_select(x < 0), pairs.unique()
+
+    calls = [(torch.linspace(-1, 1.1, n).requires_grad_(),) for n in (6, 9, 12)]
+    compiled = agrees(fn, *calls, order=2)
+    assert compiled.stats.traces == 1 and compiled.stats.in_torch["aten.nonzero.default"]
+    assert agrees(lambda x: x[x > 0] * 2, *calls, (-torch.ones(6, requires_grad=True),)).stats.traces == 2
+
+
 def test_an_error_that_depends_on_data_is_still_raised():
     compiled = compile(torch.linalg.cholesky, "eager")
     compiled(torch.eye(2))
@@ -184,7 +206,7 @@ def test_containers_come_back_as_their_own_types():
 
 
 def test_a_log_that_the_function_never_reads_stops_causing_traces():
-    model, x = Model(), torch.randn(3, 2)
+    model, x = nn.Linear(2, 2), torch.randn(3, 2)
     model.history = []
     compiled = compile(model, "eager")
     for step in range(8):
@@ -218,7 +240,7 @@ def assigns_data(x):
 @pytest.mark.parametrize(
     ("fn", "cause"),
     [
-        (lambda x: x[x > 0], "depends on the data"),
+        (lambda x: x[torch.rand(3) > 0.5], "depends on a random draw"),
         (lambda x: x * float(x.sum()), "float that changes"),
         (lambda x: x * random.random(), "Python or NumPy"),
         (lambda x: x + np.random.rand(), "Python or NumPy"),

@@ -9,6 +9,7 @@ import torch
 from gradgauge import joint
 from gradgauge.backends.base import Backend, Compiled, Evidence
 from gradgauge.backends.recipe import Recipe, keywords
+from gradgauge.case import Inputs
 from gradgauge.engines import find_engine
 
 _FILE = "model.joint"
@@ -16,6 +17,10 @@ _FILE = "model.joint"
 
 class _Joined(Compiled):
     fn: Any
+
+    def __init__(self, fn: Any, module: torch.nn.Module | None = None, example: Inputs | None = None) -> None:
+        super().__init__(fn, module)
+        self._example = example
 
     def evidence(self) -> Evidence:
         stats = self.fn.stats
@@ -27,6 +32,8 @@ class _Joined(Compiled):
         return Evidence(stats.forward_runs, stats.backward_runs, facts)
 
     def save(self, folder: Path) -> None:
+        if self._example:
+            self.fn.prepare(*self._example.args, **self._example.kwargs)
         self.fn.save(folder / _FILE)
 
 
@@ -42,7 +49,7 @@ class Joint(Backend):
         return self.engine.unavailable(device)
 
     def compile(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Compiled:
-        return _Joined(joint.compile(fn, self.engine, dynamic=self.dynamic))
+        return _Joined(joint.compile(fn, self.engine, dynamic=self.dynamic), example=Inputs(args, kwargs))
 
     def load(self, folder: Path) -> Compiled:
         loaded = joint.load(folder / _FILE)

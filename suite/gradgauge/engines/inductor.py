@@ -27,6 +27,10 @@ _SETTINGS = {
     # The caller keeps built graphs, under a key that is cheaper to compute.
     "fx_graph_cache": False,
     "fx_graph_remote_cache": False,
+    # The patterns are written for inference: they put a bias back into its product, and take seconds to load.
+    "pattern_matcher": False,
+    # One strided read, as of a thin weight, would otherwise leave a whole loop of tanh unvectorised.
+    "cpp.enable_tiling_heuristics": False,
 }
 
 

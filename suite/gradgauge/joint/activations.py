@@ -43,7 +43,7 @@ def fewest_bytes(
     names = [f"{'tangents' if number in tangents else 'primals'}_{n}" for n, number in enumerate(inputs)]
     if not set(inputs) & set(tangents):
         return as_eager_saves(tape, outputs, gradients, given)
-    key = ("activations", joint.digest, names, len(outputs))
+    key = ("cut", joint.digest, names, len(outputs))
     if (chosen := disk.read(*key)) is None:
         lowered = lower(joint, sizes, symbolic=True, names=names)
         with internals.faking(lowered.mode):

@@ -38,6 +38,10 @@ class Compiled(Wrapper):
             return self._dispatcher.fn(*args, **kwargs)  # becomes part of the caller's graph
         return self._dispatcher(args, kwargs)
 
+    def prepare(self, *args: Any, **kwargs: Any) -> None:
+        """Trace this call and build its forward, without the call's effects on buffers or other state."""
+        self._dispatcher.prepare(args, kwargs)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the weights and the graphs of the calls made so far, for `gradgauge.joint.load`."""
         saving.save(self._dispatcher, path)
@@ -120,8 +124,8 @@ def compile(
         options: The engine's own.
 
     Returns:
-        A callable with `fn`'s signature and results, and a module if `fn` is one. It has `stats`
-        and `save`.
+        A callable with `fn`'s signature and results, and a module if `fn` is one. It has `stats`,
+        `prepare` and `save`.
     """
     if not callable(fn) or isinstance(fn, type):
         raise UsageError(f"Cannot compile {fn!r}. Give a function, or an instance of a module.")

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from gradgauge.errors import UsageError
 from gradgauge.joint import internals, tracer
+from gradgauge.joint.agreement import same_draws
 from gradgauge.joint.executable import LOCK, Workshop
 from gradgauge.joint.history import Change, Shapes, Situation
 from gradgauge.joint.interception import UsesGrads
@@ -128,18 +129,27 @@ class Dispatcher:
                 if plan is not plans[0]:
                     state.plans[exact] = [plan, *(other for other in plans if other is not plan)]
                 return result
-        call, plan = self.new_plan(args, kwargs, branch and f"the data took another branch at {branch}")
+        call, plan = self.new_plan(args, kwargs, branch and f"the data took another way{branch}")
         try:
             return plan.trace.run(call, plan)
         except OtherBranch as other:
             cause = "a branch on the data is so close that rounding decides it, or the engine failed to run"
-            raise refusal(cause, "Use torch.where in place of the branch", other.args[0]) from other
+            raise refusal(cause, "Use torch.where in place of the branch", other.line) from other
+
+    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        state, call, key = self.look(args, kwargs)
+        if next(self._fitting(state.family, key, call), None) is None:
+            call, plan = self.new_plan(args, kwargs)
+            values, sizes = plan.trace.inputs([tensor.detach() for tensor in call.tensors], plan)
+            stage = plan.trace.stage
+            with same_draws(values), torch.no_grad():
+                stage.executable([[*values, *stage.constants][place] for place in stage.feed], sizes)
 
     def look(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_State, Call, tuple[Any, ...]]:
         """The function's state, all that the call can read, and the key of its traces."""
         state = self._state
         if state is None or not state.watch.same_objects():
-            state = self._state = self._settled(self._survey_state())
+            state = self._state = self._settled(self._survey_state(self._unread))
         elif not state.watch.same_tensors():
             state = self._state = self._settled(state.survey)
         arguments = Survey((args, kwargs), state.survey)
@@ -150,8 +160,8 @@ class Dispatcher:
             tensors = state.survey.tensors + arguments.tensors
         return state, Call(state.survey, arguments, tensors, grads), (modes(), tuple(arguments.tokens))
 
-    def _survey_state(self, explain: bool = False) -> Survey:
-        found = Survey(self.fn, explain=explain, unread=self._unread)
+    def _survey_state(self, unread: frozenset[str], explain: bool = False) -> Survey:
+        found = Survey(self.fn, explain=explain, unread=unread)
         found.add(internals.global_module_hooks(), "the hooks on all modules")
         return found
 
@@ -206,9 +216,12 @@ class Dispatcher:
             self._last = situation
             self._count(reason or change.sentence)
             state.family.add(key, trace)
-            unread = {name for name in change.keys if isinstance(name, str) and name not in mentions}
-            if self._may_unguard and not stores and unread - self._unread:
-                self._unguard(self._unread | unread)
+            unread = self._unread | {
+                name for name in change.keys if type(name) is str and name not in mentions
+            }
+            helps = unread != self._unread and self._survey_state(unread).tokens != state.survey.tokens
+            if helps and self._may_unguard and not stores:
+                self._unguard(unread)
             plan = trace.plan(call.tensors, kinds)
             assert plan is not None
             return call, plan
@@ -218,13 +231,13 @@ class Dispatcher:
         self._unread, self._state, self._last = names, None, None
         self.families.clear()
 
-    def _free(self, call: Call, names: Sequence[str]) -> set[tuple[int, int]]:
+    def _free(self, call: Call, names: Sequence[str]) -> set[tuple[int, int]] | None:
         if self.dynamic is False or not self.workshop.engine.symbolic or internals.transforms_active():
-            return set()
+            return None
         return self._shapes.free(call, names, every=bool(self.dynamic))
 
     def _situation(self, call: Call, mode: tuple[Any, ...], kinds: dict[str, Kind]) -> Situation:
-        state = self._survey_state(explain=True)
+        state = self._survey_state(self._unread, explain=True)
         arguments = Survey(call.arguments.root[0], state, explain=True)
         return Situation.of(state, arguments, self.parameters(), mode, kinds)
 

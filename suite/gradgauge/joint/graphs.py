@@ -17,7 +17,6 @@ from gradgauge.joint.lowering import lower
 from gradgauge.joint.rehearsal import cotangent
 from gradgauge.joint.sizes import laid_out
 from gradgauge.joint.stage import Stage
-from gradgauge.joint.staging import dense
 from gradgauge.joint.trace import OtherBranch
 
 Runner = Callable[..., Sequence[Tensor]]
@@ -79,7 +78,8 @@ def joint_graphs(
     dispatcher = Dispatcher(fn, Workshop(find_engine(engine)), dynamic=False)
     call, plan = dispatcher.new_plan(tuple(args), dict(kwargs or {}))
     trace, stage = plan.trace, plan.trace.stage
-    values = [dense(tensor.detach()) for tensor in call.tensors] + stage.constants
+    given, _ = trace.inputs([tensor.detach() for tensor in call.tensors], plan)
+    values = [tensor.detach() for tensor in (*given, *stage.constants)]
     forward, backward = _graph(stage, values, trace.names), None
     try:
         derived = stage.backward(stage.default_request()) if stage.wrt else None

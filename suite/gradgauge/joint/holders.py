@@ -4,6 +4,7 @@ import types
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -51,8 +52,22 @@ class ClassFields(Fields):
         return [stored.get(name, Absent) for name in self.names]
 
 
-class ScriptFields(Fields):
-    """Attributes that a TorchScript module keeps in C++. A number comes back as a new object each time."""
+class Polled(Fields):
+    """Values that come back as new objects each time, so that only equality shows them unchanged."""
+
+
+class Reading(Polled):
+    """The content of a context variable or of a buffer of bytes. It is watched, never written."""
+
+    def values(self) -> list[Any]:
+        return [self.owner.get(Absent) if isinstance(self.owner, ContextVar) else bytes(self.owner)]
+
+    def set(self, name: str, value: Any) -> None:
+        pass
+
+
+class ScriptFields(Polled):
+    """Attributes that a TorchScript module keeps in C++."""
 
     def values(self) -> list[Any]:
         return [self.owner.getattr(name) for name in self.names]

@@ -221,7 +221,15 @@ def min_cut(joint: GraphModule, forward_outputs: int, costly: Callable[[Any], bo
 
     for node in filter(costly, joint.graph.nodes):
         node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-    with functorch_config.patch(cse=False):
+    # These bans spare a GPU's fusions. On a CPU they only save more tensors, which costs more than it spares.
+    on_gpu = any(
+        node.meta["val"].is_cuda for node in joint.graph.nodes if isinstance(node.meta.get("val"), Tensor)
+    )
+    bans = {
+        f"ban_recompute_{ban}": on_gpu
+        for ban in ("used_far_apart", "long_fusible_chains", "materialized_backward")
+    }
+    with functorch_config.patch(cse=False, **bans):
         forward, _ = min_cut_rematerialization_partition(joint, (), num_fwd_outputs=forward_outputs)
     (output,) = forward.graph.find_nodes(op="output")
     return [node.name for node in output.args[0][forward_outputs:]]

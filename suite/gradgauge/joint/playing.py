@@ -89,6 +89,8 @@ def play(call: Call, stand_ins: Sequence[Tensor], spy: GradSpy) -> Played:
         for place, thing in enumerate(found.objects)
     }
     with survey.showing(places, shown):
+        for real, stand_in in zip(call.tensors, stand_ins, strict=True):
+            vars(stand_in).update({**vars(real), **vars(stand_in)})
         for tensor, grad in zip(stand_ins, call.grads or (), strict=False):
             if grad is not None:
                 tensor.grad = grad

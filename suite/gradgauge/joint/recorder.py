@@ -6,10 +6,10 @@ tape stays functional.
 """
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -23,6 +23,9 @@ from gradgauge.joint.simplifying import simplified
 from gradgauge.joint.sizes import Order, dense_strides, inverse, leaves, mapped, order_of
 from gradgauge.joint.tape import Tape, Value
 
+if TYPE_CHECKING:
+    from gradgauge.joint.peeking import Peeker
+
 aten = torch.ops.aten
 _SAME = (aten.detach.default, aten.alias.default)
 _RESPELT = {
@@ -31,6 +34,7 @@ _RESPELT = {
     aten.unsafe_split_with_sizes.default: aten.split_with_sizes.default,
 }
 _BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default)
+_MASKABLE = (aten.index.Tensor, aten.index_put.default, aten._index_put_impl.default)
 _OUTSIDE = "Move that step out of the compiled function"
 
 
@@ -49,6 +53,16 @@ class Binding:
     recorder: "Recorder"
     memory: Memory
     views: tuple[View, ...] = ()
+
+
+def _is_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)
+
+
+def _needs_indices(op: OpOverload, args: Any) -> bool:
+    """One number can be written through a mask without knowing how many elements it selects."""
+    writes_one = op is not aten.index.Tensor and not args[2].dim()
+    return any(map(_is_mask, args[1])) and not writes_one
 
 
 def _generator_state() -> str:
@@ -71,14 +85,14 @@ class Findings:
 
 
 class Recorder(internals.TorchDispatchMode):
-    """`peek` gives the real number in a one-element value."""
+    """While a forward is traced, `peek` answers what depends on the data."""
 
-    def __init__(self, decompositions: Decompositions, peek: Callable[[Value], Any] | None = None) -> None:
+    def __init__(self, decompositions: Decompositions) -> None:
         super().__init__()
         self.mode = internals.new_fake_mode()
         self.tape = Tape()
         self.found = Findings()
-        self.peek = peek
+        self.peek: Peeker | None = None
         self.stand_ins: dict[int, Tensor] = {}
         self._decompositions = decompositions
         self._depth = 0
@@ -87,6 +101,7 @@ class Recorder(internals.TorchDispatchMode):
         self._pass = -1
         self._states: list[str] = []
         self._draws: list[Any] = []
+        self._measured: dict[str, list[Value]] = {}
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -177,7 +192,33 @@ class Recorder(internals.TorchDispatchMode):
             return self._view(op, args, kwargs)
         if torch.Tag.data_dependent_output in op.tags or not internals.schema(op).returns:
             return self._look(op, args, kwargs)
+        if op in _MASKABLE and _needs_indices(op, args):
+            with self:
+                indices = [mask.nonzero().unbind(1) if _is_mask(mask) else [mask] for mask in args[1]]
+                return op(args[0], leaves(indices), *args[2:], **kwargs)
+        if op is aten.masked_select.default:
+            with self:
+                data, mask = torch.broadcast_tensors(*args)
+                return data.reshape(-1)[mask.reshape(-1)]
+        if (
+            torch.Tag.dynamic_output_shape in op.tags
+            and op not in _MASKABLE
+            and kwargs.get("output_size") is None
+        ):
+            return self._measure(op, args, kwargs)
         return self._compute(op, args, kwargs)
+
+    def _measure(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A backward that indexes with the forward's mask gets the forward's indices."""
+        read = mapped(self._read, [args, kwargs])
+        key = f"{op}{mapped(lambda leaf: leaf.number if isinstance(leaf, Value) else leaf, read)}"
+        if key not in self._measured:
+            if self.peek is None:
+                cause = f"the size of {op.overloadpacket}'s result depends on the data, in a backward or under vmap"
+                raise refusal(cause, "Keep every element and mask with torch.where")
+            self._measured[key] = [self._read(fake) for fake in self.peek.results(op, *read)]
+        made = tuple(map(self._holding, self._measured[key]))
+        return made if len(made) > 1 else made[0]
 
     def _compute(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         made = op(*args, **kwargs)
@@ -264,7 +305,7 @@ class Recorder(internals.TorchDispatchMode):
         if self.peek is None:
             raise refusal("a backward reads a tensor's value in Python", "Use torch.where in its place")
         value = self._read(seen)
-        answer = self.peek(value)
+        answer = self.peek.number(value)
         self.found.conditions[value.number] = (answer, self._line)
         return answer if internals.schema(op).returns else None
 

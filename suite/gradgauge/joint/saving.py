@@ -117,6 +117,8 @@ def _release() -> str:
 def _dumps(saved: _Saved) -> bytes:
     class Pickler(cloudpickle.Pickler):
         def persistent_id(self, thing: Any) -> Any:
+            if isinstance(thing, torch.memory_format):  # pickle would look for it in the wrong module
+                return str(thing).removeprefix("torch.")
             return (thing.program, thing.visible, thing.stored()) if isinstance(thing, Executable) else None
 
     kinds = {getattr(part, "kind", None) for _, trace in saved.traces for part in parts_of(trace.script)}
@@ -141,7 +143,6 @@ class Loaded(nn.Module):
         self._homes = [
             self._adopt(name, tensor) for name, tensor in zip(saved.names, saved.tensors, strict=True)
         ]
-        self._plans: dict[Any, Any] = {}
 
     @property
     def stats(self) -> Stats:
@@ -158,7 +159,8 @@ class Loaded(nn.Module):
         return home, last
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        state, arguments = Survey(None), Survey((args, kwargs))
+        state = Survey(None)
+        arguments = Survey((args, kwargs), state)
         tensors = [home._parameters.get(name, home._buffers.get(name)) for home, name in self._homes]
         state.objects = dict(zip(self._saved.places, tensors, strict=True))  # type: ignore[assignment]
         state.holders = [None] * self._saved.holders
@@ -180,7 +182,7 @@ class Loaded(nn.Module):
                 try:
                     return trace.run(call, plan)
                 except OtherBranch as branch:
-                    why = f"the data takes another branch at {branch}"
+                    why = f"the data takes another way{branch}"
         raise UsageError(
             f"The saved model has no graph for this call: {why}. Make such a call before saving."
         )
@@ -202,7 +204,9 @@ def load(path: str | os.PathLike[str]) -> Loaded:
         )
 
     class Unpickler(pickle.Unpickler):
-        def persistent_load(self, saved: Any) -> Executable:
+        def persistent_load(self, saved: Any) -> Any:
+            if isinstance(saved, str):
+                return getattr(torch, saved)
             program, visible, stored = saved
             executable = workshop.executable(program, visible)
             executable.brought = stored if identity == engine.identity() else []  # or it is built again

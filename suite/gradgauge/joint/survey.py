@@ -1,12 +1,16 @@
 """Everything that a call can read, found by walking from the function or from its arguments."""
 
+import array
 import enum
 import functools
+import gc
 import random
+import threading
 import types
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -152,6 +156,8 @@ class Survey:
                 tokens.append(Tensor)
                 self.tensors.append(thing)
                 self.paths.append(path)
+                if not self._known or thing.__dict__:  # state is watched for attributes that it gains
+                    self._enter(thing.__dict__, path)
             elif kind is dict or kind is list:
                 tokens.append(kind)
                 self._enter(thing, path)
@@ -193,6 +199,14 @@ class Survey:
         elif isinstance(thing, np.ndarray | np.generic):
             tokens.append((kind, thing.shape, str(thing.dtype), thing.tobytes()))
             self.arrays += [thing] if isinstance(thing, np.ndarray) else []
+        elif isinstance(thing, int | float | str | bytes):
+            tokens.append((kind, thing))
+        elif isinstance(thing, ContextVar | bytearray | array.array):
+            tokens.append(kind)
+            self._enter(holders.Reading(thing, ("value",)), path)
+        elif isinstance(thing, threading.local):
+            tokens.append(kind)
+            self._enter(vars(thing), path)
         elif isinstance(thing, torch.ScriptModule):
             tokens.append(kind)
             names = [n for n in internals.script_attributes(thing) if _is_plain(thing.getattr(n))]
@@ -239,6 +253,8 @@ def _parts(thing: Any) -> Sequence[Any] | None:
         return [thing.__func__]
     if isinstance(thing, property):
         return [thing.fget]
+    if isinstance(thing, types.MappingProxyType):
+        return gc.get_referents(thing)
     if isinstance(thing, slice):
         return [thing.start, thing.stop, thing.step]
     if isinstance(thing, weakref.ref):

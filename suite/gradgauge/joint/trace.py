@@ -11,6 +11,7 @@ from gradgauge.joint import holders, internals
 from gradgauge.joint.agreement import generators
 from gradgauge.joint.lines import Line, refusal
 from gradgauge.joint.playing import Call, Script
+from gradgauge.joint.prelude import Prelude
 from gradgauge.joint.sizes import Domain, Order, Size, Sizes, evaluate, is_laid_out, laid_out, order_of
 from gradgauge.joint.stage import Stage
 from gradgauge.joint.templates import Filling, filled
@@ -18,6 +19,10 @@ from gradgauge.joint.templates import Filling, filled
 
 class OtherBranch(Exception):
     """The data takes Python down another path than the one traced."""
+
+    def __init__(self, line: Line | None = None) -> None:
+        super().__init__(f" at {line}" if line else "")
+        self.line = line
 
 
 @dataclass(frozen=True)
@@ -100,6 +105,7 @@ class Trace:
     preserved: Sequence[int] = ()
     addressed: Sequence[int] = ()
     differentiated: Sequence[int] = ()
+    preludes: Sequence[Prelude] = ()
     names: Sequence[str] = field(default_factory=list)
 
     def plan(self, tensors: Sequence[Tensor], kinds: Sequence[Kind]) -> Plan | None:
@@ -111,7 +117,7 @@ class Trace:
                 sizes.update(
                     (repr(a), b) for a, b in zip(mine.shape, given.shape, strict=True) if type(a) is Size
                 )
-        if min(sizes.values(), default=2) < 2 or not evaluate(self.domain.holds, sizes):
+        if min(sizes.values(), default=2) < 2 or not (self.preludes or evaluate(self.domain.holds, sizes)):
             return None
         loose = [n for n, tensor in enumerate(tensors) if not is_laid_out(tensor, kinds[n].order)]
         return Plan(self, sizes, [] if self.stage.transformed else loose, self.domain.holds)
@@ -120,15 +126,15 @@ class Trace:
         tensors = call.tensors
         if self.writes or self.differentiated or self.addressed:
             self._refuse_entangled(tensors, plan)
-        if self.conditions:
-            outputs = self._attempt(tensors, plan)
+        if self.conditions or self.preludes:
+            outputs, sizes = self._attempt(tensors, plan)
         else:
-            outputs = self.stage.apply(self._values(tensors, plan), plan.sizes)
+            outputs, sizes = self.stage.apply(*self.inputs(tensors, plan)), plan.sizes
         if self.writes:
             self._write_back(tensors, outputs)
         for place in self.frozen:
             tensors[place].requires_grad_(False)
-        filling = Filling(outputs, (call.state.objects, call.arguments.objects), plan.sizes)
+        filling = Filling(outputs, (call.state.objects, call.arguments.objects), sizes)
         result = self.script.result.fill(filling)
         if self.script.effects:
             places, grads = call.holders, list(call.grads or ())
@@ -139,7 +145,8 @@ class Trace:
                     tensor.grad = new
         return result
 
-    def _values(self, tensors: list[Tensor], plan: Plan) -> list[Tensor]:
+    def inputs(self, tensors: Sequence[Tensor], plan: Plan) -> tuple[list[Tensor], Sizes]:
+        """What the stage is given."""
         values = list(tensors)
         for place in self.thawed:
             tensors[place].requires_grad_(True)
@@ -147,29 +154,35 @@ class Trace:
             with torch.enable_grad():
                 for place in {*plan.copied, *self.preserved}:
                     values[place] = laid_out(values[place], self.kinds[place].order)
-        return values
+        if not self.preludes:
+            return values, plan.sizes
+        sizes = dict(plan.sizes)
+        if all(prelude.extend(values, sizes) for prelude in self.preludes) and evaluate(
+            self.domain.holds, sizes
+        ):
+            return values, sizes
+        raise OtherBranch
 
-    def _attempt(self, tensors: list[Tensor], plan: Plan) -> Sequence[Tensor]:
+    def _attempt(self, tensors: list[Tensor], plan: Plan) -> tuple[Sequence[Tensor], Sizes]:
         """The graph changes nothing, so it can be run first and its conditions be read after."""
         drawing = generators(tensors) if self.stage.executable.program.draws else []
         states = [generator.get_state() for generator in drawing]
-        condition = self.conditions[0]
         try:
-            outputs = self.stage.apply(self._values(tensors, plan), plan.sizes)
+            values, sizes = self.inputs(tensors, plan)
+            outputs = self.stage.apply(values, sizes)
             for condition in self.conditions:
                 if outputs[condition.output].item() != condition.expected:
-                    break
-            else:
-                return outputs
-        except (RuntimeError, IndexError):
+                    raise OtherBranch(condition.line)
+            return outputs, sizes
+        except (OtherBranch, RuntimeError, IndexError) as error:
             # An op may reject data that its branch was written to keep from it.
-            if not self.stage.executable.is_built:
+            for generator, state in zip(drawing, states, strict=True):
+                generator.set_state(state)
+            for place in self.thawed:
+                tensors[place].requires_grad_(False)
+            if isinstance(error, OtherBranch):
                 raise
-        for generator, state in zip(drawing, states, strict=True):
-            generator.set_state(state)
-        for place in self.thawed:
-            tensors[place].requires_grad_(False)
-        raise OtherBranch(condition.line)
+            raise OtherBranch from error
 
     def _write_back(self, tensors: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         for write in self.writes:

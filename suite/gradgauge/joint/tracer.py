@@ -11,17 +11,16 @@ from torch import Tensor, nn
 
 from gradgauge.engines import find_engine
 from gradgauge.joint import holders, internals, scripts, survey
-from gradgauge.joint.agreement import Replay
 from gradgauge.joint.executable import Workshop
 from gradgauge.joint.interception import Interceptor, optimisers_unbatched
 from gradgauge.joint.lines import Refusal, as_refusal, refusal
+from gradgauge.joint.peeking import Peeker
 from gradgauge.joint.playing import Call, Played, play, playing
 from gradgauge.joint.recorder import Recorder
 from gradgauge.joint.rehearsal import Rehearsal, rehearse
 from gradgauge.joint.sizes import Size, dense_strides, frozen, order_of
 from gradgauge.joint.stage import Alias
 from gradgauge.joint.staging import Draft, Source, Stager
-from gradgauge.joint.tape import Value
 from gradgauge.joint.trace import Condition, Kind, Trace, Write
 from gradgauge.joint.verifying import verify
 
@@ -29,20 +28,20 @@ Dimensions = Collection[tuple[int, int]]
 
 
 def trace(
-    call: Call, kinds: Sequence[Kind], names: Sequence[str], free: Dimensions, workshop: Workshop
+    call: Call, kinds: Sequence[Kind], names: Sequence[str], free: Dimensions | None, workshop: Workshop
 ) -> Trace:
-    """`free` are the tensors' dimensions to keep symbolic, if the function allows it."""
+    """`free` are the tensors' dimensions to keep symbolic, if the function allows it; None fixes all sizes."""
     transformed = internals.transforms_active()
     with internals.isolated():
         rehearsal = rehearse(call, kinds)
         if _starts_an_optimiser(call, rehearsal.played):
             workshop = Workshop(find_engine("eager"))
-        for dimensions in (free, ()) if free else ((),):
+        for dimensions in (None,) if free is None else (free, None):
             try:
                 return _Tracer(call, kinds, names, rehearsal, workshop, transformed).run(dimensions)
             except Exception as error:
                 failure = error
-                rehearsal = rehearse(call, kinds) if dimensions else rehearsal
+                rehearsal = rehearse(call, kinds) if dimensions is not None else rehearsal
     raise as_refusal(failure) from (failure.__cause__ if isinstance(failure, Refusal) else failure)
 
 
@@ -78,13 +77,18 @@ class _Tracer:
         self.call, self.kinds, self.names, self.rehearsal = call, list(kinds), names, rehearsal
         self.workshop, self.transformed = workshop, transformed
         # vmap must see ops that it has rules for, so there the engine's decompositions come later.
-        self.recorder = Recorder({} if transformed else workshop.engine.decompositions(), self._peek)
+        self.recorder = Recorder({} if transformed else workshop.engine.decompositions())
         self.examples: dict[str, int] = {}
-        self.first_draw = torch.get_rng_state()
 
-    def run(self, free: Dimensions) -> Trace:
+    def run(self, free: Dimensions | None) -> Trace:
         call, recorder = self.call, self.recorder
-        leaves = [self._leaf(place, free) for place in range(len(self.kinds))]
+        leaves = [self._leaf(place, free or ()) for place in range(len(self.kinds))]
+        in_state = len(call.state.tensors)
+        moving = [n for n, kind in enumerate(self.kinds) if n >= in_state or kind.requires_grad]
+        peeker = Peeker(
+            recorder, dict(enumerate(self.rehearsal.inputs)), moving, self.examples, free is not None
+        )
+        recorder.peek = None if self.transformed else peeker
         with recorder.recording():
             with torch.enable_grad():
                 fakes = [x if kind.is_leaf else x.clone() for x, kind in zip(leaves, self.kinds, strict=True)]
@@ -110,17 +114,19 @@ class _Tracer:
             outputs.append(recorder.tape.values[number].fake)
             numbers.append(number)
             orders.append(None)
-        in_state = len(call.state.tensors)
         sources = [Source(leaf, place, int(place >= in_state)) for place, leaf in enumerate(leaves)]
         drawn = [value.number for value in recorder.tape.drawn]
-        draft = Draft(list(range(len(leaves))), sources, outputs, numbers, drawn, orders)
+        draft = Draft(list(peeker.real), sources, outputs, numbers, drawn, orders)
         differentiated = sorted(self._differentiated(leaves))
 
         scene = partial(_scene, call.state.holders, played.left)
         stager = Stager(recorder, self.workshop, self.examples, scene, self.transformed)
         backward = stager.default_backward(draft)
-        verify(stager, draft, backward, played, writes, self.rehearsal, self.names)
+        verify(stager, draft, backward, played, writes, self.rehearsal, peeker.known(), self.names)
         stage = stager.cut(draft)
+        self.workshop.stats.in_torch.update(
+            step.op for part in peeker.preludes for step in part.program.steps
+        )
         stage.aliases = [] if self.transformed else self._aliases(played.outputs, fakes, writes)
         flips = [n for n, kind in enumerate(self.kinds) if leaves[n].requires_grad != kind.requires_grad]
         flips = [n for n in flips if leaves[n].is_leaf and not self.transformed]
@@ -137,6 +143,7 @@ class _Tracer:
             preserved=[write.input for write in writes if backward and write.input in stage.feed],
             addressed=[n for n, fake in enumerate(fakes) if recorder.binding(fake).memory.addressed],
             differentiated=differentiated,
+            preludes=peeker.preludes,
             names=self.names,
         )
 
@@ -154,31 +161,6 @@ class _Tracer:
         if isinstance(real, nn.Parameter):
             internals.mark_as_parameter(fake)
         return fake
-
-    def _peek(self, value: Value) -> Any:
-        """The real number in a value, from running the tape so far."""
-        tape, inputs = self.recorder.tape, self.rehearsal.inputs
-        if value.fake.is_floating_point() or value.fake.is_complex():
-            passed = tape.ancestry([value.number])
-            moving = [
-                n >= len(self.call.state.tensors) or self.kinds[n].requires_grad
-                for n in passed
-                if n < len(inputs)
-            ]
-            if any(moving) or any(drawn.number in passed for drawn in tape.drawn):
-                cause = "Python needs the value of a float that changes from call to call"
-                raise refusal(
-                    cause, "Keep it a tensor, or return it and use it outside the compiled function"
-                )
-        program, numbers = tape.cut([value.number, *(drawn.number for drawn in tape.drawn)])
-        known = {**dict(enumerate(inputs)), **self.recorder.found.constants}
-        with internals.isolated(), torch.random.fork_rng(devices=[]):
-            torch.set_rng_state(self.first_draw)
-            return (
-                Replay(program, [known[n] for n in numbers[: len(program.inputs)]], self.examples)
-                .run()[0]
-                .item()
-            )
 
     def _refuse_escapes(self, leaves: Sequence[Tensor], fakes: Sequence[Tensor]) -> None:
         for name, leaf, fake in zip(self.names, leaves, fakes, strict=True):

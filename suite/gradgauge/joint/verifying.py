@@ -24,15 +24,16 @@ def verify(
     played: Played,
     writes: Sequence[Write],
     eager: Rehearsal,
+    known: dict[int, Tensor],
     names: Sequence[str],
 ) -> None:
+    """`known` are the real values of the tape's inputs."""
     line: Line | None = None
     try:
         expected = _eager_outputs(stager, draft, played, writes, eager, names)
         labels = ["a result"] * len(expected)
         for write in writes:
             labels[write.output] = f"the new value of {names[write.input]}"
-        known = {**dict(enumerate(eager.inputs)), **stager.recorder.found.constants}
         numbers = list(draft.numbers)
         if backward:
             tangents, gradients = _eager_gradients(draft, backward, expected, eager, names)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from gradgauge.joint import holders, internals
-from gradgauge.joint.holders import Absent, ClassFields, Fields, ScriptFields
+from gradgauge.joint.holders import Absent, ClassFields, Fields, Polled
 from gradgauge.joint.survey import Survey, differ
 
 
@@ -26,14 +26,14 @@ class Watch:
         self._views: list[Any] = []
         self._keys: tuple[list[Any], list[str]] = ([], [])
         self._attributes: tuple[list[Any], list[str]] = ([], [])
-        self._scripted = [(h, holders.items(h)) for h in survey.holders if isinstance(h, ScriptFields)]
+        self._polled = [(h, holders.items(h)) for h in survey.holders if isinstance(h, Polled)]
         modules = {id(vars(thing)) for thing in survey.objects if isinstance(thing, torch.nn.Module)}
         for holder in survey.holders:
             if isinstance(holder, ClassFields):
                 self._add(vars(holder.owner), with_keys=False)
             elif not isinstance(holder, Fields):
                 self._add(holder, with_keys=id(holder) not in modules)
-            elif not isinstance(holder, ScriptFields):
+            elif not isinstance(holder, Polled):
                 owners, names = self._keys if type(holder.owner) is dict else self._attributes
                 owners += [holder.owner] * len(holder.names)
                 names += holder.names
@@ -71,7 +71,7 @@ class Watch:
             return False
         if _identities(self._now()) != self._identities:
             return False
-        if self._scripted and any(differ(holders.items(holder), held) for holder, held in self._scripted):
+        if self._polled and any(differ(holders.items(holder), held) for holder, held in self._polled):
             return False
         return not self._arrays or all(array.tobytes() == held for array, held in self._arrays)
 

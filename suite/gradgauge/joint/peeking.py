@@ -1,0 +1,88 @@
+"""Real values for a trace that needs them: the tape so far is run on the call's own inputs."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradgauge.joint import internals
+from gradgauge.joint.agreement import Replay
+from gradgauge.joint.lines import refusal
+from gradgauge.joint.prelude import Prelude
+from gradgauge.joint.program import Ref, Step
+from gradgauge.joint.recorder import Recorder
+from gradgauge.joint.sizes import Size, frozen, leaves, mapped
+from gradgauge.joint.tape import Value
+
+
+@dataclass
+class Peeker:
+    """Answers a recorder's questions.
+
+    Attributes:
+        real: The inputs and the preludes' results, by the number of their value.
+        moving: The inputs that are expected to differ from call to call.
+        examples: This call's value of each symbolic size.
+        symbolic: Whether a size that depends on the data may be symbolic.
+    """
+
+    recorder: Recorder
+    real: dict[int, Tensor]
+    moving: Collection[int]
+    examples: dict[str, int]
+    symbolic: bool
+    preludes: list[Prelude] = field(default_factory=list)
+    _first_draw: Tensor = field(default_factory=torch.get_rng_state)
+
+    def known(self) -> dict[int, Tensor]:
+        return {**self.real, **self.recorder.found.constants}
+
+    def number(self, value: Value) -> Any:
+        tape = self.recorder.tape
+        drawn = [value.number for value in tape.drawn]
+        inexact = value.fake.is_floating_point() or value.fake.is_complex()
+        if inexact and tape.ancestry([value.number]) & {*self.moving, *drawn}:
+            cause = "Python needs the value of a float that changes from call to call"
+            raise refusal(cause, "Keep it a tensor, or return it and use it outside the compiled function")
+        program, numbers = tape.cut([value.number, *drawn])
+        known = self.known()
+        with internals.isolated(), torch.random.fork_rng(devices=[]):
+            torch.set_rng_state(self._first_draw)
+            return (
+                Replay(program, [known[n] for n in numbers[: len(program.inputs)]], self.examples)
+                .run()[0]
+                .item()
+            )
+
+    def results(self, op: internals.OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+        """New fake inputs for the results of an op whose sizes depend on the data."""
+        read = [leaf.number for leaf in leaves([args, kwargs]) if isinstance(leaf, Value)]
+        program, numbers = self.recorder.tape.cut(read)
+        if program.draws:
+            raise refusal(
+                f"the size of {op}'s result depends on a random draw", "Draw outside and pass it in"
+            )
+        refs = iter(map(Ref, program.outputs))
+        plain = mapped(lambda leaf: next(refs) if isinstance(leaf, Value) else frozen(leaf), [args, kwargs])
+        results = tuple(range(len(numbers), len(numbers) + len(internals.schema(op).returns)))
+        step = Step(str(op), plain[0], plain[1], results)
+        program = replace(
+            program, steps=(*program.steps, step), outputs=results, orders=(None,) * len(results)
+        )
+        places, constants = list(self.real), self.recorder.found.constants
+        feed = [constants[n] if n in constants else places.index(n) for n in numbers[: len(program.inputs)]]
+        with internals.isolated():
+            made = Prelude(program, feed, ()).compute(list(self.real.values()), self.examples)
+        fakes, shapes = [], []
+        for tensor in made:
+            shape: list[Any] = list(tensor.shape)
+            if self.symbolic and shape and shape[0] > 1:
+                shape[0] = internals.new_size(self.recorder.mode, f"data{len(self.real)}", shape[0])
+                self.examples[repr(Size(internals.symbol_of(shape[0])))] = len(tensor)
+            shapes.append(tuple(map(frozen, shape)))
+            fakes.append(self.recorder.new_input(shape, None, tensor))
+            self.real[self.recorder.binding(fakes[-1]).memory.value.number] = tensor
+        self.preludes.append(Prelude(program, feed, shapes))
+        return fakes
