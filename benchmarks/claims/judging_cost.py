@@ -72,7 +72,7 @@ def main() -> None:
             measured.append(outcome.value)
         (step, eager_peak), (cost, peak) = measured
         print(
-            f"batch {batch}: {cost:.1f} CPU s beyond compiling, {cost / step:.1f} eager steps of {step:.2f} s; "
+            f"batch {batch}: {cost / step:.1f} eager steps of {step:.2f} CPU s beyond compiling; "
             f"{peak:.2f} GiB, {peak / eager_peak:.2f} times eager's {eager_peak:.2f} GiB",
             flush=True,
         )

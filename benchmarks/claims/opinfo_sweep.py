@@ -1,4 +1,4 @@
-"""Put PyTorch's own op samples to backends, and list every silent fault, for tracing to its cause.
+"""Put PyTorch's own op samples to backends, and list every fault, for tracing to its cause.
 
 python benchmarks/claims/opinfo_sweep.py aot_eager jit_trace
 python benchmarks/claims/opinfo_sweep.py inductor --ops 60
@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 import torch._inductor.compile_fx  # imported once here, and not in every forked process
+from torch.testing._internal import common_methods_invocations
 from torch.testing._internal.common_methods_invocations import op_db
 
 import gradgauge
@@ -57,6 +58,9 @@ def main() -> None:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # forking is safe only while no thread pool has started
 
+    # The samples of random ops reseed inside the call; the product seeds each call itself.
+    common_methods_invocations.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
+
     dtype = getattr(torch, options.dtype)
     indices = [
         index
@@ -80,7 +84,7 @@ def main() -> None:
         while not results.empty():
             backend, verdict, detail = results.get()
             verdicts[backend][verdict] += 1
-            if verdict != "ok":
+            if verdict not in ("ok", "not_compiled"):
                 print(f"{op_db[index].full_name}, {backend}: {verdict}. {detail}", flush=True)
     print(f"\n{len(indices)} ops, torch {torch.__version__}, {options.dtype}")
     for backend, counts in verdicts.items():

@@ -28,5 +28,6 @@ for dtype, guess in FIRST_GUESS.items():
         )
         smallest.append(next(caught, float("inf")))
     print(
-        f"{dtype}: {alarms} false alarms in {GRAPHS} graphs; caught in half from {sorted(smallest)[GRAPHS // 2]:.0e}, in all from {max(smallest):.0e}"
+        f"{dtype}: {alarms} false alarms in {GRAPHS} graphs; "
+        f"caught in half from {sorted(smallest)[GRAPHS // 2]:.0e}, in all from {max(smallest):.0e}"
     )

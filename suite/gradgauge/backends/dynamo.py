@@ -3,6 +3,7 @@
 Every private name of Dynamo and Inductor that the backends use is here; tried on 2.8, 2.13 and 2.14.
 """
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -11,6 +12,7 @@ from typing import Any
 
 import torch
 import torch._dynamo
+import torch._functorch.config
 import torch._inductor.config
 
 from gradgauge import trees
@@ -104,7 +106,7 @@ class TorchCompile(Backend):
     ) -> None:
         self._backend, self._dynamic, self._fullgraph = backend, dynamic, fullgraph
         self._mode, self._options = mode, dict(options or {})
-        self._eager_draws = False
+        self._eager_draws = self._retains = False
         self._real()  # refuses an unknown mode or option now
 
     def _real(self) -> Any:
@@ -123,6 +125,8 @@ class TorchCompile(Backend):
             stack.enter_context(torch._dynamo.config.patch(recompile_limit=_RECOMPILE_LIMIT))
             if self._eager_draws:
                 stack.enter_context(torch._inductor.config.patch(fallback_random=True))
+            if self._retains:
+                stack.enter_context(torch._functorch.config.patch(donated_buffer=False))
             yield
 
     def compile(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Compiled:
@@ -149,8 +153,13 @@ class TorchCompile(Backend):
     def with_eager_draws(self) -> Backend | None:
         if self._backend != "inductor" or self._eager_draws:
             return None
-        variant = TorchCompile(self._backend, self._dynamic, self._fullgraph, self._mode, self._options)
+        variant = copy.copy(self)
         variant._eager_draws = True
+        return variant
+
+    def retaining(self) -> Backend:
+        variant = copy.copy(self)
+        variant._retains = True
         return variant
 
     def excuse(self, error: Exception) -> str | None:

@@ -12,6 +12,7 @@ class Tracked(torch.nn.Module):
         self.norm = torch.nn.BatchNorm1d(2, momentum=0.5, affine=False)
 
     def forward(self, x: Tensor) -> Tensor:
+        assert self.norm.running_var is not None
         before = self.norm.running_var.clone()
         self.norm(x)
         return x * before

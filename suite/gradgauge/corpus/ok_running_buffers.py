@@ -13,6 +13,7 @@ class Tracked(torch.nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         h = torch.tanh(self.norm(x))
+        assert self.norm.num_batches_tracked is not None
         return h * self.norm.num_batches_tracked.expand(3).cumsum(0)
 
 

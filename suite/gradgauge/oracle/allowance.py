@@ -11,6 +11,7 @@ SAFETY = 3.0
 # Independent rounding errors do not all come near their bounds, so many elements together get less room.
 _ROOM_FOR_ALL = 1 / 3
 _MANY = 32
+_FAR = 10
 _CHUNK = 1 << 17
 _MEDIAN_SAMPLE = 1 << 14
 
@@ -26,6 +27,8 @@ _FLOORS = {
 
 def elements(tensor: Tensor) -> Tensor:
     """The values as one row of real numbers."""
+    if tensor._is_zerotensor():  # autograd's placeholder for zeros, which refuses to be worked on in place
+        tensor = tensor.clone()
     if tensor.is_nested:
         tensor = torch.cat([part.reshape(-1) for part in tensor.unbind()])
     if tensor.is_quantized:
@@ -114,8 +117,20 @@ class Comparison:
             largest = float(_finite_size(self.eager).max())
             self.add_rounding(exact, most=max(epsilon**0.5 * largest, min(4 * epsilon, largest)))
 
+    def _floor(self, part: slice = slice(None)) -> Tensor:
+        return _finite_size(self.eager[part].to(self._work)).mul_(self._own_share).add_(self._base)
+
+    def far_beyond_floor(self) -> Tensor:
+        """The elements that are off by far more than well-conditioned rounding."""
+        return self.error() > _FAR * self._floor()
+
+    def is_suspect(self) -> bool:
+        """Whether it is that far off, though it is neither in half precision nor mere noise around zero."""
+        is_signal = median_size(self.eager) > SAFETY * self._typical_spread
+        return self.eager.element_size() > 2 and is_signal and bool(self.far_beyond_floor().any())
+
     def allowance(self, part: slice = slice(None)) -> Tensor:
-        allowance = _finite_size(self.eager[part].to(self._work)).mul_(self._own_share).add_(self._base)
+        allowance = self._floor(part)
         if self._spread is not None:
             if self.is_discrete:
                 return allowance.masked_fill_(self._spread[part] > 0, math.inf)

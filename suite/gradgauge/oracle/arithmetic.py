@@ -13,6 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradgauge import trees
+from gradgauge.devices import generator_state
 from gradgauge.subject.call import seeded
 from gradgauge.subject.cloning import is_inexact, is_ordinary
 
@@ -56,16 +57,26 @@ def _with_operands(change: Callable[[Any], Any], op: Any, args: Sequence[Any], k
     )
 
 
+def _noting_draws(op: Any, kwargs: Any, run: Callable[[], Any]) -> tuple[Any, bool]:
+    """An op's result, and whether it drew random numbers. Attention may, but does not without dropout."""
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return run(), False
+    device = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
+    before = generator_state(device)
+    result = run()
+    return result, (kwargs or {}).get("generator") is not None or generator_state(device) != before
+
+
 class Float64(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def change(value: Any) -> Any:
-            if isinstance(value, torch.Generator):
-                raise NotImplementedError("a generator draws other numbers in float64")
             if isinstance(value, Tensor):
                 return widen(value)
             return widened(value) if isinstance(value, torch.dtype) else value
 
-        result = _with_operands(change, op, args, kwargs or {})
+        result, drew = _noting_draws(op, kwargs, lambda: _with_operands(change, op, args, kwargs or {}))
+        if drew:
+            raise NotImplementedError("a generator draws other numbers in float64")
         is_factory = isinstance(result, Tensor) and not any(isinstance(value, Tensor) for value in args)
         return widen(result) if is_factory else result
 
@@ -144,9 +155,8 @@ class Lineage(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         in_backward = torch._C._current_graph_task_id() != -1
         self.differentiated |= in_backward or torch.autograd.forward_ad._current_level >= 0
-        result = op(*args, **(kwargs or {}))
-        operands = trees.tensors((args, kwargs))
-        if torch.Tag.nondeterministic_seeded in op.tags or any(map(self.is_random, operands)):
+        result, drew = _noting_draws(op, kwargs, lambda: op(*args, **(kwargs or {})))
+        if drew or any(map(self.is_random, trees.tensors((args, kwargs)))):
             declared = zip(op._schema.arguments, args, strict=False)
             written = [value for argument, value in declared if argument.name in _UNDECLARED_WRITES]
             for tensor in trees.tensors((result, written)):

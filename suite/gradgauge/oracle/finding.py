@@ -25,6 +25,7 @@ class Finding:
     Attributes:
         gradients: How many gradients with a usable reference were compared.
         other_draws: The backend drew its own random numbers, so it was held against its own forward.
+        suspects: Gradients that passed only because rounding moves them a great deal.
     """
 
     fault: Fault | None = None
@@ -32,6 +33,7 @@ class Finding:
     notes: list[str] = field(default_factory=list)
     gradients: int = 0
     other_draws: bool = False
+    suspects: list[Item] = field(default_factory=list)
 
 
 def difference(item: Item, like: Tensor, comparison: Comparison, excess: Excess, is_missing: bool) -> Fault:

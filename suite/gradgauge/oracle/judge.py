@@ -121,12 +121,17 @@ def _settle(answer: Answer, comparisons: dict[Item, Comparison], finding: Findin
             )
             excesses[item] = comparisons[item].excess()
 
+    doubted = in_doubt()
     for sample in range(_REPLAYS):
         if in_doubt() and sample == _REPLAYS_BEFORE_FLOAT64:
             learn(Comparison.add_exact, answer.in_float64())
         if not in_doubt():
             break
         learn(Comparison.add_rounding, answer.coarsely_rounded(sample))
+
+    finding.suspects = [
+        item for item in doubted if item.kind is Kind.GRADIENT and comparisons[item].is_suspect()
+    ]
 
     def may_kink(item: Item) -> bool:
         is_index = comparisons[item].eager.dtype == torch.int64

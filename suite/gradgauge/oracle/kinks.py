@@ -13,7 +13,7 @@ from torch import Tensor
 from gradgauge.oracle.allowance import Comparison, elements, median_size
 from gradgauge.oracle.reference import Answer
 from gradgauge.subject.call import Item, seeded
-from gradgauge.subject.cloning import is_inexact, is_ordinary
+from gradgauge.subject.cloning import is_writable
 from gradgauge.subject.player import Variation
 
 _SCOUTS = 6
@@ -87,12 +87,7 @@ def _sample(answer: Answer, spans: Mapping[Item, _Span], index: int) -> dict[Ite
 
     def nudge(leaves: dict[str, Tensor], step: float | None) -> None:
         for name, leaf in leaves.items():
-            if (
-                is_inexact(leaf)
-                and is_ordinary(leaf)
-                and (everything or leaf.requires_grad)
-                and 0 not in leaf.stride()
-            ):
+            if is_writable(leaf) and (everything or leaf.requires_grad):
                 values = torch.view_as_real(leaf) if leaf.is_complex() else leaf
                 direction = torch.rand(values.shape, generator=seeded(name, index // 2), device="cpu") * 2 - 1
                 direction = direction.to(values)

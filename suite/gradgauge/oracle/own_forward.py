@@ -37,21 +37,17 @@ def draws_differ(answer: Answer, seen: Observation) -> bool:
     for item, eager in answer.seen.of_kind(Kind.OUTPUT).items():
         others = seen.values.get(item), redrawn.values.get(item)
         if item in answer.random_items and isinstance(eager, Tensor):
-            if any(not isinstance(other, Tensor) or other.shape != eager.shape for other in others):
-                return True
-            got, again = ((elements(other).double() - elements(eager).double()).norm() for other in others)
-            if got > again / 4:
+            alike = [other for other in others if isinstance(other, Tensor) and other.shape == eager.shape]
+            gaps = [(elements(other).double() - elements(eager).double()).norm() for other in alike]
+            if len(gaps) < 2 or gaps[0] > gaps[1] / 4:
                 return True
     return False
 
 
 def check(answer: Answer, seen: Observation, backend: Player, finding: Finding) -> Fault | None:
     def play_backend(variation: Variation, call: Call) -> Observation:
-        bindings = list(backend.twin.bindings)
-        with preserved(backend.state()):
-            replayed = backend.play(call, variation)
-        backend.twin.bindings = bindings
-        return replayed
+        with preserved(backend.state()), backend.twin.rewinding():
+            return backend.play(call, variation)
 
     for item, eager in answer.seen.of_kind(Kind.GRADIENT).items():
         if eager is not None and seen.values.get(item) is None and elements(eager).any():
@@ -150,9 +146,9 @@ def _slopes(play: Play, call: Call, aims: dict[Item, Tensor]) -> Iterator[_Slope
     items = list(aims)
     count = 1 if sum(aim.numel() for aim in aims.values()) > _LARGE else min(len(items), _MOST_GROUPS)
     for group in (items[start::count] for start in range(count)):
-        gradients = {item: seen.values.get(item) for item in group}
+        found = {item: seen.values.get(item) for item in group}
         gradients = {
-            item: torch.zeros_like(aims[item]) if g is None else g.to_dense() for item, g in gradients.items()
+            item: torch.zeros_like(aims[item]) if g is None else g.to_dense() for item, g in found.items()
         }
         # Along the gradient a wrong scale or mask shows most; along eager's, one that is missing.
         for towards in (gradients, aims):

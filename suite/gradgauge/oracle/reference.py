@@ -12,7 +12,7 @@ from torch import Tensor
 from gradgauge.oracle.arithmetic import CoarseRounding, Float64, Lineage, widen
 from gradgauge.subject.call import Call, Kind, Observation, forward_only
 from gradgauge.subject.cloning import Convert, is_ordinary
-from gradgauge.subject.player import Player, Variation
+from gradgauge.subject.player import PLAIN, Player, Variation
 from gradgauge.subject.subject import Subject
 from gradgauge.subject.twin import Twin
 
@@ -36,10 +36,11 @@ class Reference:
             fn = self._wrap(twin.fn) if self._wrap else twin.fn
         return Player(self.subject, twin, fn, cotangents=self.cotangents)
 
-    def ask(self, call: Call) -> "Answer":
-        self.cotangents.clear()
+    def ask(self, call: Call, variation: Variation = PLAIN, *, keep_cotangents: bool = False) -> "Answer":
+        if not keep_cotangents:
+            self.cotangents.clear()
         player = self.player()
-        seen = player.play(call)
+        seen = player.play(call, variation)
         _share_unchanged(player.twin, self._twin)
         state = player.state()
         for item in seen.of_kind(Kind.STATE):
@@ -93,11 +94,11 @@ class Answer:
     def replay(self, variation: Variation, call: Call | None = None) -> Observation:
         return self._reference.player(variation.convert).play(call or self.call, variation)
 
-    def in_float64(self, variation: Variation | None = None) -> Observation | None:
+    def in_float64(self, variation: Variation = PLAIN) -> Observation | None:
         """None for a random function, whose draws depend on the dtype, and for one that refuses float64."""
         if self.is_random:
             return None
-        seen = self.replay(replace(variation or Variation(), convert=widen, around=Float64))
+        seen = self.replay(replace(variation, convert=widen, around=Float64))
         return None if seen.error else seen
 
     def coarsely_rounded(self, sample: int) -> Observation:

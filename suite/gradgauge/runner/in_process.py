@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from gradgauge.errors import UsageError
-from gradgauge.runner.worker import Outcome, Refused, Returned
+from gradgauge.runner.worker import Failed, Outcome, Refused, Returned
 
 
 @contextmanager
@@ -42,6 +42,8 @@ class InProcess:
                 return Returned(job())
             except UsageError as error:
                 return Refused(str(error))
+            except Exception as error:
+                return Failed.by(error)
 
     def stop(self) -> None:
         pass

@@ -102,7 +102,7 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(thing, torch.jit.ScriptModule):
             return _load_script, (thing.save_to_buffer(),)
         if isinstance(thing, torch.jit.ScriptFunction):
-            return _function_from, (thing.save_to_buffer(), thing.name)
+            return _function_from, (thing.save_to_buffer({}), thing.name)
         if isinstance(thing, Tensor) and not thing.is_leaf:  # pickle would make it a leaf
             base = thing._base
             if base is not None and base.dtype == thing.dtype and base.requires_grad:

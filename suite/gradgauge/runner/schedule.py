@@ -218,5 +218,5 @@ def _in_order(results: Results, pairings: Sequence[Pairing]) -> Results:
         for device in devices
         for probe in pairing.probes
     )
-    rank = {key: index for index, key in enumerate(keys)}
+    rank: dict[tuple[str, ...], int] = {key: index for index, key in enumerate(keys)}
     return replace(results, cells=tuple(sorted(results.cells, key=lambda cell: rank[cell.key])))

@@ -43,7 +43,9 @@ class CaseSpec:
 
         device = resolve_device(self.device) if self.device else None
         seed_everything(self.seed)
-        return prepare(self.source.load(), device, getattr(torch, self.dtype) if self.dtype else None)
+        case = self.source.load()
+        torch.set_grad_enabled(True)  # an inference script may have turned it off for good
+        return prepare(case, device, getattr(torch, self.dtype) if self.dtype else None)
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,15 @@ from torch import Tensor
 
 from gradgauge.backends.base import Backend, Evidence, Unfit
 from gradgauge.errors import known_remedy, summarise
+from gradgauge.oracle.finding import Fault
 from gradgauge.oracle.judge import judge
+from gradgauge.oracle.persistence import persistent_fault
 from gradgauge.oracle.reference import Answer, Reference
 from gradgauge.probes.base import Session
 from gradgauge.results import TensorError, Verdict
 from gradgauge.runner import compiling, worker
 from gradgauge.runner.compiling import Contender
-from gradgauge.subject.call import Call, Kind, Observation
+from gradgauge.subject.call import Call, Item, Kind, Observation
 from gradgauge.subject.subject import Subject
 
 _TENSORS_KEPT = 16
@@ -47,6 +49,7 @@ class Trial:
     saw_gradient: bool = False
     compiled_sessions: int = 0
     other_draws: bool = False
+    was_excused: bool = False
     skipped: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     evidence: dict[str, Any] = field(default_factory=dict)
@@ -65,6 +68,7 @@ class Trial:
         reference = Reference(self.subject, session.wrap)
         contender: Contender | None = None
         agreed_before, failures, differentiated = self.agreed, 0, False
+        suspicion: tuple[Call, str, Showing, list[Item]] | None = None
         for number, call in enumerate(session.calls):
             call = replace(call, seed=1000 * self.seed + number)
             where = f"call {number + 1} ({', '.join(filter(None, (call.label, session.label)))})"
@@ -86,13 +90,21 @@ class Trial:
             seen = contender.player.play(call)
             self._note_time(contender, call, seen, answer)
             worker.announce(f"{where} was being judged")
-            differentiated |= self._judge(answer, seen, contender, where, Showing(index, number, None))
+            showing = Showing(index, number, None)
+            suspects = self._judge(answer, seen, contender, where, showing)
+            if len(suspects) > (len(suspicion[-1]) if suspicion else 0):
+                suspicion = call, where, showing, suspects
+            differentiated |= any(value is not None for value in seen.of_kind(Kind.GRADIENT).values())
             failures += not seen.returned
             if self.silent or (failures >= _FAILED_FORWARDS and self.agreed == agreed_before):
                 break
             reference.advance(answer, seen)
             del answer, seen  # or the next call would hold two sets of gradients
         if contender is not None:
+            if suspicion and not self.silent:
+                call, where, showing, suspects = suspicion
+                if fault := persistent_fault(reference, contender.player, call, suspects):
+                    self._note_fault(fault, f"{where}, repeated with slightly moved values", showing)
             backward_expected = differentiated and session.wrap is None
             self._note_evidence(
                 contender.compiled.evidence(), session, self.agreed > agreed_before, backward_expected
@@ -105,28 +117,32 @@ class Trial:
 
     def _judge(
         self, answer: Answer, seen: Observation, contender: Contender, where: str, showing: Showing
-    ) -> bool:
-        """Whether the backend gave any gradient."""
+    ) -> list[Item]:
+        """Returns the gradients that deserve a second look."""
         finding = judge(answer, seen, contender.player)
         self.notes += finding.notes
         self.other_draws |= finding.other_draws
         for tensor in finding.tensors:
             self.tensors[tensor.name] = max(tensor, self.tensors.get(tensor.name, tensor), key=_closeness)
         if finding.fault:
-            self.silent = finding.fault.verdict, f"On {where}, {finding.fault.sentence}."
-            self.showing = replace(showing, label=finding.fault.item.label)
+            self._note_fault(finding.fault, where, showing)
         elif seen.error:
             self._note_error(seen.error, where, showing)
         elif finding.gradients or not finding.other_draws:
             self.agreed += 1
             self.saw_gradient = self.saw_gradient or finding.gradients > 0 or _returns_derivatives(answer)
-        return any(value is not None for value in seen.of_kind(Kind.GRADIENT).values())
+        return [] if seen.error else finding.suspects
+
+    def _note_fault(self, fault: Fault, where: str, showing: Showing) -> None:
+        self.silent = fault.verdict, f"On {where}, {fault.sentence}."
+        self.showing = replace(showing, label=fault.item.label)
 
     def _note_error(self, error: Exception, where: str, showing: Showing) -> None:
         if isinstance(error, Unfit):
             self.skipped.append(str(error))
         elif excuse := self.backend.excuse(error):
             self.skipped.append(excuse.rstrip("."))
+            self.was_excused = True
         else:
             worker.log_error(error)
             if self.loud is None:
@@ -221,12 +237,16 @@ def try_probe(
 ) -> Trial:
     trial = Trial(subject, backend, seed, saved)
     trial.run(sessions)
+    # A warm compile cache can bring a refusal that a cold one would not, and the verdict must not differ.
+    if trial.was_excused and not trial.saw_gradient and not trial.silent and (willing := backend.retaining()):
+        trial = Trial(subject, willing, seed, saved)
+        trial.run(sessions)
     if trial.other_draws and not trial.silent:
         trial.notes.append(
             "The backend draws its own random numbers, so it was held against its own forward."
         )
         # Slopes are a coarse test. With eager's draws, the rest of the program can be judged in full.
-        if aligned := backend.with_eager_draws():
+        if aligned := trial.backend.with_eager_draws():
             trial.backend = aligned
             trial.run(sessions)
     return trial

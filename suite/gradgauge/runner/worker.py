@@ -47,10 +47,15 @@ class Refused:
 
 @dataclass(frozen=True)
 class Failed:
-    """The job raised, or its process died or ran out of time."""
+    """The job raised, or its process died or ran out of time. `kind` is the verdict that follows."""
 
     kind: str
     sentence: str
+
+    @classmethod
+    def by(cls, error: BaseException) -> "Failed":
+        """A backend's errors never get this far, so one that does says nothing against the backend."""
+        return cls("inconclusive", f"gradgauge could not go on: {summarise(error).rstrip('.')}")
 
 
 Outcome = Returned | Refused | Failed
@@ -105,6 +110,7 @@ def _run(request: Request) -> Outcome:
     try:
         os.chdir(request.folder)
         sys.path[:] = request.import_path
+        del sys.argv[1:]  # a case file may parse them
         torch.set_num_threads(request.threads)
         torch.manual_seed(0)  # reaches a GPU that the case starts for itself
         # Pickled here, so that the server need not import what the value is made of.
@@ -116,4 +122,4 @@ def _run(request: Request) -> Outcome:
         return Failed("crash", f"The process called exit({stop.code!r})")
     except BaseException as error:
         log_error(error)
-        return Failed("error", f"{summarise(error).rstrip('.')} was raised")
+        return Failed.by(error)

@@ -5,6 +5,7 @@ argument of its own, and `has_aux` brings the model's outputs back from the same
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from tensordict import TensorDict
@@ -41,7 +42,7 @@ class KeyedGradient(nn.Module):
             return energies.sum(), energies
 
         chosen = {key: batch[key] for key in self.keys}
-        rest = {key: leaf for key, leaf in batch.items() if key not in self.keys}
+        rest: dict[str, Any] = {key: leaf for key, leaf in batch.items() if key not in self.keys}
         if self.grad_outside:
             slopes, energies = torch.func.grad(of_batch, has_aux=True)(chosen, rest)
         else:

@@ -20,6 +20,11 @@ def is_ordinary(tensor: Tensor) -> bool:
     return plain and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
 
 
+def is_writable(tensor: Tensor) -> bool:
+    """Whether each element can be moved a little, in place."""
+    return is_inexact(tensor) and is_ordinary(tensor) and 0 not in tensor.stride()
+
+
 @dataclass
 class _Block:
     """A stretch of one storage, and the tensors that overlap in it."""

@@ -93,7 +93,7 @@ class Player:
         return {
             state_name(name, arguments): tensor
             for name, tensor in held.items()
-            if not registered_only or name in found.registered or tensor.requires_grad
+            if not registered_only or name in found.registered or (tensor.requires_grad and tensor.is_leaf)
         }
 
     def set_up(self, call: Call, convert: Convert | None = None) -> Setup:

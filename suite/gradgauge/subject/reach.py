@@ -111,8 +111,8 @@ class _Walk:
             self.visit(name, thing.__self__)
             self.visit(name, thing.__func__)
         elif isinstance(thing, functools.partial):
-            for key, part in {name: thing.func, **dict(enumerate(thing.args)), **thing.keywords}.items():
-                self.visit(f"args[{key}]" if isinstance(key, int) else key, part)
+            for key, part in ((name, thing.func), ("bound", thing.args), *thing.keywords.items()):
+                self.visit(key, part)
         elif isinstance(thing, torch.jit.ScriptFunction):
             self.found.foreign.append(thing)
         elif isinstance(thing, type):

@@ -42,6 +42,24 @@ class Twin:
             for slot, value in outer:
                 slot.set(value)
 
+    @contextmanager
+    def rewinding(self) -> Iterator[None]:
+        """Undo the rebinding of variables and module attributes in the block, such as a call counter's."""
+        with self.installed():
+            modules = [
+                module
+                for module in self.reach().modules.values()
+                if not isinstance(module, torch.jit.ScriptModule)
+            ]
+        scopes = [(scope, dict(scope)) for module in modules for scope in (vars(module), module._buffers)]
+        bindings = self.bindings
+        try:
+            yield
+        finally:
+            self.bindings = bindings
+            for scope, before in scopes:
+                scope.update(before)
+
     def reach(self) -> Reach:
         return reach(self.fn, {**self.guests, "loss": self.loss})
 
