@@ -25,7 +25,7 @@ class Compiled(Wrapper):
     _dispatcher: Dispatcher
 
     @property
-    def __wrapped__(self) -> Any:  # type: ignore[override]
+    def __wrapped__(self) -> Any:
         return self._dispatcher.fn
 
     @property

@@ -129,7 +129,7 @@ class Dispatcher:
                 if plan is not plans[0]:
                     state.plans[exact] = [plan, *(other for other in plans if other is not plan)]
                 return result
-        call, plan = self.new_plan(args, kwargs, branch and f"the data took another way{branch}")
+        call, plan = self.new_plan(args, kwargs, f"the data took another way{branch}" if branch else None)
         try:
             return plan.trace.run(call, plan)
         except OtherBranch as other:
@@ -168,7 +168,7 @@ class Dispatcher:
     def _settled(self, found: Survey) -> _State:
         _refuse_exotic(found.tensors, list(map(name_of, found.paths)))
         tokens = tuple(found.tokens)
-        family = self.families[tokens] = self.families.pop(tokens, None) or Family()
+        family = self.families[tokens] = self.families.pop(tokens, Family())
         if len(self.families) > _KEPT_STATES:
             del self.families[next(iter(self.families))]
         plans = family.plans.setdefault(_looks(found.tensors, internals.transforms_active()), {})
@@ -227,7 +227,7 @@ class Dispatcher:
             return call, plan
 
     def _unguard(self, names: frozenset[str]) -> None:
-        """Stop watching attributes and globals that changed and that the function never read, such as a log."""
+        """Stop watching attributes and globals that change and are never read, such as a log."""
         self._unread, self._state, self._last = names, None, None
         self.families.clear()
 
@@ -247,7 +247,7 @@ class Dispatcher:
         stats.last_retrace = reason or stats.last_retrace
         if stats.traces == _RETRACES_BEFORE_WARNING:
             warnings.warn(
-                f"gradgauge has traced this function {stats.traces} times, last because {stats.last_retrace}. "
+                f"gradgauge has traced this {stats.traces} times, last because {stats.last_retrace}. "
                 "Keep a number that changes in a tensor, and pass the function only what it reads.",
                 RuntimeWarning,
                 stacklevel=5,

@@ -60,7 +60,7 @@ class Shapes:
     _varied: set[tuple[str, int]] = field(default_factory=set)
 
     def free(self, call: Call, names: Sequence[str], every: bool) -> set[tuple[int, int]]:
-        """Dimensions that have been seen to vary, and those of arguments that are likely to, or `every` one."""
+        """Dimensions seen to vary, and those of arguments that are likely to, or `every` one."""
         free = set()
         for place, (name, tensor) in enumerate(zip(names, call.tensors, strict=True)):
             before, self._last[name] = self._last.get(name, ()), tuple(tensor.shape)

@@ -113,10 +113,11 @@ def _slots(kind: type) -> tuple[str, ...]:
 
 def holders_of(thing: Any) -> list[Any]:
     """Where an object keeps its state: in itself if it is a container, in its `__dict__`, in slots."""
-    found = [thing] if isinstance(thing, CONTAINERS) else []
+    kind: Any = type(thing)
+    found: list[Any] = [thing] if isinstance(thing, CONTAINERS) else []
     with suppress(AttributeError):
         found.append(object.__getattribute__(thing, "__dict__"))
-    if slots := _slots(type(thing)):
+    if slots := _slots(kind):
         found.append(Fields(thing, slots))
     return found
 

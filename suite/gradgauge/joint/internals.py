@@ -40,7 +40,7 @@ no_autocast = _C._DisableAutocast
 no_function_modes = _C.DisableTorchFunction
 below_autograd = _C._AutoDispatchBelowADInplaceOrView
 parse_schema = _C.parse_schema
-copy_all = torch._foreach_copy_
+copy_all: Callable[..., Any] = torch._foreach_copy_
 
 
 def in_forward_mode() -> bool:
@@ -229,7 +229,7 @@ def min_cut(joint: GraphModule, forward_outputs: int, costly: Callable[[Any], bo
         f"ban_recompute_{ban}": on_gpu
         for ban in ("used_far_apart", "long_fusible_chains", "materialized_backward")
     }
-    with functorch_config.patch(cse=False, **bans):
+    with functorch_config.patch({"cse": False, **bans}):
         forward, _ = min_cut_rematerialization_partition(joint, (), num_fwd_outputs=forward_outputs)
     (output,) = forward.graph.find_nodes(op="output")
     return [node.name for node in output.args[0][forward_outputs:]]

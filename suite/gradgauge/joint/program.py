@@ -22,7 +22,7 @@ VIEW = "aten.view.default"
 @cache
 def find_op(name: str) -> OpOverload:
     try:
-        return reduce(getattr, name.split("."), torch.ops)  # type: ignore[arg-type,return-value]
+        return reduce(getattr, name.split("."), torch.ops)  # type: ignore[arg-type]
     except AttributeError:
         raise UsageError(f"The op {name} is not registered. Import the library that defines it.") from None
 

@@ -40,7 +40,7 @@ _OUTSIDE = "Move that step out of the compiled function"
 
 @dataclass(eq=False)
 class Memory:
-    """What a tensor and its views share. `like` has the layout of its owner; `addressed` is by `as_strided`."""
+    """What a tensor and its views share. `like` has its layout; `as_strided` makes it `addressed`."""
 
     value: Value
     like: Tensor
@@ -214,7 +214,7 @@ class Recorder(internals.TorchDispatchMode):
         key = f"{op}{mapped(lambda leaf: leaf.number if isinstance(leaf, Value) else leaf, read)}"
         if key not in self._measured:
             if self.peek is None:
-                cause = f"the size of {op.overloadpacket}'s result depends on the data, in a backward or under vmap"
+                cause = f"{op.overloadpacket} has a size that depends on the data, in a backward or vmap"
                 raise refusal(cause, "Keep every element and mask with torch.where")
             self._measured[key] = [self._read(fake) for fake in self.peek.results(op, *read)]
         made = tuple(map(self._holding, self._measured[key]))

@@ -28,7 +28,7 @@ from gradgauge.joint.trace import Kind
 
 @dataclass(frozen=True)
 class Rehearsal:
-    """`inputs` are the values before the call; `copies` are what the function got, and `leaves` their sources."""
+    """`inputs` are the values before the call. The function got `copies`, whose sources are `leaves`."""
 
     inputs: list[Tensor]
     leaves: list[Tensor]

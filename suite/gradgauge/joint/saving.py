@@ -155,7 +155,8 @@ class Loaded(nn.Module):
             home = home._modules.setdefault(folder, nn.Module())  # type: ignore[assignment]
         while last in home._parameters or last in home._buffers:
             last += "'"
-        (home._parameters if isinstance(tensor, nn.Parameter) else home._buffers)[last] = tensor  # type: ignore[index]
+        registry: Any = home._parameters if isinstance(tensor, nn.Parameter) else home._buffers
+        registry[last] = tensor
         return home, last
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

@@ -179,7 +179,8 @@ class Survey:
             self._visit(value, (path, key))
 
     def _object(self, thing: Any, path: Path) -> None:
-        kind, tokens = type(thing), self.tokens
+        kind: Any = type(thing)
+        tokens = self.tokens
         if isinstance(thing, types.FunctionType):
             tokens.append(thing.__code__)
             names = iter(thing.__code__.co_freevars)
@@ -209,8 +210,9 @@ class Survey:
             self._enter(vars(thing), path)
         elif isinstance(thing, torch.ScriptModule):
             tokens.append(kind)
-            names = [n for n in internals.script_attributes(thing) if _is_plain(thing.getattr(n))]
-            self._enter(holders.ScriptFields(thing, names), path)
+            stored = holders.ScriptFields(thing, internals.script_attributes(thing))
+            plain = [name for name, value in holders.items(stored) if _is_plain(value)]
+            self._enter(holders.ScriptFields(thing, plain), path)
         elif (parts := _parts(thing)) is not None:
             tokens.append(kind)
             for part in parts:
@@ -226,7 +228,7 @@ class Survey:
                 self._enter(holder, path, variables=holder is not thing)
 
     def _scope(self, holder: Any, path: Path) -> None:
-        """As `_enter`, but a Python module in a variable is known by identity: the code says what it reads."""
+        """As `_enter`, but a Python module is known by identity: the code says which names it reads."""
         for value in holder.values() if isinstance(holder, Fields) and type(holder.owner) is dict else ():
             if isinstance(value, types.ModuleType) and id(value) not in self.places:
                 self.places[id(value)] = len(self.objects)

@@ -136,7 +136,7 @@ class Drafter:
         return tuple((self.draft(key), self.draft(value)) for key, value in holders.items(holder))
 
     def draft(self, thing: Any) -> Template:
-        kind = type(thing)
+        kind: Any = type(thing)
         if id(thing) in self._met:
             return self._met[id(thing)]
         if isinstance(thing, Tensor):

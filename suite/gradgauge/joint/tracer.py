@@ -30,7 +30,7 @@ Dimensions = Collection[tuple[int, int]]
 def trace(
     call: Call, kinds: Sequence[Kind], names: Sequence[str], free: Dimensions | None, workshop: Workshop
 ) -> Trace:
-    """`free` are the tensors' dimensions to keep symbolic, if the function allows it; None fixes all sizes."""
+    """`free` are the dimensions to keep symbolic, if the function allows it. None fixes all sizes."""
     transformed = internals.transforms_active()
     with internals.isolated():
         rehearsal = rehearse(call, kinds)
@@ -165,7 +165,7 @@ class _Tracer:
     def _refuse_escapes(self, leaves: Sequence[Tensor], fakes: Sequence[Tensor]) -> None:
         for name, leaf, fake in zip(self.names, leaves, fakes, strict=True):
             if leaf is not fake and (leaf.grad is not None or fake.is_leaf):
-                cause = f"it runs backward() through {name}, or detaches it in place, and {name} was computed outside"
+                cause = f"it runs backward() or detach_() on {name}, which was computed outside"
                 raise refusal(cause, "Compute it inside the compiled function, or pass it detached")
         for number, real in self.recorder.found.constants.items():
             if self.recorder.binding(self.recorder.stand_ins[id(real)]).memory.value.number != number:

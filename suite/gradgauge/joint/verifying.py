@@ -44,7 +44,7 @@ def verify(
         replay = Replay(program, [known[number] for number in taken[: len(program.inputs)]], stager.examples)
         if found := replay.first_mismatch(replay.run(), expected, _DIGITS):
             step = stager.recorder.tape.values[numbers[found[0]]].step
-            line = step and step.line
+            line = step.line if step else None
             raise Mismatch(f"{labels[found[0]]} is {found[1]}")
     except Mismatch as mismatch:
         remedy = (

@@ -13,7 +13,7 @@ from gradgauge.joint.survey import Survey, differ
 
 
 def _identities(things: tuple[Any, ...]) -> bytes:
-    """The ids of a tuple's items, read in one go: testing each with `is` would double a small model's overhead."""
+    """The ids of a tuple's items, in one read: `is` on each would double a small model's overhead."""
     return ctypes.string_at(id(things) + tuple.__basicsize__, len(things) * tuple.__itemsize__)
 
 
