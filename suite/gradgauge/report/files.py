@@ -41,7 +41,7 @@ def write_report(runs: Sequence[Run], folder: Path) -> Path:
                 path.unlink()  # of an earlier report, whose data this one lacks
     except OSError as error:
         raise UsageError(
-            f"Cannot write the report to {folder}: {error.strerror}. Free some space or choose another folder."
+            f"Cannot write the report to {folder}: {error.strerror}. Free space or choose another folder."
         ) from None
     return folder / "index.html"
 

@@ -77,8 +77,10 @@ def memory(summary: Summary) -> Iterator[Figure]:
     for case, name, standing in _compiled(summary):
         own, eager = standing.timing.peak_bytes, standing.timing.eager_peak_bytes
         if own and eager:
-            note = f"{own / 2**20:.3g} MiB, {own / eager:.0%} of eager's{'; no win' if standing.objection else ''}"
             own_mib, eager_mib = own / 2**20, eager / 2**20
+            note = (
+                f"{own_mib:.3g} MiB, {own / eager:.0%} of eager's{'; no win' if standing.objection else ''}"
+            )
             points = [(_EAGER, eager_mib), (_NO_WIN if standing.objection else _RIGHT, own_mib)]
             entries.append(Entry(case, name, note, points, (own_mib, eager_mib), bool(standing.objection)))
     return row_charts(MEMORY.title, Scale("MiB", lambda x: f"{x:g}"), entries)

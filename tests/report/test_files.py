@@ -1,0 +1,76 @@
+import csv
+from dataclasses import replace
+from xml.etree import ElementTree
+
+import pytest
+from markdown_it import MarkdownIt
+
+from gradgauge.cli import main
+from gradgauge.report.commands import repro_command
+from gradgauge.results import Results, save_results
+
+
+def _rows(path):
+    with path.open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_markdown_keeps_a_users_text_as_text_in_one_table_cell(folder):
+    source = (folder / "report.md").read_text(encoding="utf-8")
+    tokens = MarkdownIt("commonmark").enable("table").parse(source)
+    cells = [token.children for token in tokens if token.type == "inline" and "onerror" in token.content]
+    assert len(cells) == 3
+    for (only,) in cells:
+        assert only.type == "text"
+        assert "<img src=x onerror=alert(1)> $\\frac{ a|b *c* &amp;" in only.content
+    assert "@all" not in source
+    assert "| iou size=small | inductor | 2x (1.96 to 2.04) | jit_script |" in source
+
+
+def test_csv_holds_every_row_and_no_formula(folder, results):
+    cells = _rows(folder / "cells.csv")
+    assert [row["verdict"] for row in cells] == [cell.verdict for cell in results.cells]
+    assert next(row for row in cells if row["verdict"] == "error")["detail"].startswith("'=1+1 </div>")
+    timings = {row["backend"]: row for row in _rows(folder / "timings.csv")}
+    assert (timings["jit_script"]["speedup"], timings["jit_script"]["no_win_because"]) == (
+        "9.0",
+        "wrong on switch",
+    )
+    assert timings["inductor"]["no_win_because"] == ""
+
+
+def test_in_junit_only_ok_is_a_pass(folder):
+    root = ElementTree.parse(folder / "junit.xml").getroot()
+    assert [root.get(name) for name in ("tests", "failures", "errors", "skipped")] == ["8", "2", "1", "1"]
+    assert sum(len(case) == 0 for case in root.iter("testcase")) == 4
+    assert "</div><script>" in root.find(".//error").get("message")
+
+
+def test_a_new_report_removes_only_its_own_stale_figures(tmp_path):
+    save_results(Results({"torch": "2.13.0", "device": "cpu"}), tmp_path / "results.json")
+    (tmp_path / "figures").mkdir()
+    for name in ("speedup-2.png", "mine.png"):
+        (tmp_path / "figures" / name).touch()
+    assert main(["report", str(tmp_path), "--output", str(tmp_path)]) == 0
+    assert [path.name for path in (tmp_path / "figures").iterdir()] == ["mine.png"]
+    assert "0 cells" in (tmp_path / "index.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("file", "complaint"), [("absent.json", "Cannot read"), ("results.json", "Cannot write")]
+)
+def test_a_bad_path_is_refused_with_its_cause(tmp_path, capsys, file, complaint):
+    save_results(Results({}), tmp_path / "results.json")
+    assert main(["report", str(tmp_path / file), "--output", str(tmp_path / "results.json")]) == 2
+    assert complaint in capsys.readouterr().err
+
+
+def test_the_repro_command_carries_every_param_of_a_cell(results):
+    params = {"variant": "tied", "size": "large", "rows": 3, "options": {"dynamic": True}}
+    cell = replace(
+        results.cells[1], params=params, command="gradgauge run --config-dir 'my configs' scenario=iou"
+    )
+    assert repro_command(cell) == (
+        "gradgauge repro iou:tied --backend inductor --probe switch --size large --set rows=3 "
+        "--option dynamic=true --config-dir 'my configs' --output repro.py"
+    )
