@@ -19,7 +19,7 @@ def network():
 def test_a_frozen_trunk_passes_and_a_fully_trained_model_is_not_compiled():
     tuned = network()
     tuned[0].requires_grad_(False)
-    assert verdicts(tuned, ["hybrid_onnxruntime"], ["first_order", "switch"])[0] == ["ok", "ok"]
+    assert verdicts(tuned, ["hybrid_onnxruntime"], ["first_order", "vmap_grad"])[0] == ["ok", "inconclusive"]
     assert verdicts(network(), ["hybrid_onnxruntime"], ["first_order"])[0] == ["not_compiled"]
 
 

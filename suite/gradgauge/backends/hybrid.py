@@ -8,13 +8,23 @@ import torch
 from gradgauge.backends.base import Backend, Compiled, Evidence, Unfit
 from gradgauge.engines import find_engine
 from gradgauge.hybrid import Hybrid
+from gradgauge.hybrid.private import inside_transform
+
+_NO_TRANSFORMS = "the hybrid route leaves everything inside a torch.func transform to PyTorch"
 
 
 class _Split(Compiled):
-    fn: Hybrid
+    def __init__(self, hybrid: Hybrid) -> None:
+        super().__init__(self._call)
+        self._hybrid = hybrid
+
+    def _call(self, *args: Any, **kwargs: Any) -> Any:
+        if inside_transform():
+            raise Unfit(_NO_TRANSFORMS)
+        return self._hybrid(*args, **kwargs)
 
     def evidence(self) -> Evidence:
-        return Evidence(self.fn.engine_runs, facts=self.fn.facts())
+        return Evidence(self._hybrid.engine_runs, facts=self._hybrid.facts())
 
 
 class HybridBackend(Backend):
@@ -30,4 +40,4 @@ class HybridBackend(Backend):
         return _Split(Hybrid(fn, self.engine))
 
     def compile_transform(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Compiled:
-        raise Unfit("the hybrid route leaves everything inside a torch.func transform to PyTorch")
+        raise Unfit(_NO_TRANSFORMS)

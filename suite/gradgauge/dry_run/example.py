@@ -34,7 +34,10 @@ class Call:
 
     def gradients(self, cotangents: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
         wanted = list(self.leaves.values())
-        return torch.autograd.grad(self.ends, wanted, cotangents, retain_graph=True, allow_unused=True)
+        try:
+            return torch.autograd.grad(self.ends, wanted, cotangents, retain_graph=True, allow_unused=True)
+        except RuntimeError as error:
+            raise _failure("backward", error) from error
 
     def cotangents(self) -> list[Tensor]:
         generator = torch.Generator().manual_seed(0)
@@ -56,7 +59,7 @@ class Example:
         self._asked = {id(tensor) for name, tensor in given.items() if name in (self._chosen or ())}
 
     def inputs(self) -> Inputs:
-        """Copies of the arguments, as leaves."""
+        """Copies of the arguments. One that is no leaf, and so may be written to, stays none."""
         copies: dict[int, Tensor] = {}
 
         def copied(tensor: Tensor) -> Tensor:
@@ -64,7 +67,8 @@ class Example:
                 return tensor
             if id(tensor) not in copies:
                 wanted = tensor.requires_grad or id(tensor) in self._asked
-                copies[id(tensor)] = tensor.detach().clone().requires_grad_(wanted)
+                leaf = tensor.detach().clone().requires_grad_(wanted)
+                copies[id(tensor)] = leaf if tensor.is_leaf else leaf.clone()
             return copies[id(tensor)]
 
         return Inputs(*trees.map_tensors(copied, (self.case.args, dict(self.case.kwargs))))
@@ -109,7 +113,7 @@ class Example:
 
     def call(self, fn: Callable[..., Any], inputs: Inputs | None = None) -> Call:
         inputs = inputs or self.inputs()
-        tensors = {**self.named(inputs), **self.state}
+        tensors = {**{name: _leaf_of(x) for name, x in self.named(inputs).items()}, **self.state}
         before = torch.get_rng_state()
         result = fn(*inputs.args, **inputs.kwargs)
         draws = not torch.equal(before, torch.get_rng_state())
@@ -124,11 +128,17 @@ class Example:
             with self.undone():
                 return self.call(self.case.fn)
         except Exception as error:
-            where = f" at {line}" if (line := user_line(error)) else ""
-            raise UsageError(
-                f"The model raised {summarise(error).rstrip('.')}{where}. "
-                "Mend it so that it runs in plain PyTorch."
-            ) from error
+            raise _failure("forward", error) from error
+
+
+def _failure(part: str, error: Exception) -> UsageError:
+    where = f" at {line}" if (line := user_line(error)) else ""
+    cause = f"The model's {part} raised {summarise(error).rstrip('.')}{where}"
+    return UsageError(f"{cause}. Mend it so that it runs in plain PyTorch.")
+
+
+def _leaf_of(copy: Tensor) -> Tensor:
+    return copy if copy.grad_fn is None else copy.grad_fn.next_functions[0][0].variable  # type: ignore[union-attr]
 
 
 def _is_inexact(tensor: Tensor) -> bool:

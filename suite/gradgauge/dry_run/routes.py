@@ -80,6 +80,8 @@ def partition(
         "min_block_size": used.min_block_size,
         "torch_executed_ops": list(used.torch_executed_ops),
     }
+    if isinstance(run, RehearsedHybrid) and run.graphs != 1:
+        notes.append(f"Dynamo captured {run.graphs} graphs. What runs outside them is in no segment.")
     notes += _remarks(route, recording, eager, call)
     lost = stock.lost_gradients() if stock else [LostGradient.of(name, example) for name in eager.leaves]
     result = Partition(run, example.case.fn, settings, recording.segments, lost, missing, notes)
@@ -129,6 +131,9 @@ def _remarks(route: str, recording: Recording, eager: Call, call: Call) -> Itera
         )
     if route == "hybrid" and not any(segment.engine for segment in recording.segments["forward"]):
         yield "No stretch is free of gradients, so nothing runs in the engine. Try the joint route."
+    taken = (x for one in recording.segments["forward"] if one.engine for x in one.example_inputs)
+    if recording.engine.name == "tensorrt" and any(getattr(x, "dtype", None) is torch.float64 for x in taken):
+        yield "An engine takes float64, which TensorRT does not have. It would fail, or compute in float32."
     forced = recording.engine.torch_executed_ops
     seen = {op for segments in recording.segments.values() for segment in segments for op in segment.ops}
     for op in sorted(
@@ -143,7 +148,7 @@ def _remarks(route: str, recording: Recording, eager: Call, call: Call) -> Itera
 
 
 def _without_overload(op: str) -> str:
-    return op.rpartition(".")[0]
+    return op.rpartition(".")[0].removesuffix("_with_indices")
 
 
 def _agree(eager: Call, call: Call) -> bool:

@@ -90,8 +90,10 @@ class Stock:
             id(tensor): name for name, tensor in {**example.named(inputs), **example.state}.items()
         }
         try:
-            with example.undone(), engine.library(), _quietly():
-                exported = engine.stock_graph(torch.export.export(module, self._tensors, strict=False))
+            with example.undone(), _quietly():
+                program = torch.export.export(module, self._tensors, strict=False)
+            with example.undone(), _quietly(), engine.library():
+                exported = engine.stock_graph(program)
                 _mark_weights(exported, self._leaves(exported))
                 self.split: Split = engine.split(engine.stock_lowered(exported))
         except UsageError:

@@ -31,6 +31,7 @@ class Hybrid:
         if not callable(fn):
             raise UsageError(f"Hybrid takes a module or a function, not {type(fn).__name__}.")
         self.engine = find_engine(engine, **options)
+        self.graphs = 0
         self._frozen: list[Frozen] = []
 
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -70,6 +71,7 @@ class Hybrid:
         return frozen
 
     def _split(self, graph: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+        self.graphs += 1
         blocks = stretches(graph)
         pieces = [cut_out(graph, block.nodes) for block in blocks]
         run = Wiring.of(graph, pieces).chain(

@@ -38,6 +38,10 @@ def is_transformed(tensor: Tensor) -> bool:
     )
 
 
+def inside_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
 def autocasting() -> bool:
     return torch._C._is_any_autocast_enabled()
 

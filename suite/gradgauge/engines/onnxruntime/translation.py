@@ -15,7 +15,9 @@ from torch.onnx._internal.exporter import _constants, _core, _ir_passes, _regist
 from gradgauge.engines.onnxruntime.operators import operators
 from gradgauge.engines.segmented import BuildError
 from gradgauge.engines.segmented.nodes import constant, results
-from gradgauge.errors import summarise
+from gradgauge.errors import UsageError, summarise
+
+_LARGEST_MODEL = 2**31 - 2**24
 
 
 @cache
@@ -37,6 +39,10 @@ def translates(op: Any) -> bool:
 
 def translate(segment: GraphModule, *, threaded: bool = False) -> ir.Model:
     graph, constants = _lifted(segment)
+    if sum(tensor.numel() * tensor.element_size() for tensor in constants.values()) > _LARGEST_MODEL:
+        raise UsageError(
+            "An ONNX model holds at most 2 GB of weights. Use the joint route, which passes them in."
+        )
     model = ir.Model(ir.Graph([], [], nodes=[], name="segment"), ir_version=_constants.ONNX_IR_VERSION)
     try:
         values: dict[str, Any] = _core._translate_fx_graph(

@@ -40,6 +40,7 @@ PARTITIONERS = ("fast", "global")
 
 # Each failed build sends one kind of op to PyTorch. A graph that needs more is not worth the wait.
 _MOST_RETRIES = 8
+_MAX_POOLS = ("aten.max_pool2d.default", "aten.max_pool3d.default")
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,10 @@ class SegmentedEngine(Engine):
             )
         self.min_block_size = min_block_size
         self.partitioner = resolve("partitioner", partitioner, PARTITIONERS)
-        self.torch_executed_ops = tuple(sorted(map(str, find_ops(torch_executed_ops))))
+        forced = set(map(str, find_ops(torch_executed_ops)))
+        # Under autograd, max pooling goes by another name.
+        forced |= {op.replace("d.default", "d_with_indices.default") for op in forced if op in _MAX_POOLS}
+        self.torch_executed_ops = tuple(sorted(forced))
         self.settings = settings
 
     def missing_library(self) -> str | None:

@@ -95,6 +95,9 @@ class Lowering:
         kwargs = map_arg(node.kwargs, made.__getitem__)
         if node.target is operator.getitem and isinstance(args[0], list):
             return args[0][args[1]]
+        if node.target is aten._assert_tensor_metadata.default:
+            # It held when the graph was traced, and sizes and dtypes are fixed.
+            return None
         if node.target in _ALIASES:
             return args[0]
         if is_random(node):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from importlib import import_module
 from importlib.metadata import distributions
 from typing import Any
@@ -25,6 +26,11 @@ from gradgauge.errors import UsageError
 def internals() -> Any:
     """`library.py`, which can be imported only inside `TensorRTEngine.library()`."""
     return import_module("gradgauge.engines.tensorrt.library")
+
+
+@cache
+def _versions() -> list[tuple[str, str]]:
+    return sorted((one.name, one.version) for one in distributions() if "tensorrt" in (one.name or ""))
 
 
 class TensorRTEngine(SegmentedEngine):
@@ -55,9 +61,8 @@ class TensorRTEngine(SegmentedEngine):
         return self.missing_library()
 
     def identity(self) -> str:
-        found = sorted((one.name, one.version) for one in distributions() if "tensorrt" in (one.name or ""))
         card = torch.cuda.get_device_name() if torch.cuda.is_available() else None
-        return f"{super().identity()}{found}{card}"
+        return f"{super().identity()}{_versions()}{card}"
 
     @contextmanager
     def library(self) -> Iterator[None]:
