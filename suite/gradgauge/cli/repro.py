@@ -46,6 +46,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             metavar="S",
             help=f"for {purpose}; default: %(default)g",
         )
+    add(
+        "--allow-faults",
+        action="store_true",
+        help="write a faulty cell's calls unshrunk too; the script exits 1 only on a difference that is new",
+    )
     shared.add_config_dir(parser)
 
 
@@ -94,7 +99,8 @@ def main(arguments: argparse.Namespace) -> int:
     screen, aside = terminal.console(), terminal.console(stderr=True)
     try:
         with aside.status("starting") as status:
-            made = reproduce(Request(case, backend, probe, isolation, arguments.budget, status.update))
+            limits = arguments.budget, arguments.allow_faults
+            made = reproduce(Request(case, backend, probe, isolation, *limits, status.update))
     except NotReproduced as reason:
         aside.print(terminal.text(f"gradgauge: No script was written: {reason}."), soft_wrap=True)
         return 1

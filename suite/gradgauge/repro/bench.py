@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from gradgauge.backends.recipe import Recipe
 from gradgauge.repro import script
-from gradgauge.repro.draft import Draft, Watch
+from gradgauge.repro.draft import Draft
 from gradgauge.repro.literals import Unwritable
 from gradgauge.repro.program import Program
 from gradgauge.repro.recorder import record
@@ -51,9 +51,7 @@ class Bench:
     def showing(self, draft: Draft, symptom: Symptom) -> Draft | None:
         """The draft, watching the value that shows the symptom; None if none does."""
         shown = symptom.find(self.differences(draft) or ())
-        if shown is None:
-            return None
-        return replace(draft, watch=Watch(shown.name, float(f"{min(shown.gap / 4, 0.1):.1g}")))
+        return replace(draft, watch=shown.watch) if shown else None
 
     def shares_state(self, draft: Draft) -> bool:
         """Whether eager differs from itself when both sides run in one process."""

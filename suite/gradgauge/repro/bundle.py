@@ -56,10 +56,9 @@ class Bundle:
         head, dot, rest = thing.__qualname__.partition(".")
         if name := self.name_of(thing.__module__, head):
             return name + dot + rest
-        if getattr(sys.modules.get(thing.__module__), thing.__name__, None) is thing:
-            head, dot, rest = thing.__name__, "", ""
+        is_exported = getattr(sys.modules[thing.__module__], thing.__name__, None) is thing
         self.listing += Listing.of(f"import {thing.__module__}")
-        return f"{thing.__module__}.{head}{dot}{rest}"
+        return f"{thing.__module__}.{thing.__name__ if is_exported else thing.__qualname__}"
 
     def add(self, module: ModuleType) -> None:
         file = vars(module).get("__file__")

@@ -93,6 +93,12 @@ class Writer:
             yield from self._forward(step, is_second=index > 0)
         elif move.kind == "backward":
             yield f"backward({_only('out', move.of)}{f', {index}' if index > 1 else ''})"
+        elif move.kind == "slope":
+            example = self._draft.examples[step.example]
+            yield "def forward():"
+            yield from (f"    {line}" for line in example.derived)
+            yield f"    return run({arguments(example)})"
+            yield f"seen[{move.what!r}] = slope_ratio(forward, wrt)"
         elif move.kind == "collect":
             yield f"show(seen, {move.what!r}, {{name: leaf.grad for name, leaf in wrt.items()}})"
         else:

@@ -93,10 +93,9 @@ def _maker(source: Source, bundle: Bundle) -> str:
 
 
 def _shortcut(case: Case, bundle: Bundle) -> str | None:
-    fn: Any = case.fn
-    if isinstance(fn, types.FunctionType) and fn.__globals__.get(fn.__name__) is fn:
-        return bundle.name_of(fn.__module__, fn.__name__)
-    return None
+    fn = case.fn
+    is_global = isinstance(fn, types.FunctionType) and fn.__globals__.get(fn.__name__) is fn
+    return bundle.name_of(fn.__module__, fn.__name__) if is_global else None
 
 
 def _holders(subject: Subject, bundle: Bundle) -> dict[str, str]:

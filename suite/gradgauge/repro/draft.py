@@ -51,7 +51,9 @@ class Example:
 
 @dataclass(frozen=True)
 class Move:
-    """One thing that a call does: `forward`, `backward`, `grad`, or `collect`, which reads `.grad`.
+    """One thing that a call does: `forward`, `backward`, `grad`, `collect` or `slope`.
+
+    `collect` reads `.grad`, and `slope` holds the gradient against differences of the forward.
 
     Attributes:
         after: For a second derivative, the earlier move whose gradients it differentiates.

@@ -8,7 +8,7 @@ import tempfile
 import textwrap
 import time
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -18,9 +18,9 @@ from gradgauge.errors import UsageError
 from gradgauge.repro import diagnosis, script
 from gradgauge.repro.bench import Bench
 from gradgauge.repro.capture import capture
-from gradgauge.repro.draft import Draft, Watch
+from gradgauge.repro.draft import Draft
+from gradgauge.repro.focus import by_own_forward, focused
 from gradgauge.repro.shrink import Shrinker
-from gradgauge.repro.symptoms import Difference, Symptom
 from gradgauge.repro.verdicts import DraftSource, Ruling, rule
 from gradgauge.results import Verdict
 from gradgauge.runner import jobs
@@ -51,13 +51,20 @@ class Reproducer:
 
 @dataclass(frozen=True)
 class Request:
-    """`budget` is the seconds for shrinking, and `tell` hears what is being done."""
+    """A cell to write.
+
+    Attributes:
+        budget: The seconds for shrinking.
+        allows_faults: Write a faulty cell as a passing one, whose script allows what differs today.
+        tell: Hears what is being done.
+    """
 
     case: CaseSpec
     backend: BackendSpec
     probe: str
     isolation: Isolation
     budget: float
+    allows_faults: bool = False
     tell: Callable[[str], None] = lambda doing: None
 
     def in_worker(self, job: Callable[[], Result]) -> Result:
@@ -65,6 +72,10 @@ class Request:
         if isinstance(outcome, Returned):
             return outcome.value
         raise UsageError(outcome.message if isinstance(outcome, Refused) else outcome.sentence)
+
+    def draft(self, eager_draws: bool) -> Draft:
+        cell = self.case, self.backend, self.probe
+        return self.in_worker(partial(capture, *cell, eager_draws, self.isolation.import_path))
 
 
 def reproduce(request: Request) -> Reproducer:
@@ -78,9 +89,7 @@ def reproduce(request: Request) -> Reproducer:
         raise UsageError(
             f"This cell makes no calls to write. {ruling.detail} Choose another probe or backend."
         )
-    draft = request.in_worker(
-        partial(capture, case, backend, probe, ruling.other_draws, request.isolation.import_path)
-    )
+    draft = request.draft(eager_draws=ruling.other_draws)
     if ruling.verdict is Verdict.TIMEOUT:
         draft = replace(draft, time_limit=request.isolation.timeout)
     patient = replace(request.isolation, timeout=3 * request.isolation.timeout + 60)
@@ -90,14 +99,18 @@ def reproduce(request: Request) -> Reproducer:
         "Verdict": f"{ruling.verdict}. {ruling.detail}",
         "Versions": _versions(readiness.environment),
     }
-    if ruling.verdict.is_fault:
+    shows_fault = ruling.verdict.is_fault and not request.allows_faults
+    if shows_fault:
         draft, found = _of_fault(request, Bench(patient), draft, ruling)
         facts |= found
     else:
         draft = _of_pass(Bench(patient), draft)
+        if draft.allowed:
+            steps = (draft.series[series - 1].steps[call - 1] for series, call, _ in draft.allowed)
+            facts["Allows what differs here"] = "; ".join(dict.fromkeys(step.label for step in steps))
     request.tell("running the script in a fresh process")
-    text = script.write(draft, _header(facts, ruling)).text
-    return Reproducer(text, facts, _run_afresh(text, ruling.verdict.is_fault, patient.timeout))
+    text = script.write(draft, _header(facts, shows_fault)).text
+    return Reproducer(text, facts, _run_afresh(text, shows_fault, patient.timeout))
 
 
 def _versions(environment: Mapping[str, Any]) -> str:
@@ -105,10 +118,8 @@ def _versions(environment: Mapping[str, Any]) -> str:
     return "torch {torch}, Python {python}, {system}".format(**environment) + f", {where}"
 
 
-def _header(facts: Mapping[str, str], ruling: Ruling) -> tuple[str, ...]:
-    purpose = (
-        "Shows a fault of a compiler" if ruling.verdict.is_fault else "Repeats the calls of a passing cell"
-    )
+def _header(facts: Mapping[str, str], shows_fault: bool) -> tuple[str, ...]:
+    purpose = "Shows a fault of a compiler" if shows_fault else "Repeats all the calls of a cell"
     lines = [f"{purpose} beside eager PyTorch.", "Exits 1 if the two differ, and 0 if they do not.", ""]
     for title, fact in facts.items():
         printable = "".join(letter if letter.isprintable() else " " for letter in fact)
@@ -117,7 +128,7 @@ def _header(facts: Mapping[str, str], ruling: Ruling) -> tuple[str, ...]:
 
 
 def _of_pass(bench: Bench, draft: Draft) -> Draft:
-    """Whatever differs here has been judged harmless, so the script allows it."""
+    """Whatever differs here is harmless or known, so the script allows it."""
     found = bench.differences(draft)
     if found is None:
         raise NotReproduced("the script cannot build the case from its source")
@@ -137,7 +148,12 @@ def _of_pass(bench: Bench, draft: Draft) -> Draft:
 
 
 def _of_fault(request: Request, bench: Bench, whole: Draft, ruling: Ruling) -> tuple[Draft, dict[str, str]]:
-    draft, symptom = _focused(bench, whole, ruling)
+    start = focused(bench, whole, ruling)
+    if start is None and ruling.other_draws:
+        start = by_own_forward(bench, request.draft(eager_draws=False), ruling)
+    if start is None:
+        raise NotReproduced("the cell's calls do not show the fault outside the check")
+    draft, symptom = start
     request.tell("shrinking")
     deadline = time.monotonic() + request.budget
 
@@ -171,32 +187,6 @@ def _of_fault(request: Request, bench: Bench, whole: Draft, ruling: Ruling) -> t
     if not shrinker.is_finished:
         facts["Shrunk"] = f"only as far as {request.budget:g} s allowed"
     return small, facts
-
-
-def _focused(bench: Bench, whole: Draft, ruling: Ruling) -> tuple[Draft, Symptom]:
-    """The calls up to the fault. A process that died or hung did not say where, so each series is tried."""
-    showing = ruling.showing
-    label = (showing.label if showing else None) or "error"
-    for series in [whole.series[showing.session]] if showing else whole.series:
-        steps = series.steps[: showing.call + 1] if showing else series.steps
-        draft = replace(whole, series=(series,), watch=Watch(label, 0)).with_steps(list(steps))
-        found = bench.differences(draft) or []
-        if shown := _named(found, label, ruling):
-            symptom = Symptom.of(shown, found)
-            return replace(draft, watch=Watch(shown.name, float(f"{min(shown.gap / 4, 0.1):.1g}"))), symptom
-    raise NotReproduced("the cell's calls do not show the fault outside the check")
-
-
-def _named(found: Sequence[Difference], label: str, ruling: Ruling) -> Difference | None:
-    by_name = {each.name: each for each in found}
-    if label == "error":
-        error = by_name.get(label)
-        kind = error.nature.partition(":")[0] if error else ""
-        return error if kind in ruling.detail or kind.lower() == ruling.verdict.value else None
-    flag = by_name.get(f"{label}.requires_grad") if ruling.verdict is not Verdict.WRONG else None
-    # The script names an argument by its position once the call has changed it.
-    states = (each for each in found if each.nature.startswith("state") and label.endswith(" after the call"))
-    return flag or by_name.get(label) or max(states, key=lambda each: each.gap, default=None)
 
 
 def _run_afresh(text: str, must_show: bool, timeout: float) -> str:

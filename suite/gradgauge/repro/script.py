@@ -77,9 +77,9 @@ def write(draft: Draft, header: tuple[str, ...] = (), also: tuple[str, ...] = ()
     """Each line of the header must be one line of text. `also` names helpers to keep though unused."""
     writer = Writer(draft)
     bodies = [[tuple(writer.call(step, series)) for step in series.steps] for series in draft.series]
-    labels = dict(
-        zip((body for each in bodies for body in each), (s.label for s in draft.steps), strict=True)
-    )
+    labels: dict[tuple[str, ...], str] = {}
+    for body, step in zip((body for each in bodies for body in each), draft.steps, strict=True):
+        labels[body] = min(labels.get(body, step.label), step.label, key=len)  # like calls share a function
     calls = {body: numbered("call", index, len(labels)) for index, body in enumerate(labels)}
     compilers = [tuple(writer.compile(series)) for series in draft.series]
     distinct = list(dict.fromkeys(compilers))

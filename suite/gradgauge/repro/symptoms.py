@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from gradgauge.errors import summarise
+from gradgauge.repro.draft import Watch
 from gradgauge.repro.script import Script
 
 _TELLING_LETTERS = 70
@@ -23,6 +24,11 @@ class Difference:
     name: str
     gap: float
     nature: str
+
+    @property
+    def watch(self) -> Watch:
+        """Well below this gap, and so as far above rounding as it can be."""
+        return Watch(self.name, float(f"{min(self.gap / 4, 0.1):.1g}"))
 
     @property
     def is_in_output(self) -> bool:
