@@ -202,6 +202,18 @@ def test_forces_come_back_under_no_grad():
         torch.testing.assert_close(compile(forces, "eager")(x), x.cos())
 
 
+@pytest.mark.parametrize("keep", [torch.zeros(2).add_, [].append], ids=["buffer", "list"])
+def test_a_backward_with_effects_of_its_own_is_refused(keep):
+    def fn(x):
+        h = x.sin()
+        h.register_hook(lambda g: (keep(g), g)[1])
+        return h * 2
+
+    y = compile(fn, "eager")(leaf(2))
+    with pytest.raises(UsageError, match="backward"):
+        y.sum().backward()
+
+
 def test_forward_mode_from_outside_is_refused():
     with pytest.raises(UsageError, match="forward-mode"):
         torch.func.jvp(compile(torch.sin, "eager"), (torch.ones(2),), (torch.ones(2),))

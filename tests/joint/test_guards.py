@@ -137,6 +137,14 @@ def test_sizes_stay_symbolic_through_torchscript(agrees):
     assert agrees(lambda x: pooled(x).sin(), *calls).stats.traces == 1
 
 
+def test_a_scripted_module_is_trained_and_its_mode_followed(agrees):
+    model = torch.jit.script(nn.Sequential(nn.Linear(2, 2), nn.Dropout()))
+    compiled = agrees(model, (torch.randn(5, 2),), (torch.randn(7, 2),))
+    assert compiled.stats.traces == 1
+    x = torch.randn(5, 2)
+    torch.testing.assert_close(compiled.eval()(x), model.eval()(x))
+
+
 def test_a_branch_on_data_is_traced_once_for_each_way(agrees):
     def fn(x):
         noise = torch.rand(3)

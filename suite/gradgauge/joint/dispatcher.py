@@ -133,7 +133,9 @@ class Dispatcher:
         try:
             return plan.trace.run(call, plan)
         except OtherBranch as other:
-            cause = "a branch on the data is so close that rounding decides it, or the engine failed to run"
+            if other.__cause__:
+                raise other.__cause__ from None
+            cause = "a branch on the data is so close that rounding decides it"
             raise refusal(cause, "Use torch.where in place of the branch", other.line) from other
 
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -171,6 +173,8 @@ class Dispatcher:
         family = self.families[tokens] = self.families.pop(tokens, Family())
         if len(self.families) > _KEPT_STATES:
             del self.families[next(iter(self.families))]
+        if len(family.plans) >= _KEPT_PLANS:
+            family.plans.clear()
         plans = family.plans.setdefault(_looks(found.tensors, internals.transforms_active()), {})
         return _State(found, Watch(found), family, plans)
 

@@ -54,6 +54,10 @@ def versions(tensors: Sequence[Tensor]) -> list[int]:
         return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
+def saves_its_result(tensor: Tensor) -> bool:
+    return hasattr(type(tensor.grad_fn), "_raw_saved_result")
+
+
 def has_hooks(tensor: Any) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
@@ -116,6 +120,12 @@ def is_composite(op: OpOverload) -> bool:
     """Whether autograd would have replaced this op by others."""
     key, has = _C.DispatchKey.CompositeImplicitAutograd, _C._dispatch_has_kernel_for_dispatch_key
     return _C._dispatch_has_kernel(op.name()) and has(op.name(), key) and not has(op.name(), "CPU")
+
+
+def fetch_script_methods(module: Any) -> None:
+    """A TorchScript module stores each method on first use, which would look like a change of state."""
+    for name in module._c._method_names():
+        getattr(module, name, None)
 
 
 def script_attributes(module: Any) -> list[str]:

@@ -40,10 +40,14 @@ _OUTSIDE = "Move that step out of the compiled function"
 
 @dataclass(eq=False)
 class Memory:
-    """What a tensor and its views share. `like` has its layout; `as_strided` makes it `addressed`."""
+    """What a tensor and its views share. `like` has its layout; `as_strided` makes it `addressed`.
+
+    `derivative` counts the backwards that had been begun when it was made.
+    """
 
     value: Value
     like: Tensor
+    derivative: int
     written: bool = False
     addressed: bool = False
 
@@ -93,6 +97,7 @@ class Recorder(internals.TorchDispatchMode):
         self.tape = Tape()
         self.found = Findings()
         self.peek: Peeker | None = None
+        self.derivative = 0
         self.stand_ins: dict[int, Tensor] = {}
         self._decompositions = decompositions
         self._depth = 0
@@ -214,7 +219,7 @@ class Recorder(internals.TorchDispatchMode):
         key = f"{op}{mapped(lambda leaf: leaf.number if isinstance(leaf, Value) else leaf, read)}"
         if key not in self._measured:
             if self.peek is None:
-                cause = f"{op.overloadpacket} has a size that depends on the data, in a backward or vmap"
+                cause = f"{op.overloadpacket} has a size that depends on the data, in a backward"
                 raise refusal(cause, "Keep every element and mask with torch.where")
             self._measured[key] = [self._read(fake) for fake in self.peek.results(op, *read)]
         made = tuple(map(self._holding, self._measured[key]))
@@ -235,7 +240,7 @@ class Recorder(internals.TorchDispatchMode):
         values = self.apply(op, mapped(self._read, args), mapped(self._read, kwargs))
         for tensor, value in zip(leaves(made), leaves(values), strict=True):
             if isinstance(tensor, Tensor) and value is not None:
-                tensor.binding = Binding(self, Memory(value, tensor))  # type: ignore[attr-defined]
+                tensor.binding = Binding(self, Memory(value, tensor, self.derivative))  # type: ignore[attr-defined]
         return made
 
     def _view(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -360,7 +365,7 @@ class Recorder(internals.TorchDispatchMode):
     def _holding(self, value: Value) -> Tensor:
         """A tensor with memory of its own that holds `value`."""
         tensor = aten.detach.default(value.fake)
-        tensor.binding = Binding(self, Memory(value, value.fake))
+        tensor.binding = Binding(self, Memory(value, value.fake, self.derivative))
         return tensor
 
     def _path(self, binding: Binding) -> list[Value]:
@@ -385,6 +390,8 @@ class Recorder(internals.TorchDispatchMode):
 
     def _write(self, tensor: Tensor, new: Value) -> None:
         binding = self.binding(tensor)
+        if binding.memory.derivative != self.derivative:
+            raise refusal("its backward changes a tensor of the forward's in place", _OUTSIDE)
         for view, parent in reversed(list(zip(binding.views, self._path(binding), strict=False))):
             new = mutation.written_through(view, parent, new, self.apply)
         binding.memory.value, binding.memory.written = new, True

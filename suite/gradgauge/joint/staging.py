@@ -99,6 +99,7 @@ class Stager:
         if request in draft.backwards:
             return draft.backwards[request]
         recorder, sources = self.recorder, draft.reached()
+        recorder.derivative += 1
         places = sorted(
             n for group, on in zip(draft.groups(), request.groups, strict=True) if on for n in group
         )
@@ -162,7 +163,7 @@ class Stager:
         if draft.numbers.count(number) != 1 or self.transformed:
             return False
         place = draft.numbers.index(number)
-        saves_result = hasattr(draft.outputs[place].grad_fn, "_raw_saved_result")
+        saves_result = internals.saves_its_result(draft.outputs[place])
         return saves_result and draft.orders[place] == order_of(self.recorder.tape.values[number].fake)
 
     def _activations(self, draft: Draft, given: set[int]) -> set[int]:

@@ -222,6 +222,8 @@ class Survey:
             self.generators += [thing] if isinstance(thing, GENERATORS) else []
         else:
             tokens.append(kind)
+            if isinstance(thing, torch.jit.RecursiveScriptModule):
+                internals.fetch_script_methods(thing)
             if scopes.is_worth_following(kind):
                 self._visit(kind, path)
             for holder in held:

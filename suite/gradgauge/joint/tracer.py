@@ -88,7 +88,7 @@ class _Tracer:
         peeker = Peeker(
             recorder, dict(enumerate(self.rehearsal.inputs)), moving, self.examples, free is not None
         )
-        recorder.peek = None if self.transformed else peeker
+        recorder.peek = peeker
         with recorder.recording():
             with torch.enable_grad():
                 fakes = [x if kind.is_leaf else x.clone() for x, kind in zip(leaves, self.kinds, strict=True)]
