@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from onnxscript import ir, optimizer
 from torch.fx import Graph, GraphModule, Node
-from torch.onnx._internal.exporter import _constants, _core, _ir_passes, _registration
+from torch.onnx._internal.exporter import _core, _ir_passes, _registration
 
 from gradgauge.engines.onnxruntime.operators import operators
 from gradgauge.engines.segmented import BuildError
 from gradgauge.engines.segmented.nodes import constant, results
 from gradgauge.errors import UsageError, summarise
 
+_IR_VERSION = 10
 _LARGEST_MODEL = 2**31 - 2**24
 
 
@@ -43,7 +44,7 @@ def translate(segment: GraphModule, *, threaded: bool = False) -> ir.Model:
         raise UsageError(
             "An ONNX model holds at most 2 GB of weights. Use the joint route, which passes them in."
         )
-    model = ir.Model(ir.Graph([], [], nodes=[], name="segment"), ir_version=_constants.ONNX_IR_VERSION)
+    model = ir.Model(ir.Graph([], [], nodes=[], name="segment"), ir_version=_IR_VERSION)
     try:
         values: dict[str, Any] = _core._translate_fx_graph(
             graph,
