@@ -70,6 +70,10 @@ inline_scenarios:
     default_cells: {jit_script: [first_order]}
     report: https://github.com/pytorch/pytorch/issues/82635
     keeps_dtype: true
+  jit_nograd_after_warmup:
+    _target_: gradgauge.corpus.jit_nograd_after_warmup.case
+    default_cells: {jit_script: [switch]}
+    keeps_dtype: true
   jit_nograd_merged:
     _target_: gradgauge.corpus.jit_nograd_merged.case
     default_cells: {jit_script: [first_order]}
@@ -85,6 +89,10 @@ inline_scenarios:
     default_cells: {jit_trace: [first_order]}
     report: https://github.com/pytorch/pytorch/issues/85877
     keeps_dtype: true
+  jit_where_masked_row:
+    _target_: gradgauge.corpus.jit_where_masked_row.case
+    default_cells: {jit_trace: [first_order]}
+    keeps_dtype: true
   mutated_input_saved:
     _target_: gradgauge.corpus.mutated_input_saved.case
     default_cells: {aot_eager: [first_order]}
@@ -94,6 +102,10 @@ inline_scenarios:
     _target_: gradgauge.corpus.stale_float_on_reshape.case
     default_cells: {inductor: [reshape]}
     report: https://github.com/pytorch/pytorch/issues/197889
+    keeps_dtype: true
+  trace_fill_bool:
+    _target_: gradgauge.corpus.trace_fill_bool.case
+    default_cells: {jit_trace: [first_order]}
     keeps_dtype: true
   trace_nograd_lost:
     _target_: gradgauge.corpus.trace_nograd_lost.case

@@ -1,0 +1,15 @@
+"""After a warm-up with gradients, a scripted result requires grad even under no_grad."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def fn(x: Tensor) -> Tensor:
+    return torch.sin(x) * x
+
+
+def case() -> tuple[Any, ...]:
+    torch.manual_seed(0)
+    return fn, (torch.randn(3, requires_grad=True),)

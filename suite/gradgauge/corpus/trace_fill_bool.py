@@ -1,0 +1,15 @@
+"""Tracing a fill with a bool trips an internal assertion."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def fn(x: Tensor) -> Tensor:
+    return torch.fill(x, True) * x
+
+
+def case() -> tuple[Any, ...]:
+    torch.manual_seed(0)
+    return fn, (torch.randn(3, requires_grad=True),)
