@@ -4,15 +4,28 @@ sizes:
   large: {rows: 1000, columns: 1000}
 variants:
   distinct_boxes: {}
-  identical_boxes: {identical_boxes: true}
+  identical_boxes:
+    identical_boxes: true
+    rows: 4
+    columns: 16
+    default_cells:
+      eager: [first_order]
+      jit_script: [first_order]
+      aot_eager: [first_order]
+  # Without LLVM, NNC interprets its kernels at about a millisecond for each box.
+  few_boxes:
+    rows: 4
+    columns: 16
+    default_cells:
+      eager: [first_order]
+      fuser_nnc: [first_order]
 warmup: 10
 default_cells:
   eager: [first_order, switch]
   jit_script: [first_order, switch]
   fuser_legacy: [first_order, switch]
-  fuser_nnc: [first_order]
   inductor: [first_order, switch]
 studies:
   - _target_: gradgauge.scenarios.warmup_switch.wasted_intermediates
-    backends: [jit_script, fuser_legacy]
+    backends: [jit_script, fuser_legacy, inductor]
     warmup: ${warmup}

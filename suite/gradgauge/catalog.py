@@ -54,6 +54,7 @@ class Scenario:
         variants: Further arguments for each variant.
         probes: The probes that suit it.
         default_cells: The probes for each backend, where the user chooses no backend.
+        variant_cells: The `default_cells` of those variants that have their own.
         studies: Functions that take further measurements, each with its `_target_` and its `backends`.
         warmup: The calls before a switch.
         report: The public report of a known fault.
@@ -68,6 +69,7 @@ class Scenario:
     variants: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     probes: tuple[str, ...] = tuple(PROBES)
     default_cells: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    variant_cells: Mapping[str, Mapping[str, tuple[str, ...]]] = field(default_factory=dict)
     studies: tuple[Mapping[str, Any], ...] = ()
     warmup: int | None = None
     report: str | None = None
@@ -81,12 +83,17 @@ class Scenario:
         try:
             probes = resolve_probes(call.pop("probes", PROBES))
             cells = call.pop("default_cells", None) or dict.fromkeys(_UNSPECIFIED_CELLS, probes)
+            variants = {variant: dict(given or {}) for variant, given in call.pop("variants", {}).items()}
+            own_cells = {
+                key: given.pop("default_cells") for key, given in variants.items() if "default_cells" in given
+            }
             return cls(
                 name=name,
                 sizes={size: dict(given or {}) for size, given in call.pop("sizes", {}).items()},
-                variants={variant: dict(given or {}) for variant, given in call.pop("variants", {}).items()},
+                variants=variants,
                 probes=probes,
-                default_cells={backend: resolve_probes(chosen) for backend, chosen in cells.items()},
+                default_cells=_resolve_cells(cells),
+                variant_cells={variant: _resolve_cells(own) for variant, own in own_cells.items()},
                 studies=tuple(_with_target("study of", name, study) for study in call.pop("studies", ())),
                 **{key: call.pop(key) for key in _PLAIN_KEYS if key in call},
                 call=call,
@@ -116,6 +123,10 @@ def resolve_all(kind: str, chosen: str | Iterable[str], known: Iterable[str]) ->
 
 def resolve_probes(chosen: str | Iterable[str]) -> tuple[str, ...]:
     return resolve_all("probe", chosen, PROBES)
+
+
+def _resolve_cells(cells: Mapping[str, Any]) -> dict[str, tuple[str, ...]]:
+    return {backend: resolve_probes(chosen) for backend, chosen in cells.items()}
 
 
 @dataclass(frozen=True)

@@ -51,8 +51,10 @@ def _scenarios(settings: Settings, catalog: Catalog) -> list[Scenario]:
     return every if settings.scenarios else [each for each in every if each.by_default]
 
 
-def _cells(settings: Settings, catalog: Catalog, scenario: Scenario) -> Mapping[str, tuple[str, ...]]:
-    cells = scenario.default_cells
+def _cells(
+    settings: Settings, catalog: Catalog, scenario: Scenario, variant: str | None
+) -> Mapping[str, tuple[str, ...]]:
+    cells = scenario.variant_cells.get(variant or "", scenario.default_cells)
     if settings.backends is not None:
         cells = dict.fromkeys(
             resolve_all("backend", settings.backends, catalog.files("backend")), scenario.probes
@@ -74,7 +76,7 @@ def _pairings(
         labels={key: value for key, value in labels.items() if value is not None},
         notes=(f"Public report: {scenario.report}",) if scenario.report else (),
     )
-    for name, probes in _cells(settings, catalog, scenario).items():
+    for name, probes in _cells(settings, catalog, scenario, variant).items():
         backend = BackendSpec.named(name, {} if name == BASELINE else settings.backend_options, catalog)
         studies = tuple(
             {key: value for key, value in study.items() if key != "backends"}
