@@ -19,7 +19,8 @@ from gradgauge.results import Verdict
 from gradgauge.runner import compiling
 from gradgauge.runner.isolation import Isolation
 from gradgauge.runner.specs import BackendSpec, CaseSpec
-from gradgauge.runner.trial import Showing, try_probe
+from gradgauge.runner.tally import Showing
+from gradgauge.runner.trial import try_probe
 from gradgauge.runner.worker import Failed, Returned
 
 _open_scripts = ExitStack()

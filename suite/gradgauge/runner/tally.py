@@ -1,0 +1,112 @@
+"""What a cell's calls have shown so far, and the verdict that follows."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from gradgauge.backends.base import Evidence
+from gradgauge.oracle.finding import Fault, Finding
+from gradgauge.results import TensorError, Verdict
+
+_TENSORS_KEPT = 16
+_NOTES_KEPT = 12
+
+
+@dataclass(frozen=True)
+class Showing:
+    """The calls that led to a fault, counted from zero, for whoever reproduces it."""
+
+    session: int
+    call: int
+    label: str | None
+
+
+@dataclass
+class Tally:
+    silent: tuple[Verdict, str] | None = None
+    loud: str | None = None
+    showing: Showing | None = None
+    agreed: int = 0
+    compiled_sessions: int = 0
+    saw_gradient: bool = False
+    other_draws: bool = False
+    was_excused: bool = False
+    skipped: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    evidence: dict[str, Any] = field(default_factory=dict)
+    tensors: dict[str, TensorError] = field(default_factory=dict)
+    call_seconds: list[tuple[str, float]] = field(default_factory=list)
+    compile_seconds: float | None = None
+
+    def add_finding(self, finding: Finding) -> None:
+        self.notes += finding.notes
+        self.other_draws |= finding.other_draws
+        for tensor in finding.tensors:
+            self.tensors[tensor.name] = max(tensor, self.tensors.get(tensor.name, tensor), key=_closeness)
+
+    def add_fault(self, fault: Fault, where: str, showing: Showing) -> None:
+        self.silent = fault.verdict, f"On {where}, {fault.sentence}."
+        self.showing = replace(showing, label=fault.item.label)
+
+    def add_error(self, sentence: str, showing: Showing) -> None:
+        if self.loud is None:
+            self.loud, self.showing = sentence, showing
+
+    def add_evidence(
+        self, evidence: Evidence | None, session: str, *, agreed: bool, needs_backward: bool
+    ) -> None:
+        if evidence is None:
+            self.evidence["values_only"] = True
+            self.notes.append(
+                "The backend offers no evidence that compiled code ran, so only values were judged."
+            )
+            self.compiled_sessions += agreed
+            return
+        for key, runs in (("forward", evidence.forward), ("backward", evidence.backward)):
+            if runs is not None:
+                self.evidence[key] = self.evidence.get(key, 0) + runs
+        self.evidence = {**evidence.facts, **self.evidence}
+        has_run = {"forward": evidence.forward > 0, "backward": not needs_backward or evidence.backward != 0}
+        missing = next((part for part, ran in has_run.items() if not ran), None)
+        if agreed and missing:
+            self.notes.append(f"No compiled {missing} ran{f' ({session})' if session else ''}.")
+        self.compiled_sessions += agreed and not missing
+
+    def verdict(self) -> tuple[Verdict, str]:
+        if self.silent:
+            return self.silent
+        if self.loud:
+            return Verdict.ERROR, self.loud
+        if not self.saw_gradient:
+            lack = "eager gives no usable gradient; an argument or parameter must require grad"
+            if self.other_draws:
+                lack = (
+                    "the backend draws its own random numbers, and its own forward cannot settle this probe"
+                )
+            return (
+                Verdict.INCONCLUSIVE,
+                f"Nothing could be judged: {next(iter(self.skipped), lack).rstrip('.')}.",
+            )
+        if not self.compiled_sessions:
+            part = "backward" if self.evidence.get("forward") else "code"
+            return Verdict.NOT_COMPILED, f"The values agree, but no compiled {part} ran."
+        basis = ", judged on values only" if self.evidence.get("values_only") else ""
+        skipped = f"; {len(self.skipped)} skipped" if self.skipped else ""
+        return Verdict.OK, f"{self.agreed} calls agree with eager{basis}{skipped}."
+
+    def fields(self) -> dict[str, Any]:
+        """The findings, as the fields of a cell."""
+        verdict, detail = self.verdict()
+        notes = [*(f"Skipped: {reason.rstrip('.')}." for reason in self.skipped), *self.notes]
+        return {
+            "verdict": verdict,
+            "detail": detail,
+            "notes": tuple(dict.fromkeys(notes))[:_NOTES_KEPT],
+            "evidence": self.evidence,
+            "tensors": tuple(sorted(self.tensors.values(), key=_closeness, reverse=True)[:_TENSORS_KEPT]),
+            "call_seconds": tuple(self.call_seconds),
+            "compile_seconds": self.compile_seconds,
+        }
+
+
+def _closeness(tensor: TensorError) -> float:
+    return tensor.error / tensor.allowance
