@@ -13,7 +13,7 @@ from gradgauge.runner.isolation import Isolation
 from gradgauge.runner.specs import DEFAULT_TIMEOUT, DEFAULT_WARMUP, DTYPES, BackendSpec, CaseSpec
 from gradgauge.sources import FileSource, ScenarioSource, resolve_source
 
-_DEFAULT_BUDGET = 120.0
+_DEFAULT_BUDGET = 300.0
 
 
 def _whole_number(least: int, typed: str) -> int:

@@ -43,7 +43,7 @@ class Bundle:
     def name_of(self, module_name: str, attribute: str) -> str | None:
         """The expression for a module's global; None if the module is a library."""
         module = sys.modules.get(module_name)
-        if module is not None and vars(module).get(attribute) is Case:
+        if attribute == "Case" and getattr(module, attribute, None) is Case:
             return "Case"
         if module_name not in self._names:
             if module is None or not _is_bundled(module):
@@ -107,6 +107,8 @@ class Bundle:
                         names[alias.asname or alias.name] = found
                     continue
             left.append(alias)
+        if isinstance(node, ast.Import) and left[1:]:  # one to a line, so that each can go alone
+            return f"\n{' ' * node.col_offset}".join(f"import {ast.unparse(alias)}" for alias in left)
         if left == node.names:
             return None
         node.names = left

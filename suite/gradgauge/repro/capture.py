@@ -56,8 +56,6 @@ def capture(
     )
     recipe = _recipe(backend, spec, bundle, import_path)
     shortcut = _shortcut(subject.case, bundle)
-    placement = [repr(str(subject.device))] if case.device and subject.device.type != "cpu" else []
-    placement += [f"torch.{case.dtype}"] if case.dtype not in (None, "float32") else []
     return Draft(
         source=bundle.listing,
         model=maker,
@@ -71,7 +69,7 @@ def capture(
         reloads=sessions[0].reloads,
         adapted=recipe.traces,
         seed=case.seed,
-        placement=", ".join(placement),
+        placement=_placement(case, subject, unplaced),
         default_dtype=torch.get_default_dtype(),
     ).tidy()
 
@@ -90,6 +88,14 @@ def _maker(source: Source, bundle: Bundle) -> str:
     arguments = dict(source.call)
     function = bundle.expression(locate(arguments.pop("_target_")))
     return f"{function}({keywords(**arguments).removeprefix(', ')})"
+
+
+def _placement(case: CaseSpec, subject: Subject, unplaced: Subject) -> str:
+    """The arguments of `to` that move the user's own modules to the cell's device and dtype."""
+    own = unplaced.original.reach().tensors.values()
+    moves = case.device and any(tensor.device != subject.device for tensor in own)
+    casts = case.dtype and any(t.is_floating_point() and t.dtype != getattr(torch, case.dtype) for t in own)
+    return ", ".join([repr(str(subject.device))] * bool(moves) + [f"torch.{case.dtype}"] * bool(casts))
 
 
 def _shortcut(case: Case, bundle: Bundle) -> str | None:

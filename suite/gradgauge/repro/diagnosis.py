@@ -40,7 +40,8 @@ def suspects(bench: Bench, draft: Draft, symptom: Symptom) -> list[str]:
     ops = list(dict.fromkeys((op.name, op.origin) for op in programs[-1].ops)) if programs else []
     if len(ops) > _MOST_OPS_NAMED:
         return []
-    lines = {line for _, line in ops}
+    # Under `no_grad` or autocast, the op may not matter but its line does.
+    lines = {op.origin for program in programs for op in program.ops if not op.context}
     spare = {line for line, other in _replacements(draft) if line in lines and bench.showing(other, symptom)}
     named: dict[str, list[str]] = {}
     for name, line in [op for op in ops if op[1] not in spare] or ops:

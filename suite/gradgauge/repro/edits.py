@@ -34,6 +34,20 @@ def counts(listing: Listing) -> Iterator[Edit]:
     )
 
 
+def aliases(listing: Listing) -> Iterator[list[Edit]]:
+    """For each `a = b` that an edit has left, the edits that put `b` in `a`'s place."""
+    for function in (node for node in _code(listing.tree) if isinstance(node, ast.FunctionDef)):
+        nodes = list(_code(function))
+        for node in nodes:
+            match node:
+                case ast.Assign(targets=[ast.Name(id=alias) as target], value=ast.Name(id=name)):
+                    others = [
+                        n for n in nodes if isinstance(n, ast.Name) and n.id == alias and n is not target
+                    ]
+                    if alias != name and all(isinstance(other.ctx, ast.Load) for other in others):
+                        yield [Edit.of(node, "pass"), *(Edit.of(other, name) for other in others)]
+
+
 def integers(listing: Listing) -> list[tuple[int, ast.Constant]]:
     constants = (node for node in _code(listing.tree) if isinstance(node, ast.Constant))
     return [(node.value, node) for node in constants if type(node.value) is int]

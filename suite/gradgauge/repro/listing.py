@@ -8,11 +8,13 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 # A decorator with one of these words makes its function matter, even if nothing names it.
 _REGISTERS = re.compile(r"register|impl|custom_op|define")
 _NEEDLESS_IMPORTS = re.compile(r"gradgauge|torch|typing|collections|functools|math|pathlib")
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 Place = tuple[int, int]
 
@@ -100,14 +102,16 @@ class Listing:
     def _laid_out(self, statements: list[ast.stmt]) -> "Listing":
         pairs: list[tuple[str, str]] = []
         imports, before, done = set(), "", 0
-        for node in sorted(statements, key=lambda node: not _is_future(node)):
+        # An import may rise above definitions, but not above a statement that could change what it finds.
+        top = list(takewhile(lambda node: isinstance(node, _DEFINITIONS) or _is_import(node), statements))
+        for node in sorted(statements, key=lambda n: (not _is_future(n), not (_is_import(n) and n in top))):
             span = Edit.of(node, "")
             start, stop = span.start[0], span.stop[0] + 1
             kind = "definition" if hasattr(node, "body") else "import" if _is_import(node) else "statement"
             if (kind == "import" and ast.dump(node) in imports) or stop == done:  # the latter: `a; b`
                 continue
             imports.add(ast.dump(node))
-            while start and self.lines[start - 1].startswith("# ") and start > done:
+            while start and self.lines[start - 1].startswith("# ") and start != done:
                 start -= 1
             if before:
                 pairs += [("", "")] * (2 if "definition" in (kind, before) else kind != before)
@@ -133,7 +137,7 @@ def words(text: str) -> set[str]:
 
 def binds(node: ast.AST) -> set[str]:
     """The names that a statement gives a value in its own scope."""
-    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+    if isinstance(node, _DEFINITIONS):
         return {node.name}
     if isinstance(node, ast.Import | ast.ImportFrom):
         return {alias.asname or alias.name.partition(".")[0] for alias in node.names}
@@ -163,7 +167,7 @@ def _is_inert(node: ast.stmt) -> bool:
 
 
 def _has_effect(node: ast.stmt) -> bool:
-    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+    if isinstance(node, _DEFINITIONS):
         return any(_REGISTERS.search(ast.unparse(decorator)) for decorator in node.decorator_list)
     if isinstance(node, ast.Import):  # it may register ops or backends
         return not all(_NEEDLESS_IMPORTS.fullmatch(alias.name.partition(".")[0]) for alias in node.names)

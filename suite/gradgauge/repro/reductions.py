@@ -38,8 +38,8 @@ def calls(draft: Draft) -> Offers:
 
 
 def source(draft: Draft) -> Offers:
-    def edited(edit: Edit) -> Draft:
-        return replace(draft, source=draft.source.edited([edit]).without_passes())
+    def edited(*changes: Edit) -> Draft:
+        return replace(draft, source=draft.source.edited(changes).without_passes())
 
     def with_model(edit: Edit) -> Draft:
         return replace(draft, model=Listing.of(draft.model).edited([edit]).text)
@@ -49,6 +49,8 @@ def source(draft: Draft) -> Offers:
     for edit in (*edits.counts(draft.source), *edits.edits(draft.source)):
         old = draft.source.lines[edit.start[0] : edit.stop[0] + 1]
         yield (old, edit.start[1], edit.stop[1], edit.text), partial(edited, edit)
+    for changes in edits.aliases(draft.source):
+        yield draft.source.lines[changes[0].start[0]], partial(edited, *changes)
 
 
 def _with_examples(draft: Draft, change: Callable[[Example], Example]) -> Draft:

@@ -48,11 +48,12 @@ class Shrinker:
 
     def run(self) -> Draft:
         with suppress(_OutOfTime):
+            # Fewer calls and ops come first, since they make every later draft quicker to try.
             self._calls()
+            self._ops()
             self._sweep(reductions.scaffolding)
             if self._can_share_a_process():
                 self._offer(lambda: replace(self.draft, apart=False))
-            self._ops()
             # Each reduction can open the way for another.
             before = None
             while before is not self.draft:
@@ -65,6 +66,7 @@ class Shrinker:
                 ):
                     self._sweep(reduction)
                 self._calls()
+                self._sweep(reductions.calls)
             self._sweep(reductions.values)
             self.is_finished = True
         return self.draft
@@ -98,7 +100,6 @@ class Shrinker:
     def _calls(self) -> None:
         base = self.draft
         thinned(base.steps, lambda steps: self._offer(lambda: base.with_steps(steps)))
-        self._sweep(reductions.calls)
 
     def _can_share_a_process(self) -> bool:
         must_part = self.draft.reloads or self.symptom.nature.startswith(("Crash", "Timeout"))
