@@ -71,3 +71,11 @@ def test_a_random_straight_through_estimator_raises_no_alarm():
 def test_buffers_downstream_of_other_draws_raise_no_alarm():
     model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Dropout(0.2), torch.nn.BatchNorm1d(8))
     assert judged(model, (torch.randn(32, 4),), with_other_draws, "switch").verdict == "ok"
+
+
+def test_draws_that_show_only_in_the_gradient_raise_no_alarm():
+    def fn(x):
+        noise = torch.randn(30)
+        return x.sin() + noise * (x - x.detach())
+
+    assert not judged(fn, (leaf(30),), with_other_draws).verdict.is_fault

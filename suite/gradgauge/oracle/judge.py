@@ -29,14 +29,18 @@ def judge(answer: Answer, seen: Observation, backend: Player) -> Finding:
     items = [item for item in {**eager.values, **seen.values} if item in seen.values or not seen.error]
     items = [item for item in items if item in eager.values or item.kind is not Kind.STATE]
     finding = Finding()
-    if answer.is_random:
-        outputs = [item for item in items if item.kind is Kind.OUTPUT]
-        if _compare(answer, seen, outputs, Finding()) and own_forward.draws_differ(answer, seen):
-            finding.other_draws = True
-            items = [item for item in items if item not in answer.random_items]
-    finding.fault = next(_flag_faults(eager, seen), None) or _compare(answer, seen, items, finding)
-    if finding.other_draws and not (finding.fault or seen.error):
-        finding.fault = own_forward.check(answer, seen, backend, finding)
+    if fault := next(_flag_faults(eager, seen), None):
+        return Finding(fault)
+    # Other draws usually show in the outputs, which spares the replays of every gradient.
+    outputs = [item for item in items if item.kind is Kind.OUTPUT]
+    finding.fault = _compare(answer, seen, outputs, Finding()) if answer.is_random else None
+    finding.fault = finding.fault or _compare(answer, seen, items, finding)
+    if finding.fault and answer.is_random and own_forward.draws_differ(answer, seen):
+        finding = Finding(other_draws=True)
+        certain = [item for item in items if item not in answer.random_items]
+        finding.fault = _compare(answer, seen, certain, finding)
+        if not (finding.fault or seen.error):
+            finding.fault = own_forward.check(answer, seen, backend, finding)
     return finding
 
 

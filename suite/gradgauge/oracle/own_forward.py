@@ -30,18 +30,26 @@ _MARGIN = 6.0
 
 
 def draws_differ(answer: Answer, seen: Observation) -> bool:
-    """Whether differing outputs are another draw, and not the same draw computed wrongly."""
-    if seen.generator_state != answer.seen.generator_state:
-        return True
+    """Whether a difference comes from another draw, and not from the same draw computed wrongly.
+
+    With the same draw, the outputs lie much nearer to eager's than eager's own do under another seed.
+    """
+    drew_alike = seen.generator_state == answer.seen.generator_state
     redrawn = answer.replay(Variation(draws=answer.call.seed + 1))
+    is_telling = False
     for item, eager in answer.seen.of_kind(Kind.OUTPUT).items():
-        others = seen.values.get(item), redrawn.values.get(item)
         if item in answer.random_items and isinstance(eager, Tensor):
-            alike = [other for other in others if isinstance(other, Tensor) and other.shape == eager.shape]
-            gaps = [(elements(other).double() - elements(eager).double()).norm() for other in alike]
-            if len(gaps) < 2 or gaps[0] > gaps[1] / 4:
+            got, again = (_gap(other.values.get(item), eager) for other in (seen, redrawn))
+            if got == math.inf or got > again / (4 if drew_alike else 100):
                 return True
-    return False
+            is_telling |= again > 0
+    return not (drew_alike or is_telling)
+
+
+def _gap(value: object, eager: Tensor) -> float:
+    if not isinstance(value, Tensor) or value.shape != eager.shape:
+        return math.inf
+    return float((elements(value).double() - elements(eager).double()).nan_to_num(0, 1e100, 1e100).norm())
 
 
 def check(answer: Answer, seen: Observation, backend: Player, finding: Finding) -> Fault | None:
