@@ -162,12 +162,15 @@ def test_sizes_that_depend_on_the_data_are_symbolic(agrees):
         pairs = (distances < 1).triu(1).nonzero()
         h = x * 3
         h[x > 0] = x[x > 0].sin()
-        return (x[pairs[:, 0]] * x[pairs[:, 1]]).square(), h.masked_select(x < 0), pairs.unique()
+        return (x[pairs[:, 0]] * x[pairs[:, 1]]).square(), h[x < 0], pairs.unique()
 
     calls = [(torch.linspace(-1, 1.1, n).requires_grad_(),) for n in (6, 9, 12)]
     compiled = agrees(fn, *calls, order=2)
     assert compiled.stats.traces == 1 and compiled.stats.in_torch["aten.nonzero.default"]
-    assert agrees(lambda x: x[x > 0] * 2, *calls, (-torch.ones(6, requires_grad=True),)).stats.traces == 2
+    assert (
+        agrees(lambda x: x.masked_select(x > 0), calls[0], (-torch.ones(6, requires_grad=True),)).stats.traces
+        == 2
+    )
 
 
 def test_an_error_that_depends_on_data_is_still_raised():

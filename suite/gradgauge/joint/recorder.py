@@ -359,7 +359,8 @@ class Recorder(internals.TorchDispatchMode):
             raise refusal(cause, "Pass it as an argument, or keep it on a module")
         if id(leaf) not in self.stand_ins:
             self.stand_ins[id(leaf)] = fake = self.new_input(leaf.shape, order_of(leaf), leaf)
-            self.found.constants[self.binding(fake).memory.value.number] = leaf
+            memory = self.binding(fake).memory
+            self.found.constants[memory.value.number], memory.derivative = leaf, 0
         return self.stand_ins[id(leaf)]
 
     def _holding(self, value: Value) -> Tensor:
