@@ -124,6 +124,26 @@ def test_a_crash_of_the_users_compile_function_is_reproduced(write, repro, tmp_p
     assert script.imports <= _TORCH_AND_PYTHON
 
 
+def test_a_backend_with_its_own_random_numbers_is_held_against_its_own_forward(write, repro, tmp_path):
+    write("configs/backend/redrawing.yaml", "_target_: redrawing.compile\n")
+    source = """
+        import torch
+
+        def compile(fn):
+            def run(x):
+                torch.rand(1)
+                forward, backward = fn(x), fn(x)
+                return forward.detach() + backward - backward.detach()
+
+            return run
+    """
+    write("configs/redrawing.py", source)
+    folder = str(tmp_path / "configs")
+    script = repro("ok_dropout", "redrawing", "first_order", "--config-dir", folder, "--budget", "0.001")
+    assert "Shrunk: only as far as 0.001 s allowed" in script.header
+    assert script.run_with("fn(x), fn(x)", "[fn(x)] * 2").returncode == 0
+
+
 @pytest.mark.parametrize(
     ("words", "complaint"),
     [

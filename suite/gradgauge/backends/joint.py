@@ -59,9 +59,8 @@ class Joint(Backend):
         def through(stage: str, *earlier: Recipe, **options: Any) -> Recipe:
             call = f"joint.compile(model{keywords(**options, dynamic=self.dynamic)})"
             imports = ("from gradgauge import joint",)
-            return Recipe(
-                stage, call, imports, save="program.save(path)", load="joint.load(path)", earlier=earlier
-            )
+            save = "program.prepare(*args, **kwargs)\nprogram.save(path)"
+            return Recipe(stage, call, imports, save=save, load="joint.load(path)", earlier=earlier)
 
         traced = through("trace", engine="eager")
         return through("code generation", traced, **self._given)

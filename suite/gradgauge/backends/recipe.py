@@ -15,7 +15,7 @@ class Recipe:
         setup: Statements that come first, in the process that compiles or loads.
         optional_setup: Further statements, which a script leaves out where it can.
         traces: It takes and returns only tensors, and runs the model while compiling.
-        save: Writes `program`, which `compile` gave, to the file at `path`.
+        save: Writes `program`, which `compile` gave, to the file at `path`. It may use `args` and `kwargs`.
         load: Reads it from there.
         runnable: What is called, given `program`.
         function: A compile function of the user's, which `compile` calls as `function`.

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from gradgauge.repro.draft import Draft, Example, Input, Move, Series, Step
+from gradgauge.repro.listing import words
 from gradgauge.repro.literals import as_tuple, tensor_literal
 
 
@@ -131,7 +132,8 @@ class Writer:
         draft, step = self._draft, series.steps[0]
         recipe, example, transform = draft.recipe, draft.examples[step.example], series.transform
         yield from (*recipe.setup, *recipe.optional_setup)
-        needs_example = recipe.traces or "args, kwargs" in recipe.compile
+        save = (recipe.save or "") if draft.reloads else ""
+        needs_example = recipe.traces or "kwargs" in words(f"{recipe.compile} {save}")
         if needs_example:
             yield from self._unpack(step) if transform else self._prepare(step, "model")
             args, kwargs = _pair(example)
@@ -159,7 +161,7 @@ class Writer:
             yield "restore(before)"
         layout = "model.layout()" if draft.adapted else "None"
         if draft.reloads:
-            yield recipe.save or "pass"
+            yield from save.splitlines()
             yield f"return {layout}"
         else:
             run = self.runnable(layout)
