@@ -167,10 +167,8 @@ def test_sizes_that_depend_on_the_data_are_symbolic(agrees):
     calls = [(torch.linspace(-1, 1.1, n).requires_grad_(),) for n in (6, 9, 12)]
     compiled = agrees(fn, *calls, order=2)
     assert compiled.stats.traces == 1 and compiled.stats.in_torch["aten.nonzero.default"]
-    assert (
-        agrees(lambda x: x.masked_select(x > 0), calls[0], (-torch.ones(6, requires_grad=True),)).stats.traces
-        == 2
-    )
+    none_selected = (-torch.ones(6, requires_grad=True),)
+    assert agrees(lambda x: x.masked_select(x > 0), calls[0], none_selected).stats.traces == 2
 
 
 def test_an_error_that_depends_on_data_is_still_raised():
