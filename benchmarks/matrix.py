@@ -5,7 +5,7 @@ from pathlib import Path
 from gradgauge.history import matrix_benchmarks
 
 DEFAULT_CELLS: list[str] = []
-EVERY_BACKEND = ["scenario=warmup_switch", "variant=distinct_boxes", "backend=all", "probe=first_order"]
+EVERY_BACKEND = ["scenario=warmup_switch", "variant=few_boxes", "backend=all", "probe=first_order"]
 KNOWN_FAULTS = ["experiment=known_faults"]
 
 globals().update(

@@ -29,11 +29,15 @@ jit_complex_log:
   jit_script: {first_order: wrong}
 jit_max_tie_zero:
   jit_script: {first_order: wrong}
+jit_nograd_after_warmup:
+  jit_script: {switch: spurious}
 jit_nograd_merged:
   jit_script: {first_order: dropped}
 jit_nograd_spurious_switch:
   jit_script: {switch: spurious}
 jit_relu_mask_nan:
+  jit_trace: {first_order: wrong}
+jit_where_masked_row:
   jit_trace: {first_order: wrong}
 mutated_input_saved:
   aot_eager: {first_order: error}
@@ -56,6 +60,8 @@ pinn:
   make_fx: {first_order: ok}
 stale_float_on_reshape:
   inductor: {reshape: wrong}
+trace_fill_bool:
+  jit_trace: {first_order: error}
 trace_nograd_lost:
   jit_trace: {first_order: wrong}
 unused_output_nan:

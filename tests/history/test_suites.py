@@ -42,7 +42,7 @@ def test_a_new_scenario_and_backend_are_tracked_with_no_further_edit(tmp_path):
     write_configs(tmp_path / "configs")
     names = runpy.run_path(str(tmp_path / "benchmarks" / "matrix.py"))
     assert "tiny.aot_eager.track_ratio_to_eager" in names
-    assert "warmup_switch_distinct_boxes.doubling.track_fault" in names
+    assert "warmup_switch_few_boxes.doubling.track_fault" in names
     assert "force_loss_silent.aot_eager.track_fault" in names
 
 
