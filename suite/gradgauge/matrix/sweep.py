@@ -82,7 +82,7 @@ class Sweep:
         """This sweep's rows, in its order, and how many of its cells are still missing."""
         devices = sorted({cell.params.get("device", "") for cell in (*stored.cells, *stored.measurements)})
         held = {cell.key: cell for cell in stored.cells}
-        cells: dict[tuple[str, ...], Cell] = {}
+        cells: dict[tuple[str, str, str, str], Cell] = {}
         pairs, missing = set(), set()
         for settings, pairings in self.jobs:
             asked = settings.device.strip().lower().removesuffix(":0")
