@@ -59,7 +59,10 @@ def random_graph(seed, dtype):
         def fn(x, y, w):
             values = [y, tap(x, fault) if fault else x]
             for forms, other in steps:
-                values.append(forms[rewritten](values[-1], values[other], w))
+                operands = values[-1], values[other], w
+                if rewritten:  # a compiler keeps what lies inside one op in at least float32
+                    operands = [value.to(torch.promote_types(dtype, torch.float32)) for value in operands]
+                values.append(forms[rewritten](*operands).to(dtype))
             return values[-1]
 
         return fn

@@ -60,7 +60,7 @@ def with_peak(work: Callable[[], float]) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", default="inductor")
-    parser.add_argument("--batches", type=int, nargs="+", default=[4, 40])
+    parser.add_argument("--batches", type=int, nargs="+", default=[2, 20])
     parser.add_argument("--length", type=int, default=128)
     options = parser.parse_args()
     isolation = Isolation(timeout=3600, import_path=(Path(__file__).parent,))

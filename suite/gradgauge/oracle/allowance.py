@@ -12,6 +12,7 @@ SAFETY = 3.0
 _ROOM_FOR_ALL = 1 / 3
 _MANY = 32
 _FAR = 10
+_LINE_SAMPLE = 64
 _CHUNK = 1 << 17
 _MEDIAN_SAMPLE = 1 << 14
 
@@ -56,6 +57,26 @@ def median_size(values: Tensor) -> float:
     return _median(sizes[sizes > 0])
 
 
+def _with_rows_and_columns(moved: Tensor, rows: int) -> Tensor:
+    """A weight's gradient is noisy by whole rows and columns, so one replay shows what many would."""
+    if min(rows, len(moved) // rows) < _LINE_SAMPLE:
+        return moved
+    matrix = moved.view(rows, -1)
+    by_row = matrix[:, :: matrix.shape[1] // _LINE_SAMPLE].median(1).values
+    by_column = matrix[:: rows // _LINE_SAMPLE].median(0).values
+    if (overall := by_row.median()) > 0:
+        torch.maximum(matrix, torch.outer(by_row / overall, by_column), out=matrix)
+    return moved
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """How far rounding moved each element of a tensor with this median size."""
+
+    median: float
+    spread: Tensor
+
+
 @dataclass(frozen=True)
 class Excess:
     """The element that comes closest to its allowance, or lies furthest beyond it.
@@ -75,10 +96,16 @@ class Excess:
 class Comparison:
     """One tensor against eager's, with allowances that grow as replays show what rounding does to it."""
 
-    def __init__(self, eager: Tensor, got: Tensor, *, is_gradient: bool) -> None:
+    def __init__(
+        self, eager: Tensor, got: Tensor, *, is_gradient: bool, among_millions: bool = False
+    ) -> None:
+        # Among millions of elements a few always stray further, so each gets more room; all together do not.
+        self._tail = 2 if among_millions else 1
         self.eager, self.got = elements(eager), elements(got)
         self.is_discrete = not self.eager.is_floating_point()
         self._is_gradient = is_gradient
+        self._rows = len(eager) if eager.dim() > 1 and not eager.is_nested else 1
+        self._median = 0.0 if self.is_discrete else median_size(self.eager)
         self._exact: Tensor | None = None
         self._spread: Tensor | None = None
         self._work = (
@@ -90,7 +117,7 @@ class Comparison:
             self._own_share, median_share = _FLOORS.get(self.eager.dtype, (limits.eps, limits.eps))
             # Compilers may flush float32's subnormals to zero.
             underflow = 2 * limits.tiny * limits.eps if self.eager.dtype == torch.float16 else limits.tiny
-            self._base = median_share * median_size(self.eager) + underflow
+            self._base = median_share * self._median + underflow
 
     def add_rounding(self, replayed: Tensor | None, most: float = math.inf) -> None:
         """Learn from eager's result under other rounding."""
@@ -104,6 +131,22 @@ class Comparison:
             .clamp_(max=most)
             .to(self._work)
         )
+        self._widen(_with_rows_and_columns(moved, self._rows) if most == math.inf else moved)
+
+    @property
+    def lesson(self) -> Lesson | None:
+        return None if self._spread is None else Lesson(self._median, self._spread)
+
+    def recall(self, lesson: Lesson | None) -> None:
+        """Use what replays showed on a call that differed only in its cotangents, if the size is the same."""
+        if (
+            lesson
+            and lesson.spread.shape == self.eager.shape
+            and 1 / 2 < self._median / (lesson.median or math.inf) < 2
+        ):
+            self._widen(lesson.spread)
+
+    def _widen(self, moved: Tensor) -> None:
         self._spread = moved if self._spread is None else torch.maximum(self._spread, moved, out=moved)
         # A few replays can leave one element unmoved by luck; its neighbours speak for it.
         spread, eager = _thinned(self._spread), _thinned(self.eager)
@@ -120,21 +163,27 @@ class Comparison:
     def _floor(self, part: slice = slice(None)) -> Tensor:
         return _finite_size(self.eager[part].to(self._work)).mul_(self._own_share).add_(self._base)
 
-    def far_beyond_floor(self) -> Tensor:
+    def far_beyond_floor(self, part: slice = slice(None)) -> Tensor:
         """The elements that are off by far more than well-conditioned rounding."""
-        return self.error() > _FAR * self._floor()
+        return self.error(part) > _FAR * self._floor(part)
 
     def is_suspect(self) -> bool:
         """Whether it is that far off, though it is neither in half precision nor mere noise around zero."""
-        is_signal = median_size(self.eager) > SAFETY * self._typical_spread
-        return self.eager.element_size() > 2 and is_signal and bool(self.far_beyond_floor().any())
+        is_signal = self._median > SAFETY * self._typical_spread
+        if self.eager.element_size() <= 2 or not is_signal:
+            return False
+        # Flips widen the allowance of whole rows, so in a large tensor a sample will show them.
+        sample = slice(None, None, len(self.eager) // _CHUNK | 1)
+        far = self.far_beyond_floor(sample)
+        return bool((far & (self.error(sample) > _FAR * self._own_share * self._median)).any())
 
     def allowance(self, part: slice = slice(None)) -> Tensor:
         allowance = self._floor(part)
         if self._spread is not None:
             if self.is_discrete:
                 return allowance.masked_fill_(self._spread[part] > 0, math.inf)
-            allowance.add_(self._spread[part], alpha=SAFETY).add_(SAFETY * self._typical_spread)
+            room = SAFETY * self._tail
+            allowance.add_(self._spread[part], alpha=room).add_(room * self._typical_spread)
         return allowance
 
     def error(self, part: slice = slice(None)) -> Tensor:
@@ -173,6 +222,7 @@ class Comparison:
                 worst = Excess(highest, start + index, float(error[index]), float(allowance[index]))
             count += int((ratios > 1).sum()) if highest > 1 else 0
         together = math.sqrt(squares / len(self.eager)) / _ROOM_FOR_ALL if len(self.eager) >= _MANY else 0.0
+        together *= 1 if self._spread is None else self._tail
         if not count and together > worst.ratio:
             return Excess(together, worst.index, worst.error, worst.error / together)
         return Excess(worst.ratio, worst.index, worst.error, worst.allowance, count)

@@ -21,6 +21,7 @@ from gradgauge.subject.player import Player
 
 _REPLAYS_BEFORE_FLOAT64 = 2
 _REPLAYS = 12
+_LARGE = 1 << 22  # elements, from which replays are too dear to repeat for each cotangent
 
 
 def judge(answer: Answer, seen: Observation, backend: Player) -> Finding:
@@ -72,6 +73,7 @@ def _as_tensors(item: Item, wanted: Any, got: Any) -> tuple[Any, Any]:
 
 def _compare(answer: Answer, seen: Observation, items: Iterable[Item], finding: Finding) -> Fault | None:
     pairs = {item: _as_tensors(item, answer.seen.values.get(item), seen.values.get(item)) for item in items}
+    is_large = sum(wanted.numel() for wanted, _ in pairs.values() if isinstance(wanted, Tensor)) > _LARGE
     comparisons: dict[Item, Comparison] = {}
     for item, (wanted, got) in pairs.items():
         if _form(wanted) != _form(got):
@@ -83,9 +85,14 @@ def _compare(answer: Answer, seen: Observation, items: Iterable[Item], finding: 
         elif isinstance(wanted, Tensor) and wanted.numel():
             if item.kind is Kind.GRADIENT:
                 _count_gradient(item, wanted, finding)
-            comparisons[item] = Comparison(wanted, got, is_gradient=item.kind is Kind.GRADIENT)
+            comparisons[item] = Comparison(
+                wanted, got, is_gradient=item.kind is Kind.GRADIENT, among_millions=is_large
+            )
+            comparisons[item].recall(answer.lessons.pop(item, None))
 
     excesses = _settle(answer, comparisons, finding)
+    if is_large:
+        answer.lessons.update({item: each.lesson for item, each in comparisons.items() if each.lesson})
     finding.tensors += [
         TensorError(item.label, excess.error, excess.allowance)
         for item, excess in excesses.items()
@@ -125,7 +132,6 @@ def _settle(answer: Answer, comparisons: dict[Item, Comparison], finding: Findin
             )
             excesses[item] = comparisons[item].excess()
 
-    doubted = in_doubt()
     for sample in range(_REPLAYS):
         if in_doubt() and sample == _REPLAYS_BEFORE_FLOAT64:
             learn(Comparison.add_exact, answer.in_float64())
@@ -134,7 +140,9 @@ def _settle(answer: Answer, comparisons: dict[Item, Comparison], finding: Findin
         learn(Comparison.add_rounding, answer.coarsely_rounded(sample))
 
     finding.suspects = [
-        item for item in doubted if item.kind is Kind.GRADIENT and comparisons[item].is_suspect()
+        item
+        for item, comparison in comparisons.items()
+        if item.kind is Kind.GRADIENT and comparison.lesson and comparison.is_suspect()
     ]
 
     def may_kink(item: Item) -> bool:

@@ -2,15 +2,16 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gradgauge.oracle.allowance import Lesson
 from gradgauge.oracle.arithmetic import CoarseRounding, Float64, Lineage, widen
-from gradgauge.subject.call import Call, Kind, Observation, forward_only
+from gradgauge.subject.call import Call, Item, Kind, Observation, forward_only
 from gradgauge.subject.cloning import Convert, is_ordinary
 from gradgauge.subject.player import PLAIN, Player, Variation
 from gradgauge.subject.subject import Subject
@@ -26,6 +27,7 @@ class Reference:
         self.subject = subject
         self.cotangents: dict[str, Tensor] = {}
         self._wrap = wrap
+        self._lessons: dict[object, dict[Item, Lesson]] = {}
         self._visits: Counter[object] = Counter()
         self._twin = subject.original.copy(fresh_scripts=True)
         _share_unchanged(self._twin, subject.original)
@@ -48,7 +50,9 @@ class Reference:
                 seen.values[item] = state[item.leaf].detach()
         situation = id(call.inputs), call.requires_grad, call.training, call.grad_mode
         self._visits[situation] += 1
-        return Answer(self, call, player, seen, self._visits[situation])
+        question = situation, frozenset(name.rstrip("+") for name in self.cotangents)
+        self._lessons = {question: self._lessons.get(question, {})}
+        return Answer(self, call, player, seen, self._visits[situation], self._lessons[question])
 
     def advance(self, answer: "Answer", judged: Observation) -> None:
         """Move past a call, taking the backend's judged buffers so that rounding does not pile up."""
@@ -77,15 +81,21 @@ def _share_unchanged(twin: Twin, earlier: Twin) -> None:
                 tensor.data = old.data
 
 
+@dataclass
 class Answer:
-    """Eager's answer to one call, and the costlier replays that settle a difference from it."""
+    """Eager's answer to one call, and the costlier replays that settle a difference from it.
 
-    def __init__(
-        self, reference: Reference, call: Call, player: Player, seen: Observation, visit: int
-    ) -> None:
-        """`visit` counts the calls so far with these inputs, flags and mode, this one included."""
-        self.call, self.player, self.seen, self.visit = call, player, seen, visit
-        self._reference = reference
+    Attributes:
+        visit: The calls so far with these inputs, flags and mode, this one included.
+        lessons: What replays showed on the calls just before, if they asked the same question.
+    """
+
+    _reference: Reference
+    call: Call
+    player: Player
+    seen: Observation
+    visit: int
+    lessons: dict[Item, Lesson]
 
     @property
     def is_random(self) -> bool:
