@@ -186,7 +186,7 @@ def training(name: str, make: Callable[[], Work]) -> Iterator[Row]:
 
 
 def onnxruntime() -> Iterator[Row]:
-    case = forces.case(atoms=64, width=32, layers=2)
+    case = forces.case(atoms=64, width=32, layers=2, frozen=True)
     eager, ours = partial(case.fn, *case.args), partial(compile(case.fn, "onnxruntime"), *case.args)
     torch.testing.assert_close(ours(), eager(), rtol=1e-4, atol=1e-5)
     yield speed("forces on ONNX Runtime", eager, ours, "eager", 1.6)

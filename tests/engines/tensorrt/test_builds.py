@@ -19,13 +19,11 @@ pytestmark = pytest.mark.skipif(not find_spec("torch_tensorrt"), reason="needs t
 
 
 def frozen_forces():
-    return forces.case(atoms=4, width=8, layers=1)
+    return forces.case(atoms=4, width=8, layers=1, frozen=True)
 
 
 def thawed_forces():
-    case = frozen_forces()
-    case.fn.requires_grad_(True)
-    return case
+    return forces.case(atoms=4, width=8, layers=1)
 
 
 def training_on_forces():
