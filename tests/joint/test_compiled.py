@@ -11,8 +11,7 @@ from torch import nn
 from gradgauge.engines import Built
 from gradgauge.engines.eager import EagerEngine
 from gradgauge.errors import UsageError
-from gradgauge.joint import compile, joint_graphs, load
-from gradgauge.scenarios.potential import Potential, molecule
+from gradgauge.joint import compile, load
 
 
 def test_a_compiled_module_stands_in_for_the_original():
@@ -86,20 +85,6 @@ def test_an_engine_that_only_rounds_differently_is_accepted():
     terms = torch.cat([big, torch.ones(3), -big])
     assert terms.sum() != 3
     assert compile(torch.sum, Wide(), dynamic=False)(terms) == 3
-
-
-def test_graphs_come_with_names_lines_and_real_inputs():
-    model, args = Potential(4, 1), molecule(6)
-    graphs = joint_graphs(model, args)
-    assert {"positions", "edges", "readout.weight"} <= set(graphs.forward.names)
-    assert set(graphs.backward.gradients) == set(dict(model.named_parameters()))
-    for graph in (graphs.forward, graphs.backward):
-        assert len(graph.module(*graph.inputs)) == len(graph.differentiable)
-        assert any(node.meta.get("line", "").startswith("potential.py:") for node in graph.module.graph.nodes)
-    bound = graphs.bind(graphs.forward.module)
-    torch.testing.assert_close(bound(*args), model(*args))
-    with pytest.raises(UsageError, match="differs"):
-        bound(*molecule(7))
 
 
 SOURCE = """

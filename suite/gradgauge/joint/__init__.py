@@ -6,7 +6,6 @@ one tape (`tracer`, `recorder`). Stages are cut from the tape (`staging`), built
 """
 
 from gradgauge.joint.compiled import compile
-from gradgauge.joint.graphs import joint_graphs
 from gradgauge.joint.saving import load
 
-__all__ = ["compile", "joint_graphs", "load"]
+__all__ = ["compile", "load"]
