@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule
-from torch.fx.graph import _BoxedCodeGen
 
 from gradgauge.engines.base import Built, Engine
 
@@ -18,6 +17,9 @@ class EagerEngine(Engine):
         # A kernel may lay out its result otherwise than its fake promised, which `view` would refuse.
         for node in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
             node.target = torch.ops.aten.reshape.default
-        graph.graph.set_codegen(_BoxedCodeGen())  # private; tried on torch 2.13
+        # Private: it frees each input after its last use. torch 2.8 lacks it.
+        boxed = getattr(torch.fx.graph, "_BoxedCodeGen", None)
+        if boxed:
+            graph.graph.set_codegen(boxed())
         graph.recompile()
-        return Built(graph.forward)
+        return Built(graph.forward if boxed else lambda inputs: graph.forward(*inputs))

@@ -41,7 +41,10 @@ def _start(model: bytes, settings: Mapping[str, Any]) -> onnxruntime.InferenceSe
     options.add_session_config_entry("session.force_spinning_stop", "1")
     # A translation that gives other sizes than the graph fails now, and not when it runs.
     options.add_session_config_entry("session.strict_shape_type_inference", "1")
-    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    # That pass breaks some backward graphs, a plain MLP's among them.
+    return onnxruntime.InferenceSession(
+        model, options, providers=["CPUExecutionProvider"], disabled_optimizers=["EliminateIdentity"]
+    )
 
 
 def planned(model: ir.Model, settings: Mapping[str, Any], *, thorough: bool = False) -> Plan:
