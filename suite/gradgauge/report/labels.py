@@ -78,3 +78,6 @@ class Labels:
         options = row.params.get("options")
         pairs = options.items() if isinstance(options, Mapping) else ()
         return " ".join([row.backend, *(f"{key}={value}" for key, value in pairs)])
+
+    def both(self, row: Row) -> str:
+        return f"{self.case(row)}, {self.backend(row)}"

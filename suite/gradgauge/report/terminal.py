@@ -1,6 +1,5 @@
 """Results in a terminal. Everything is printed as `Text`, so that a user's brackets are never markup."""
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from rich import box
@@ -9,12 +8,11 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from gradgauge.probes import PROBES
-from gradgauge.results import Cell, Results, Row, Standing, Verdict
+from gradgauge.report.labels import Labels, probes_of, writable
+from gradgauge.results import Cell, Results, Standing, Verdict
 from gradgauge.results.rows import BASELINE
 
 WIDTH = 100
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SHORT = {
     Verdict.NOT_COMPILED: "not comp.",
     Verdict.UNAVAILABLE: "unavail.",
@@ -29,7 +27,7 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def text(content: str, style: str = "") -> Text:
-    return Text(_CONTROLS.sub("?", content), style)
+    return Text(writable(content), style)
 
 
 def say(screen: Console, heading: str, sentences: Iterable[str], style: str = "") -> None:
@@ -62,29 +60,6 @@ def _style(verdict: Verdict) -> str:
     return "green" if verdict is Verdict.OK else "dim"
 
 
-class _Labels:
-    """Names a row by its scenario, and by the params that are not the same in all rows."""
-
-    def __init__(self, rows: Sequence[Row]) -> None:
-        keys = dict.fromkeys(key for row in rows for key in row.params if key not in ("variant", "options"))
-        self._varying = [
-            key for key in keys if len({repr(row.params[key]) for row in rows if key in row.params}) > 1
-        ]
-
-    def case(self, row: Row) -> str:
-        return " ".join(
-            [row.case_label, *(f"{key}={row.params[key]}" for key in self._varying if key in row.params)]
-        )
-
-    def backend(self, row: Row) -> str:
-        return " ".join(
-            [row.backend, *(f"{key}={value}" for key, value in row.params.get("options", {}).items())]
-        )
-
-    def both(self, row: Row) -> str:
-        return f"{self.case(row)}, {self.backend(row)}"
-
-
 def _table(*headings: str) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=(0, 0))
     for heading in headings:
@@ -104,9 +79,8 @@ def _grouped(table: Table, rows: Iterable[tuple[str, list[Text]]]) -> Table:
     return table
 
 
-def _matrix(cells: Sequence[Cell], labels: _Labels) -> Table:
-    present = {cell.probe for cell in cells}
-    probes = [probe for probe in (*PROBES, *sorted(present - set(PROBES))) if probe in present]
+def _matrix(cells: Sequence[Cell], labels: Labels) -> Table:
+    probes = probes_of(cells)
     pairs: dict[tuple[str, ...], dict[str, Cell]] = {}
     for cell in cells:
         pairs.setdefault(cell.pair, {})[cell.probe] = cell
@@ -122,7 +96,7 @@ def _matrix(cells: Sequence[Cell], labels: _Labels) -> Table:
     return _grouped(_table("Verdicts", *probes), map(row, pairs.values()))
 
 
-def _timings(standings: Sequence[Standing], labels: _Labels) -> Table:
+def _timings(standings: Sequence[Standing], labels: Labels) -> Table:
     def row(standing: Standing) -> tuple[str, list[Text]]:
         timing = standing.timing
         low, high = timing.speedup_interval
@@ -147,7 +121,7 @@ def _timings(standings: Sequence[Standing], labels: _Labels) -> Table:
 
 
 def show(results: Results, screen: Console) -> None:
-    labels = _Labels([*results.cells, *results.timings, *results.measurements])
+    labels = Labels(results)
     environment = results.environment
     screen.print(
         text(
