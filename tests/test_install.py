@@ -1,0 +1,46 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_a_wheel_holds_every_file_and_runs_outside_the_checkout(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    for folder in ("suite", "configs"):
+        shutil.copytree(
+            ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__", "*.egg-info")
+        )
+    for file in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / file, source)
+
+    def files(folder):
+        return {path.relative_to(folder) for path in folder.rglob("*.*") if path.is_file()}
+
+    wanted = files(source / "suite" / "gradgauge") | {"configs" / path for path in files(source / "configs")}
+    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation"]
+    subprocess.run([*install, "--target", site, source], check=True, capture_output=True)
+    assert wanted - files(site / "gradgauge") == set()
+
+    program = "import sys, gradgauge.cli; print(gradgauge.__file__); sys.exit(gradgauge.cli.main())"
+    run = subprocess.run(
+        [
+            sys.executable,
+            "-c",
+            program,
+            "run",
+            "scenario=pinn",
+            "backend=eager",
+            "probe=first_order",
+            "timing=false",
+        ],
+        cwd=tmp_path,
+        env={**os.environ, "PYTHONPATH": str(site)},
+        capture_output=True,
+        text=True,
+    )
+    assert run.returncode == 0, run.stderr
+    assert run.stdout.startswith(str(site))
+    assert list((tmp_path / "outputs").glob("*/index.html"))
