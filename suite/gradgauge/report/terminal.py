@@ -8,7 +8,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from gradgauge.report.labels import Labels, probes_of, writable
+from gradgauge.report.labels import Labels, machine, probes_of, writable
 from gradgauge.results import Cell, Results, Standing, Verdict
 from gradgauge.results.rows import BASELINE
 
@@ -122,12 +122,7 @@ def _timings(standings: Sequence[Standing], labels: Labels) -> Table:
 
 def show(results: Results, screen: Console) -> None:
     labels = Labels(results)
-    environment = results.environment
-    screen.print(
-        text(
-            f"torch {environment.get('torch', '?')} on {environment.get('gpu') or environment.get('device')}"
-        )
-    )
+    screen.print(text(machine(results.environment)))
     for table in (_matrix(results.cells, labels), _timings(results.standings(), labels)):
         if table.rows:
             screen.print()
