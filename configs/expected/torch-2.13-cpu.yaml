@@ -2,6 +2,15 @@ as_strided_overlap:
   aot_eager: {first_order: wrong}
 buffer_snapshot_stale:
   aot_eager: {first_order: wrong}
+custom_backward/cpp_op:
+  eager: {first_order: ok}
+  jit_script: {first_order: ok, reload: ok}
+custom_backward/function:
+  eager: {first_order: ok}
+  jit_script: {first_order: ok, reload: error}
+custom_backward/library_op:
+  eager: {first_order: ok}
+  jit_script: {first_order: ok, reload: ok}
 detach_sibling_views:
   inductor: {first_order: dropped}
 double_backward_bilinear:
@@ -10,8 +19,23 @@ double_backward_refused:
   aot_eager: {second_order: error}
 dropout_mask_redrawn:
   aot_eager: {first_order: wrong}
+finetune_head:
+  eager: {first_order: ok}
+  hybrid_onnxruntime: {first_order: ok}
+  jit_trace: {first_order: ok}
 force_loss_silent:
   aot_eager: {second_order: dropped}
+force_training:
+  aot_eager: {first_order: error}
+  eager: {first_order: ok, second_order: ok}
+  jit_script: {first_order: ok, second_order: ok}
+  joint_inductor: {first_order: ok}
+  make_fx: {first_order: ok}
+forces:
+  aot_eager: {first_order: ok, reshape: ok}
+  eager: {first_order: ok, reshape: ok}
+  jit_script: {first_order: ok, reload: ok, reshape: ok}
+  joint_onnxruntime: {first_order: ok}
 fx_custom_backward:
   make_fx: {first_order: wrong}
 fx_inner_grad_sqrt:
@@ -52,6 +76,24 @@ ok_running_buffers:
   aot_eager: {first_order: ok}
 ok_true_zero:
   inductor: {first_order: ok}
+per_sample:
+  aot_eager: {first_order: ok}
+  eager: {first_order: ok, reshape: ok}
+  inductor: {first_order: ok}
+per_sample_keyed/forces:
+  aot_eager: {first_order: ok}
+  eager: {first_order: ok}
+per_sample_keyed/grad_of_vmap:
+  aot_eager: {first_order: ok}
+  eager: {first_order: ok}
+per_sample_keyed/one_key:
+  aot_eager: {first_order: ok}
+  eager: {first_order: ok}
+pinn:
+  aot_eager: {first_order: error}
+  eager: {first_order: ok}
+  joint_eager: {first_order: ok}
+  make_fx: {first_order: wrong}
 stale_float_on_reshape:
   inductor: {reshape: wrong}
 trace_fill_bool:
@@ -62,3 +104,15 @@ unused_output_nan:
   aot_eager: {first_order: wrong}
 vmap_custom_backward:
   aot_eager: {vmap_grad: wrong}
+warmup_switch/distinct_boxes:
+  eager: {first_order: ok, switch: ok}
+  fuser_legacy: {first_order: ok, switch: ok}
+  inductor: {first_order: ok, switch: ok}
+  jit_script: {first_order: ok, switch: spurious}
+warmup_switch/few_boxes:
+  eager: {first_order: ok}
+  fuser_nnc: {first_order: ok}
+warmup_switch/identical_boxes:
+  aot_eager: {first_order: ok}
+  eager: {first_order: ok}
+  jit_script: {first_order: wrong}

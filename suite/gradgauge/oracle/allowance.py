@@ -145,6 +145,7 @@ class Comparison:
             and 1 / 2 < self._median / (lesson.median or math.inf) < 2
         ):
             self._widen(lesson.spread)
+            self._tail *= 2  # other cotangents weigh other rows
 
     def _widen(self, moved: Tensor) -> None:
         self._spread = moved if self._spread is None else torch.maximum(self._spread, moved, out=moved)
@@ -163,19 +164,17 @@ class Comparison:
     def _floor(self, part: slice = slice(None)) -> Tensor:
         return _finite_size(self.eager[part].to(self._work)).mul_(self._own_share).add_(self._base)
 
-    def far_beyond_floor(self, part: slice = slice(None)) -> Tensor:
+    def far_beyond_floor(self) -> Tensor:
         """The elements that are off by far more than well-conditioned rounding."""
-        return self.error(part) > _FAR * self._floor(part)
+        return self.error() > _FAR * self._floor()
 
     def is_suspect(self) -> bool:
-        """Whether it is that far off, though it is neither in half precision nor mere noise around zero."""
+        """Whether it is that far off under a wide allowance, and is neither half precision nor mere noise."""
         is_signal = self._median > SAFETY * self._typical_spread
-        if self.eager.element_size() <= 2 or not is_signal:
+        is_wide = self._typical_spread > 2 * self._own_share * self._median
+        if self.eager.element_size() <= 2 or not (is_signal and is_wide):
             return False
-        # Flips widen the allowance of whole rows, so in a large tensor a sample will show them.
-        sample = slice(None, None, len(self.eager) // _CHUNK | 1)
-        far = self.far_beyond_floor(sample)
-        return bool((far & (self.error(sample) > _FAR * self._own_share * self._median)).any())
+        return bool(self.far_beyond_floor().any())
 
     def allowance(self, part: slice = slice(None)) -> Tensor:
         allowance = self._floor(part)

@@ -90,7 +90,7 @@ def _compare(answer: Answer, seen: Observation, items: Iterable[Item], finding: 
             )
             comparisons[item].recall(answer.lessons.pop(item, None))
 
-    excesses = _settle(answer, comparisons, finding)
+    excesses = _settle(answer, comparisons, finding, is_large)
     if is_large:
         answer.lessons.update({item: each.lesson for item, each in comparisons.items() if each.lesson})
     finding.tensors += [
@@ -118,14 +118,20 @@ def _count_gradient(item: Item, wanted: Tensor, finding: Finding) -> None:
         finding.notes.append(f"Eager gives NaN in {item.label}; those values are not judged.")
 
 
-def _settle(answer: Answer, comparisons: dict[Item, Comparison], finding: Finding) -> dict[Item, Excess]:
+def _settle(
+    answer: Answer, comparisons: dict[Item, Comparison], finding: Finding, is_large: bool
+) -> dict[Item, Excess]:
     excesses = {item: comparison.excess() for item, comparison in comparisons.items()}
 
     def in_doubt() -> list[Item]:
         return [item for item, excess in excesses.items() if excess.ratio > 1]
 
     def learn(lesson: Callable[[Comparison, Tensor | None], None], replayed: Observation | None) -> None:
-        for item in in_doubt() if replayed else ():
+        # A tensor that is in no doubt now may be on the next call, which should not need a replay for it.
+        untaught = [
+            item for item, each in comparisons.items() if item.kind is Kind.GRADIENT and not each.lesson
+        ]
+        for item in dict.fromkeys((*in_doubt(), *(untaught if is_large else ()))):
             value = replayed.values.get(item) if replayed else None
             lesson(
                 comparisons[item], torch.tensor(value, dtype=torch.float64) if type(value) is float else value

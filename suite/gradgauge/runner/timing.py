@@ -5,6 +5,7 @@ Whatever slows the machine then slows both sides of a round alike, and the media
 
 import gc
 import math
+import random
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +15,9 @@ Timed = Callable[[], float]
 
 _FEWEST_ROUNDS = 6  # with fewer, no pair of rounds bounds the median at 95%
 _MOST_ROUNDS = 5000
+_MOST_STRETCHES = 3
+_NARROW = 0.008
+_GARBAGE = 10_000
 _Z_95 = 1.96
 
 
@@ -40,18 +44,36 @@ def timed(work: Callable[[], object]) -> Timed:
 def race(baseline: Timed, contender: Timed, seconds: float = 1.0) -> Race:
     """Each side runs once and returns its own duration, so that it can leave its set-up out."""
     pairs: list[tuple[float, float]] = []
+    chance = random.Random(0)
     was_collecting = gc.isenabled()
     gc.disable()
     try:
-        deadline = time.perf_counter() + seconds
-        while len(pairs) < _FEWEST_ROUNDS or (time.perf_counter() < deadline and len(pairs) < _MOST_ROUNDS):
-            # A round runs both orders, since a call that follows its own kind finds the caches warm.
-            first, second, third, fourth = baseline(), contender(), contender(), baseline()
-            pairs.append(((first + fourth) / 2, (second + third) / 2))
-            gc.collect(0)
+        for _ in range(_MOST_STRETCHES):
+            deadline = time.perf_counter() + seconds
+            while len(pairs) < _FEWEST_ROUNDS or (
+                time.perf_counter() < deadline and len(pairs) < _MOST_ROUNDS
+            ):
+                # The sides swap places at random, so that no rhythm of the allocator's can favour one.
+                swapped = chance.random() < 0.5
+                pairs.append(_round(contender, baseline)[::-1] if swapped else _round(baseline, contender))
+            result = _summary(pairs)
+            if result.interval[1] < result.interval[0] * (1 + _NARROW):
+                break
     finally:
         if was_collecting:
             gc.enable()
+    return result
+
+
+def _round(outer: Timed, inner: Timed) -> tuple[float, float]:
+    """Both orders, since a call that follows its own kind finds the caches warm."""
+    first, second, third, fourth = outer(), inner(), inner(), outer()
+    if gc.get_count()[0] > _GARBAGE:
+        gc.collect(0)
+    return (first + fourth) / 2, (second + third) / 2
+
+
+def _summary(pairs: list[tuple[float, float]]) -> Race:
     ratios = sorted(theirs / ours for theirs, ours in pairs)
     # The order statistics that bound a median, whatever the distribution.
     outside = max(0, math.floor((len(ratios) - _Z_95 * math.sqrt(len(ratios)) - 1) / 2))
