@@ -123,9 +123,8 @@ def test_a_script_without_a_main_guard_can_check_its_own_classes(tmp_path):
         import torch, gradgauge, warnings
         warnings.filterwarnings("error", message="The case could not move")
         print("started")
-        GAIN = 3.0
         def act(x):
-            return torch.tanh(x) * GAIN
+            return torch.tanh(x) * 3
         class Block(torch.nn.Module):
             def forward(self, x):
                 return act(x)

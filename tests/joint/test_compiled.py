@@ -119,9 +119,9 @@ def test_a_saved_model_runs_and_trains_without_its_source(tmp_path, monkeypatch)
     x = torch.randn(8, 3)
     result = model(x.clone())
     result.forces.square().sum().backward()
-    torch.save((x, [result.energy, result.forces, model.weight.grad]), tmp_path / "expected")
+    torch.save((x, [result.energy, result.forces, model.weight.grad]), tmp_path / "verdicts")
     (tmp_path / "springs.py").unlink()
-    subprocess.run([sys.executable, "-c", LOADER, tmp_path / "model", tmp_path / "expected"], check=True)
+    subprocess.run([sys.executable, "-c", LOADER, tmp_path / "model", tmp_path / "verdicts"], check=True)
 
 
 def test_a_saved_model_sums_its_backwards_and_refuses_other_calls(tmp_path):

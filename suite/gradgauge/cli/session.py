@@ -72,7 +72,10 @@ def run_pairings(
     try:
         with progress.bar:
             isolation.warm_up(min(workers, sum(len(pairing.probes) for pairing in pairings)))
-            return schedule.run(pairings)
+            results = schedule.run(pairings)
+        if output:
+            output.arrange_like(results)
+        return results
     except (KeyboardInterrupt, UsageError) as stop:
         screen, finished = terminal.console(stderr=True), len(schedule.results.cells)
         if finished:

@@ -20,7 +20,7 @@ _RECORDED_PARAMS = {"size": "small", "dtype": "float32", "seed": 0}
 def built_in_record(environment: Mapping[str, Any]) -> Path:
     release = re.match(r"\d+\.\d+", str(environment.get("torch")))
     device = str(environment.get("device")).partition(":")[0]
-    return BUILT_IN / "expected" / f"torch-{release[0] if release else 'unknown'}-{device}.yaml"
+    return BUILT_IN / "verdicts" / f"torch-{release[0] if release else 'unknown'}-{device}.yaml"
 
 
 def _is_recordable(cell: Cell) -> bool:

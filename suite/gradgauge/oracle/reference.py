@@ -12,10 +12,9 @@ from torch import Tensor
 from gradgauge.oracle.allowance import Lesson
 from gradgauge.oracle.arithmetic import CoarseRounding, Float64, Lineage, widen
 from gradgauge.subject.call import Call, Item, Kind, Observation, forward_only
-from gradgauge.subject.cloning import Convert, is_ordinary
+from gradgauge.subject.cloning import Convert, is_alike
 from gradgauge.subject.player import PLAIN, Player, Variation
 from gradgauge.subject.subject import Subject
-from gradgauge.subject.twin import Twin
 
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -30,7 +29,7 @@ class Reference:
         self._lessons: dict[object, dict[Item, Lesson]] = {}
         self._visits: Counter[object] = Counter()
         self._twin = subject.original.copy(fresh_scripts=True)
-        _share_unchanged(self._twin, subject.original)
+        self._twin.share_equal_weights(subject.original)
 
     def player(self, convert: Convert | None = None) -> Player:
         twin = self._twin.copy(convert)
@@ -43,7 +42,7 @@ class Reference:
             self.cotangents.clear()
         player = self.player()
         seen = player.play(call, variation)
-        _share_unchanged(player.twin, self._twin)
+        player.twin.share_equal_weights(self._twin)  # safe, since from now on both are only copied
         state = player.state()
         for item in seen.of_kind(Kind.STATE):
             if item.leaf in state:
@@ -60,25 +59,8 @@ class Reference:
         state = answer.player.state()
         for item, value in judged.of_kind(Kind.STATE).items():
             own = state.get(item.leaf or "")
-            if own is not None and _alike(own, value) and not torch.equal(own, value):
+            if own is not None and is_alike(own, value) and not torch.equal(own, value):
                 own.data = value.clone()
-
-
-def _alike(first: Tensor, second: Tensor) -> bool:
-    same_form = (first.shape, first.dtype, first.device) == (second.shape, second.dtype, second.device)
-    return is_ordinary(first) and is_ordinary(second) and same_form
-
-
-def _share_unchanged(twin: Twin, earlier: Twin) -> None:
-    """Free the copies of what did not change. That is safe because neither twin will be called again."""
-    with earlier.installed():
-        before = earlier.reach().tensors
-    with twin.installed():
-        for name, tensor in twin.reach().tensors.items():
-            old = before.get(name)
-            is_weight = isinstance(tensor, torch.nn.Parameter)
-            if is_weight and old is not None and _alike(tensor, old) and torch.equal(tensor, old):
-                tensor.data = old.data
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """A run's output folder, which several runs may share."""
 
 import hashlib
+from dataclasses import replace
 from pathlib import Path
 
 from filelock import FileLock
@@ -41,3 +42,11 @@ class Output:
         folder = self.folder / ".claims"
         folder.mkdir(exist_ok=True)
         return FileLock(folder / hashlib.sha256(work.encode()).hexdigest()[:16])
+
+    def arrange_like(self, run: Results) -> None:
+        """Cells are stored as they finish. Put this run's into its own order, after the others."""
+        rank = {cell.key: index for index, cell in enumerate(run.cells)}
+        with self.lock:
+            if len(rank) > 1 and (stored := self.stored()):
+                cells = sorted(stored.cells, key=lambda cell: rank.get(cell.key, -1))
+                save_results(replace(stored, cells=tuple(cells)), self.file)

@@ -86,6 +86,8 @@ class Step:
 def measure(subject: Subject, backend: Backend, seconds: float, first_compile: float = 0.0) -> dict[str, Any]:
     """The fields of a timing. `first_compile` is what compiling took before it had filled the caches."""
     baseline, contender = Step.of(subject, Eager()), Step.of(subject, backend)
+    # Where a weight happens to lie in memory is worth up to a percent, so both sides use the same ones.
+    baseline.player.twin.share_equal_weights(contender.player.twin)
     result = race(baseline, contender, seconds)
     compile_seconds = 0.0 if isinstance(backend, Eager) else max(contender.compile_seconds, first_compile)
     saved = result.contender_seconds * (result.speedup - 1)

@@ -20,6 +20,11 @@ def is_ordinary(tensor: Tensor) -> bool:
     return plain and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
 
 
+def is_alike(first: Tensor, second: Tensor) -> bool:
+    same_form = (first.shape, first.dtype, first.device) == (second.shape, second.dtype, second.device)
+    return is_ordinary(first) and is_ordinary(second) and same_form
+
+
 def is_writable(tensor: Tensor) -> bool:
     """Whether each element can be moved a little, in place."""
     return is_inexact(tensor) and is_ordinary(tensor) and 0 not in tensor.stride()

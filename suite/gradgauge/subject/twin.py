@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradgauge.subject.cloning import Clones, Convert
+from gradgauge.subject.cloning import Clones, Convert, is_alike
 from gradgauge.subject.reach import Reach, Slot, reach
 
 
@@ -62,6 +62,16 @@ class Twin:
 
     def reach(self) -> Reach:
         return reach(self.fn, {**self.guests, "loss": self.loss})
+
+    def share_equal_weights(self, other: "Twin") -> None:
+        """Give up this twin's copy of each parameter that equals the other's."""
+        with other.installed():
+            theirs = other.reach().tensors
+        with self.installed():
+            for name, weight in self.reach().tensors.items():
+                same = theirs.get(name) if isinstance(weight, nn.Parameter) else None
+                if same is not None and is_alike(weight, same) and torch.equal(weight, same):
+                    weight.data = same.data
 
     def copy(self, convert: Convert | None = None, *, fresh_scripts: bool = False) -> "Twin":
         """Another twin. With `fresh_scripts`, its TorchScript code has no optimised plan yet."""
