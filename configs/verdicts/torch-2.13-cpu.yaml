@@ -76,6 +76,8 @@ ok_running_buffers:
   aot_eager: {first_order: ok}
 ok_true_zero:
   inductor: {first_order: ok}
+partition:
+  eager: {first_order: ok}
 per_sample:
   aot_eager: {first_order: ok}
   eager: {first_order: ok, reshape: ok}
