@@ -3,7 +3,9 @@
 import argparse
 import inspect
 import pkgutil
+import re
 from importlib import import_module
+from pathlib import Path
 
 import pytest
 
@@ -30,7 +32,12 @@ IN_MODULES = {
     "hybrid.Hybrid": "fn engine",
     "joint.load": "path",
     "report.partition_map.partition_map": "document",
+    "runner.specs.BackendSpec": "name config options",
+    "runner.specs.BackendSpec.build": "self",
+    "scenarios.figure.Figure": "name value unit detail data",
 }
+RELEASED_PATHS = """backends.base.Backend backends.base.Compiled errors.UsageError history.environment
+scenarios.potential.Potential scenarios.potential.molecule"""
 FLAGS = {
     "run": "-m --multirun --config-dir",
     "check": """--backend --probe --option --device --timeout --no-timing --json --output --config-dir
@@ -90,3 +97,11 @@ def test_probes_and_verdicts_keep_their_names():
 def test_a_users_backend_keeps_its_hooks():
     assert {"unavailable", "switches", "compile", "compile_transform", "load"} <= set(vars(base.Backend))
     assert {"watching", "evidence", "follow_mode", "save"} <= set(vars(base.Compiled))
+
+
+def test_every_import_path_in_the_manual_and_the_configs_resolves():
+    root = Path(__file__).parents[1]
+    files = [root / "README.md", *root.glob("docs/*.md"), *root.glob("configs/**/*.yaml")]
+    named = {path for file in files for path in re.findall(r"\bgradgauge(?:\.\w+)+", file.read_text("utf-8"))}
+    for path in named | {f"gradgauge.{name}" for name in RELEASED_PATHS.split()}:
+        assert pkgutil.resolve_name(path) is not None

@@ -36,4 +36,5 @@ def test_plain_torch_tensorrt_does_not_pass_on_a_trained_model():
     results = gradgauge.check(
         model, (torch.randn(3, 4),), backends=["tensorrt"], probes=["first_order"], device="cuda"
     )
-    assert all(cell.verdict != "ok" for cell in results.cells if cell.backend == "tensorrt")
+    (cell,) = results.cells
+    assert cell.verdict in ("dropped", "not_compiled", "error")

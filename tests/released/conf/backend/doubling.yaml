@@ -1,0 +1,2 @@
+_target_: users_own.SymbolicTrace
+factor: 2.0

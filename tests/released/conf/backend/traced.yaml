@@ -1,0 +1,1 @@
+_target_: users_own.SymbolicTrace
