@@ -16,15 +16,15 @@ from typing import Any
 
 from torch.autograd import Variable
 
-from gradgauge import trees
 from gradgauge.backends.base import Compiled
 from gradgauge.backends.eager import Eager
+from gradgauge.catalog.sources import resolve_source
+from gradgauge.objects import pytree
 from gradgauge.results import Results
 from gradgauge.results.comparison import compare
 from gradgauge.runner.isolation import Isolation
 from gradgauge.runner.schedule import Schedule
 from gradgauge.runner.specs import DEFAULT_TIMEOUT, BackendSpec, CaseSpec, Pairing
-from gradgauge.sources import resolve_source
 
 _TRIALS_PER_SERVER = 5
 
@@ -42,7 +42,7 @@ class Slowed(Eager):
         def slowed(*args: Any, **kwargs: Any) -> Any:
             wait = partial(self._wait, time.perf_counter())
             result = fn(*args, **kwargs)
-            if outputs := [tensor for tensor in trees.tensors(result) if tensor.requires_grad]:
+            if outputs := [tensor for tensor in pytree.tensors(result) if tensor.requires_grad]:
                 outputs[0].register_hook(lambda _: Variable._execution_engine.queue_callback(wait))
             else:
                 wait()

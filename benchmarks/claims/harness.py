@@ -4,12 +4,12 @@ import subprocess
 import sys
 from functools import partial
 
+from gradgauge.catalog.sources import resolve_source
 from gradgauge.runner import jobs
 from gradgauge.runner.isolation import Isolation
 from gradgauge.runner.specs import BackendSpec, CaseSpec
 from gradgauge.runner.timing import race, stretches_for_each, timed
 from gradgauge.runner.worker import Returned
-from gradgauge.sources import resolve_source
 
 RUNS = 20
 

@@ -10,10 +10,10 @@ import torch
 from gradgauge.backends.eager import Eager
 from gradgauge.backends.hybrid import HybridBackend
 from gradgauge.catalog import Catalog
+from gradgauge.catalog.sources import ScenarioSource
 from gradgauge.runner.specs import CaseSpec
-from gradgauge.runner.steps import Step
+from gradgauge.runner.timed_step import TimedStep
 from gradgauge.runner.timing import race
-from gradgauge.sources import ScenarioSource
 
 TARGET = 1.4
 
@@ -24,8 +24,8 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=5.0)
     arguments = parser.parse_args()
     source = ScenarioSource.of(Catalog().scenario("finetune_head"), arguments.size)
-    subject = CaseSpec(source, "cpu").prepare()
-    eager, hybrid = Step.of(subject, Eager()), Step.of(subject, HybridBackend("onnxruntime"))
+    prepared = CaseSpec(source, "cpu").prepare()
+    eager, hybrid = TimedStep.of(prepared, Eager()), TimedStep.of(prepared, HybridBackend("onnxruntime"))
     result = race(eager, hybrid, arguments.seconds)
     low, high = result.interval
     print(

@@ -45,8 +45,8 @@ def probe(source: DistilBert, backend: str) -> float:
     from torch._dynamo.utils import calculate_time_spent
 
     started, clock = time.process_time(), time.perf_counter()
-    ruling: Any = jobs.judge_cell(CaseSpec(source), BackendSpec.named(backend), "first_order", None)
-    assert ruling.verdict == "ok", ruling.detail
+    outcome: Any = jobs.judge_cell(CaseSpec(source), BackendSpec.named(backend), "first_order", None)
+    assert outcome.verdict == "ok", outcome.detail
     busy = time.process_time() - started
     # torch clocks its compiling by the wall, so that time is scaled to this process's share of a core.
     compiling = calculate_time_spent()["total_wall_time"] * min(1.0, busy / (time.perf_counter() - clock))

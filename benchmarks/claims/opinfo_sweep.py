@@ -17,8 +17,8 @@ from torch.testing._internal import common_methods_invocations
 from torch.testing._internal.common_methods_invocations import op_db
 
 import gradgauge
-from gradgauge import trees
 from gradgauge.api import check
+from gradgauge.objects import pytree
 
 _LARGEST_SAMPLE = 5000
 
@@ -26,7 +26,7 @@ _LARGEST_SAMPLE = 5000
 def samples_of(op: Any, dtype: torch.dtype, count: int, seed: int) -> list[Any]:
     def size(sample: Any) -> int:
         return sum(
-            t.numel() for t in trees.tensors((sample.input, sample.args, sample.kwargs)) if t.requires_grad
+            t.numel() for t in pytree.tensors((sample.input, sample.args, sample.kwargs)) if t.requires_grad
         )
 
     usable = [s for s in op.sample_inputs("cpu", dtype, requires_grad=True) if 1 < size(s) <= _LARGEST_SAMPLE]

@@ -12,14 +12,14 @@ from gradgauge.backends.base import Backend
 from gradgauge.case import Case
 from gradgauge.catalog import Catalog, resolve_all, resolve_probes
 from gradgauge.errors import UsageError, summarise
+from gradgauge.objects.reach import reach, unused_name
 from gradgauge.results import Results
 from gradgauge.runner import gate
 from gradgauge.runner.in_process import InProcess
 from gradgauge.runner.isolation import Isolation, share_cores
-from gradgauge.runner.live import Parcel
+from gradgauge.runner.pickling import Parcel
 from gradgauge.runner.schedule import Schedule
 from gradgauge.runner.specs import DEFAULT_TIMEOUT, BackendSpec, CaseSpec, Pairing
-from gradgauge.subject.reach import reach, unused_name
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@ import copy
 import pytest
 import torch
 
-from gradgauge import trees
 from gradgauge.joint import compile
+from gradgauge.objects import pytree
 
 
 @pytest.fixture(autouse=True)
@@ -21,10 +21,10 @@ def _observed(fn, owner, args, order):
         leaves.append(tensor.detach().clone().requires_grad_(tensor.requires_grad))
         return leaves[-1] if tensor.is_leaf else leaves[-1].clone()
 
-    args = trees.map_tensors(fresh, args)
+    args = pytree.map_tensors(fresh, args)
     torch.manual_seed(1)
-    results = trees.tensors(fn(*args))
-    seen = [*results, *trees.tensors(args), torch.rand(1)]
+    results = pytree.tensors(fn(*args))
+    seen = [*results, *pytree.tensors(args), torch.rand(1)]
     if isinstance(owner, torch.nn.Module):
         leaves += owner.parameters()
         seen += owner.buffers()
@@ -45,10 +45,10 @@ def agrees():
     """Compiles a copy of `fn`, puts each set of arguments to both, and returns the compiled one."""
 
     def check(fn, *calls, order=1, engine="eager", **options):
-        twin = copy.deepcopy(fn)
-        compiled = compile(twin, engine, **options)
+        duplicate = copy.deepcopy(fn)
+        compiled = compile(duplicate, engine, **options)
         for args in calls:
-            expected, seen = _observed(fn, fn, args, order), _observed(compiled, twin, args, order)
+            expected, seen = _observed(fn, fn, args, order), _observed(compiled, duplicate, args, order)
             torch.testing.assert_close(seen, expected, rtol=1e-4, atol=1e-5, equal_nan=True)
             assert [y is not None and y.requires_grad for y in seen] == [
                 y is not None and y.requires_grad for y in expected

@@ -23,9 +23,9 @@ def test_a_compiled_module_stands_in_for_the_original():
     assert list(inspect.signature(compiled).parameters) == ["input"]
     x = torch.randn(3, 2).double()
     torch.testing.assert_close(compile(outer, "eager")(x), model(x))
-    twin = copy.deepcopy(compiled)
+    duplicate = copy.deepcopy(compiled)
     nn.init.zeros_(model[0].weight)
-    assert not torch.allclose(twin(x), compiled(x))
+    assert not torch.allclose(duplicate(x), compiled(x))
 
 
 def test_preparing_builds_a_call_without_making_it():

@@ -123,9 +123,9 @@ def test_a_backward_uses_the_state_of_its_own_forward():
 def test_gradients_that_nobody_wants_are_not_computed():
     compiled, x = compile(mlp(), "eager"), leaf(2, 3)
     torch.autograd.grad(compiled(x).sum(), x)
-    (family,) = compiled._dispatcher.families.values()
+    (family,) = compiled._trace_cache.families.values()
     ((trace,),) = family.traces.values()
-    assert [len(stage.answers) for stage in trace.stage.backwards.values()] == [1]
+    assert [len(backward.answers) for backward in trace.function.backwards.values()] == [1]
 
 
 def test_a_second_backward_needs_retain_graph():

@@ -3,7 +3,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from gradgauge.joint import compile, disk, load, saving
+from gradgauge.joint import compile, load
+from gradgauge.joint.autograd import disk
+from gradgauge.joint.export import saving
 
 
 class Springs(nn.Linear):

@@ -87,13 +87,13 @@ def test_a_backward_sees_a_buffer_as_it_was_when_read(agrees):
 
 def test_results_alias_what_they_alias_in_eager_and_nothing_else():
     x = torch.zeros(4)
-    same, view, copy, twin, h, part = compile(
+    same, view, copy, duplicate, h, part = compile(
         lambda x: (x, x[1:], x.clone(), x + 1, h := x + 1, h[2:]), "eager"
     )(x)
     view += 1
     part += 1
     assert same is x and x.tolist() == [0, 1, 1, 1]
-    assert copy.tolist() == [0] * 4 and twin.tolist() == [1] * 4 and h.tolist() == [1, 1, 2, 2]
+    assert copy.tolist() == [0] * 4 and duplicate.tolist() == [1] * 4 and h.tolist() == [1, 1, 2, 2]
 
 
 def test_a_strided_input_is_read_and_written_in_place():

@@ -9,15 +9,16 @@ from pathlib import Path
 import pytest
 import torch
 
-from gradgauge import load_results, trees
+from gradgauge import load_results
+from gradgauge.case.loading import load_case
+from gradgauge.case.prepared import prepare
 from gradgauge.cli import main
 from gradgauge.joint import load
-from gradgauge.loading import load_case
+from gradgauge.objects import pytree
 from gradgauge.oracle.reference import Reference
 from gradgauge.probes import load_probe
-from gradgauge.probes.base import Survey
+from gradgauge.probes.base import ProbeContext
 from gradgauge.results import dumps
-from gradgauge.subject.subject import prepare
 
 HERE = Path(__file__).parent
 MODELS = runpy.run_path(str(HERE / "saved_models.py"))
@@ -38,7 +39,7 @@ def test_a_saved_model_trains_at_another_size(file):
 
     def step(model):
         _, args, kwargs = MODELS[name](9)
-        results = trees.tensors(model(*args, **kwargs))
+        results = pytree.tensors(model(*args, **kwargs))
         sum(result.square().sum() for result in results if result.requires_grad).backward()
         return results, dict(model.named_buffers()), {key: p.grad for key, p in model.named_parameters()}
 
@@ -70,14 +71,14 @@ def test_every_asv_series_goes_on():
 
 @pytest.mark.parametrize("probe", PROBE_CALLS)
 def test_a_probe_still_makes_its_calls_and_observes_its_values(probe):
-    subject = prepare(load_case(HERE / "probed_case.py"))
+    prepared = prepare(load_case(HERE / "probed_case.py"))
     made = []
-    for session in load_probe(probe)(Survey(subject, 3)):
-        reference = Reference(subject, session.wrap)
-        for call in session.calls:
+    for series in load_probe(probe)(ProbeContext(prepared, 3)):
+        reference = Reference(prepared, series.wrap)
+        for call in series.calls:
             values = reference.ask(call).seen.values
             made.append(
-                [session.label, call.label, [key.label for key in values if key.kind.value != "state"]]
+                [series.label, call.label, [key.label for key in values if key.kind.value != "state"]]
             )
     remaining = iter(made)  # a probe may gain calls
     assert [call for call in PROBE_CALLS[probe] if call not in remaining] == []

@@ -1,7 +1,7 @@
 import ast
 
-from gradgauge.repro.edits import edits
-from gradgauge.repro.listing import Listing
+from gradgauge.repro.source.edits import edits
+from gradgauge.repro.source.listing import Listing
 
 _SOURCE = """\
 import torch

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from gradgauge.backends.recipe import Recipe
-from gradgauge.repro import script
-from gradgauge.repro.draft import Draft, Example, Input, Move, Series, Step
-from gradgauge.repro.listing import Listing
+from gradgauge.repro.emit import script
+from gradgauge.repro.emit.spec import ArgumentSource, Input, Move, ReproSpec, ScriptCall, ScriptSeries
+from gradgauge.repro.source.listing import Listing
 
 _TENSORS = {
     "float32": lambda: torch.randn(2, 3),
@@ -25,9 +25,9 @@ _TENSORS = {
 @pytest.mark.parametrize("kind", _TENSORS)
 def test_an_input_comes_back_with_its_values_dtype_and_strides(kind):
     data = _TENSORS[kind]()
-    series = Series((Step("call", 0, (Move("forward"),), (), ()),))
-    example = Example((Input("x", "x", data),), ("x",))
-    draft = Draft(Listing(), "None", (example,), (series,), Recipe("eager", "model"), (), is_case=False)
+    series = ScriptSeries((ScriptCall("call", 0, (Move("forward"),), (), ()),))
+    example = ArgumentSource((Input("x", "x", data),), ("x",))
+    draft = ReproSpec(Listing(), "None", (example,), (series,), Recipe("eager", "model"), (), is_case=False)
     scope = {}
     exec(script.write(draft).text, scope)
     (read,) = scope["inputs"]()

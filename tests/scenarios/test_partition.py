@@ -1,9 +1,9 @@
 import pytest
 
 from gradgauge.catalog import Catalog
+from gradgauge.catalog.sources import ScenarioSource
 from gradgauge.runner.jobs import run_study
 from gradgauge.runner.specs import BackendSpec, CaseSpec
-from gradgauge.sources import ScenarioSource
 
 pytest.importorskip("onnxruntime")
 

@@ -3,9 +3,9 @@ import torch
 
 import gradgauge
 from gradgauge.catalog import Catalog
+from gradgauge.catalog.sources import ScenarioSource
 from gradgauge.cli import main
 from gradgauge.scenarios import custom_backward, forces, per_sample, per_sample_keyed
-from gradgauge.sources import ScenarioSource
 from planting import judged
 
 SCENARIOS = [

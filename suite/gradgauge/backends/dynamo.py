@@ -16,10 +16,10 @@ import torch._dynamo
 import torch._functorch.config
 import torch._inductor.config
 
-from gradgauge import trees
 from gradgauge.backends.base import Backend, Compiled, Evidence
 from gradgauge.backends.recipe import Recipe, keywords
-from gradgauge.machine import missing_cpp_compiler
+from gradgauge.objects import pytree
+from gradgauge.util.machine import missing_cpp_compiler
 
 # The probes visit more states than Dynamo's default of 8, beyond which it would quietly run eager.
 _RECOMPILE_LIMIT = 64
@@ -63,7 +63,7 @@ class _Counted(Compiled):
         def counted(*args: Any) -> Any:
             if not self._watched:
                 return run(*args)
-            before = {tensor.grad_fn for tensor in trees.tensors(args)}
+            before = {tensor.grad_fn for tensor in pytree.tensors(args)}
             results = run(*args)
             self._note((results, args), before)
             return results
@@ -73,7 +73,7 @@ class _Counted(Compiled):
     def _note(self, results: Any, before: set[Any]) -> None:
         self._forward += 1
         # Views and changed inputs are rebuilt by eager nodes on top of the compiled one.
-        nodes, seen = {tensor.grad_fn for tensor in trees.tensors(results)}, {None, *before}
+        nodes, seen = {tensor.grad_fn for tensor in pytree.tensors(results)}, {None, *before}
         while nodes := nodes - seen:
             seen |= nodes
             for node in nodes:

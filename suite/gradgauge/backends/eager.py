@@ -7,7 +7,7 @@ from typing import Any
 from gradgauge.backends.base import Backend, Compiled, Evidence
 from gradgauge.backends.jit_internals import UNOPTIMISED
 from gradgauge.backends.recipe import Recipe
-from gradgauge.subject.player import really_eager
+from gradgauge.steps.interpreter import really_eager
 
 
 class _Uncompiled(Compiled):

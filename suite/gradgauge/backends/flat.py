@@ -9,16 +9,16 @@ import cloudpickle
 import torch
 from torch import Tensor, nn
 
-from gradgauge import trees
 from gradgauge.backends.base import Unfit
-from gradgauge.subject.reach import reach
+from gradgauge.objects import pytree
+from gradgauge.objects.reach import reach
 
 _PLACEHOLDERS = [torch.empty((0,) * rank) for rank in range(9)]  # by rank, which a TensorDict needs
 _LAYOUT_FILE = "layout.pickle"
 
 
 def _constants(arguments: Any) -> list[Any]:
-    leaves = trees.named_leaves(arguments, "")
+    leaves = pytree.named_leaves(arguments, "")
     return [(name, leaf if isinstance(leaf, int | float | str) else None) for name, leaf in leaves]
 
 
@@ -33,7 +33,7 @@ class Layout:
         def call(*args: Any, **kwargs: Any) -> Any:
             if _constants((args, kwargs)) != self.constants:
                 raise Unfit("a trace holds only for the Python values that it was made with")
-            return trees.with_tensors(self.result, traced(*trees.tensors((args, kwargs))))
+            return pytree.with_tensors(self.result, traced(*pytree.tensors((args, kwargs))))
 
         return call
 
@@ -58,9 +58,9 @@ def flattened(
             self.roots = nn.ModuleList(reach(fn, {"arguments": arguments}).roots.values())
 
         def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-            positional, keywords = trees.with_tensors(arguments, tensors)
+            positional, keywords = pytree.with_tensors(arguments, tensors)
             result = fn(*positional, **keywords)
-            layout.result = trees.map_tensors(lambda tensor: _PLACEHOLDERS[min(tensor.dim(), 8)], result)
-            return tuple(trees.tensors(result))
+            layout.result = pytree.map_tensors(lambda tensor: _PLACEHOLDERS[min(tensor.dim(), 8)], result)
+            return tuple(pytree.tensors(result))
 
-    return Flat(), tuple(trees.tensors(arguments)), layout
+    return Flat(), tuple(pytree.tensors(arguments)), layout

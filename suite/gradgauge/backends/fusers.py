@@ -14,7 +14,7 @@ from gradgauge.backends import jit_internals
 from gradgauge.backends.base import Evidence
 from gradgauge.backends.recipe import Recipe
 from gradgauge.backends.torchscript import Script, Scripted
-from gradgauge.machine import missing_cpp_compiler
+from gradgauge.util.machine import missing_cpp_compiler
 
 _FUSED_KERNELS = ("fused_", "FusionGroup", "prim::FusionGroup", "CudaFusionGroup", "LlgaPartition")
 

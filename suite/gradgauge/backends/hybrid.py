@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from gradgauge.backends.base import Backend, Compiled, Evidence, Unfit
+from gradgauge.compat import transforms_active
 from gradgauge.engines import find_engine
 from gradgauge.hybrid import Hybrid
-from gradgauge.hybrid.private import inside_transform
 
 _NO_TRANSFORMS = "the hybrid route leaves everything inside a torch.func transform to PyTorch"
 
@@ -19,7 +19,7 @@ class _Split(Compiled):
         self._hybrid = hybrid
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
-        if inside_transform():
+        if transforms_active():
             raise Unfit(_NO_TRANSFORMS)
         return self._hybrid(*args, **kwargs)
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.jit._recursive
 
-from gradgauge.subject.twin import fresh_function
+from gradgauge.case.model_copy import fresh_function
 
 _C: Any = torch._C
 
@@ -79,10 +79,12 @@ def script_afresh(fn: Any) -> Any:
     if isinstance(fn, torch.jit.ScriptFunction):
         return fresh_function(fn)
     if isinstance(fn, types.FunctionType):
-        twin = types.FunctionType(fn.__code__, fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__)
-        twin.__annotations__, twin.__kwdefaults__ = fn.__annotations__, fn.__kwdefaults__
-        vars(twin).update(vars(fn))
-        return torch.jit.script(twin)
+        model_copy = types.FunctionType(
+            fn.__code__, fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__
+        )
+        model_copy.__annotations__, model_copy.__kwdefaults__ = fn.__annotations__, fn.__kwdefaults__
+        vars(model_copy).update(vars(fn))
+        return torch.jit.script(model_copy)
     recursive: Any = torch.jit._recursive
     store, recursive.concrete_type_store = recursive.concrete_type_store, recursive.ConcreteTypeStore()
     try:

@@ -11,7 +11,7 @@ from gradgauge.backends import jit_internals
 from gradgauge.backends.base import Backend, Compiled, Evidence, Unfit, copy_modes
 from gradgauge.backends.flat import Layout, flattened
 from gradgauge.backends.recipe import Recipe
-from gradgauge.subject.twin import script_copy
+from gradgauge.case.model_copy import script_copy
 
 _MODULE_FILE = "module.pt"
 

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from gradgauge.catalog import resolve_all, resolve_probes
+from gradgauge.catalog.sources import resolve_source
 from gradgauge.cli import arguments as shared
 from gradgauge.cli.session import Limits, finish, run_pairings
 from gradgauge.errors import UsageError
@@ -16,9 +17,8 @@ from gradgauge.report import terminal
 from gradgauge.results import dumps
 from gradgauge.results.rows import BASELINE
 from gradgauge.runner import gate
-from gradgauge.runner.output import Output
+from gradgauge.runner.output import OutputFolder
 from gradgauge.runner.specs import DEFAULT_TIMEOUT, BackendSpec, CaseSpec, Pairing
-from gradgauge.sources import resolve_source
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -62,7 +62,7 @@ def main(arguments: argparse.Namespace) -> int:
         Pairing(case, backend, probes, not arguments.no_timing, command=partial(_command, arguments, backend))
         for backend in backends
     ]
-    output = Output(arguments.output) if arguments.output else None
+    output = OutputFolder(arguments.output) if arguments.output else None
     log = output.log if output else Path(tempfile.gettempdir()) / f"gradgauge-{os.getpid()}.log"
     limits = Limits(arguments.timeout, arguments.timing_seconds)
     results = run_pairings(pairings, limits, output, log, import_path=catalog.import_path)

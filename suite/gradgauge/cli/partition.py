@@ -69,9 +69,9 @@ def _stoppable_at_once() -> Iterator[None]:
 
 
 def main(arguments: argparse.Namespace) -> int:
+    from gradgauge.catalog.sources import resolve_source
     from gradgauge.dry_run import partition
     from gradgauge.report import partition_table, terminal
-    from gradgauge.sources import resolve_source
 
     picture = arguments.plot
     if picture and (picture.suffix.lower() not in _PICTURES or not picture.parent.is_dir()):

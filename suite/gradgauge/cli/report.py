@@ -36,7 +36,7 @@ def _names(files: list[Path]) -> list[str]:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from gradgauge.report.files import write_report  # matplotlib would slow down --help
+    from gradgauge.report.files import write_report
 
     files = arguments.files
     runs = [Run(name, load_results(file)) for name, file in zip(_names(files), files, strict=True)]

@@ -3,15 +3,15 @@
 import argparse
 from pathlib import Path
 
-from gradgauge import names
 from gradgauge.catalog import Catalog
+from gradgauge.catalog.sources import FileSource, ScenarioSource, resolve_source
 from gradgauge.cli import arguments as shared
 from gradgauge.errors import UsageError
 from gradgauge.probes import PROBES
 from gradgauge.report import terminal
 from gradgauge.runner.isolation import Isolation
 from gradgauge.runner.specs import DEFAULT_TIMEOUT, DEFAULT_WARMUP, DTYPES, BackendSpec, CaseSpec
-from gradgauge.sources import FileSource, ScenarioSource, resolve_source
+from gradgauge.util import names
 
 _DEFAULT_BUDGET = 300.0
 
@@ -85,13 +85,13 @@ def main(arguments: argparse.Namespace) -> int:
     isolation = Isolation(arguments.timeout, import_path=catalog.import_path)
     isolation.warm_up(1)  # the server imports torch while this process does
 
-    from gradgauge.repro.reproduce import NotReproduced, Request, reproduce
+    from gradgauge.repro.reproduce import NotReproduced, ReproRequest, reproduce
 
     screen, aside = terminal.console(), terminal.console(stderr=True)
     try:
         with aside.status("starting") as status:
             limits = arguments.budget, arguments.allow_faults
-            made = reproduce(Request(case, backend, probe, isolation, *limits, status.update))
+            made = reproduce(ReproRequest(case, backend, probe, isolation, *limits, status.update))
     except NotReproduced as reason:
         aside.print(terminal.text(f"gradgauge: No script was written: {reason}."), soft_wrap=True)
         return 1

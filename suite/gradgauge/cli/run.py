@@ -20,7 +20,7 @@ from gradgauge.matrix.settings import Settings
 from gradgauge.matrix.sweep import Sweep, asks_for_sweep
 from gradgauge.report import terminal
 from gradgauge.results import Results
-from gradgauge.runner.output import Output
+from gradgauge.runner.output import OutputFolder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,10 +40,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_config_dir(parser)
 
 
-def _open_output(settings: Settings) -> Output:
+def _open_output(settings: Settings) -> OutputFolder:
     if settings.expected and not (settings.record or settings.expected.is_file()):
         raise UsageError(f"{settings.expected} does not exist. Add record=true to write it.")
-    return Output(settings.output or Path("outputs") / time.strftime("%Y-%m-%d-%H%M%S"))
+    return OutputFolder(settings.output or Path("outputs") / time.strftime("%Y-%m-%d-%H%M%S"))
 
 
 def _departs(results: Results, settings: Settings, screen: Console) -> bool:

@@ -13,7 +13,7 @@ from gradgauge.report import terminal
 from gradgauge.report.runs import Run
 from gradgauge.results import Results
 from gradgauge.runner.isolation import Isolation, share_cores
-from gradgauge.runner.output import Output
+from gradgauge.runner.output import OutputFolder
 from gradgauge.runner.schedule import Listener, Schedule
 from gradgauge.runner.specs import Pairing
 
@@ -27,7 +27,7 @@ class Limits:
 
 
 class _Progress(Listener):
-    def __init__(self, output: Output | None) -> None:
+    def __init__(self, output: OutputFolder | None) -> None:
         self._output = output
         self._screen = terminal.console(stderr=True)
         self.bar = Progress(
@@ -58,7 +58,7 @@ class _Progress(Listener):
 def run_pairings(
     pairings: Sequence[Pairing],
     limits: Limits,
-    output: Output | None,
+    output: OutputFolder | None,
     log: Path,
     *,
     resume: bool = False,
@@ -86,14 +86,14 @@ def run_pairings(
         raise
 
 
-def finish(screen: Console, output: Output | None, log: Path) -> None:
+def finish(screen: Console, output: OutputFolder | None, log: Path) -> None:
     """Draw the dashboard, and say where the files are."""
     screen.print()
     if output:
         screen.print(terminal.text(f"Results: {output.file}"), soft_wrap=True)
         with output.lock:
             if stored := output.stored():
-                from gradgauge.report.files import write_report  # imports matplotlib
+                from gradgauge.report.files import write_report
 
                 page = write_report([Run(output.folder.name, stored)], output.folder)
                 screen.print(terminal.text(f"Dashboard: {page}"), soft_wrap=True)

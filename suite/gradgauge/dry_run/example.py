@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradgauge import trees
 from gradgauge.case import Case, Inputs
+from gradgauge.case.prepared import select
 from gradgauge.errors import case_failure
-from gradgauge.introspection import positional_names
-from gradgauge.subject.reach import reach, unused_name
-from gradgauge.subject.subject import select
-from gradgauge.trees import is_inexact
+from gradgauge.objects import pytree
+from gradgauge.objects.introspection import positional_names
+from gradgauge.objects.pytree import is_inexact
+from gradgauge.objects.reach import reach, unused_name
 
 
 @dataclass(frozen=True)
-class Call:
+class ExampleRun:
     """One run.
 
     Attributes:
@@ -72,7 +72,7 @@ class Example:
                 copies[id(tensor)] = leaf if tensor.is_leaf else leaf.clone()
             return copies[id(tensor)]
 
-        return Inputs(*trees.map_tensors(copied, (self.case.args, dict(self.case.kwargs))))
+        return Inputs(*pytree.map_tensors(copied, (self.case.args, dict(self.case.kwargs))))
 
     def named(self, inputs: Inputs) -> dict[str, Tensor]:
         """The tensors among the arguments, by the expression that reaches each."""
@@ -82,7 +82,7 @@ class Example:
         }
         found: dict[str, Tensor] = {}
         for root, argument in {**arguments, **inputs.kwargs}.items():
-            for name, leaf in trees.named_leaves(argument, root):
+            for name, leaf in pytree.named_leaves(argument, root):
                 held = dict(leaf.named_parameters(name)) if isinstance(leaf, nn.Module) else {name: leaf}
                 for path, tensor in held.items():
                     if isinstance(tensor, Tensor) and id(tensor) not in self._own:
@@ -112,19 +112,19 @@ class Example:
                     # Through `data`, so that a graph which saved the buffer can still run backward.
                     tensor.data.copy_(before)
 
-    def call(self, fn: Callable[..., Any], inputs: Inputs | None = None) -> Call:
+    def call(self, fn: Callable[..., Any], inputs: Inputs | None = None) -> ExampleRun:
         inputs = inputs or self.inputs()
         tensors = {**{name: _leaf_of(x) for name, x in self.named(inputs).items()}, **self.state}
         before = torch.get_rng_state()
         result = fn(*inputs.args, **inputs.kwargs)
         draws = not torch.equal(before, torch.get_rng_state())
-        ends = trees.tensors(self.case.loss(result) if self.case.loss else result)
+        ends = pytree.tensors(self.case.loss(result) if self.case.loss else result)
         ends = list({id(end): end for end in ends if end.requires_grad}.values())
         reached = _leaves_behind(ends)
         leaves = {name: tensor for name, tensor in tensors.items() if id(tensor) in reached}
-        return Call(trees.tensors(result), ends, leaves, draws)
+        return ExampleRun(pytree.tensors(result), ends, leaves, draws)
 
-    def in_eager(self) -> Call:
+    def in_eager(self) -> ExampleRun:
         try:
             with self.undone():
                 return self.call(self.case.fn)

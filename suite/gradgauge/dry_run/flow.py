@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from gradgauge.engines.private import leaves
-from gradgauge.trees import is_inexact
+from gradgauge.compat import leaves
+from gradgauge.objects.pytree import is_inexact
 
 aten = torch.ops.aten
 

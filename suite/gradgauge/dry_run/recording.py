@@ -9,9 +9,9 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
+from gradgauge.compat import tree_map
 from gradgauge.dry_run.segment import Segment
 from gradgauge.dry_run.sources import lines_of
-from gradgauge.engines.private import tree_map
 from gradgauge.engines.segmented import SegmentedEngine
 from gradgauge.engines.segmented.blocks import Block, Split, cut_out
 from gradgauge.engines.segmented.chain import Run, Wiring

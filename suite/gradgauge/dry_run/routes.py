@@ -7,17 +7,17 @@ import torch
 
 from gradgauge import joint
 from gradgauge.case import Case
-from gradgauge.dry_run.example import Call, Example
+from gradgauge.compat import CaptureError
+from gradgauge.dry_run.example import Example, ExampleRun
 from gradgauge.dry_run.recording import Recording
-from gradgauge.dry_run.rehearsal import RehearsedHybrid, Understudy, autograd_backward
 from gradgauge.dry_run.result import Partition
+from gradgauge.dry_run.split_only import SplitOnlyEngine, SplitOnlyHybrid, autograd_backward
 from gradgauge.dry_run.stock import LostGradient, Stock, Untraceable
 from gradgauge.engines import find_engine
 from gradgauge.engines.segmented import SegmentedEngine
 from gradgauge.errors import UsageError, summarise, user_line
-from gradgauge.hybrid.private import CaptureError
-from gradgauge.names import resolve
-from gradgauge.trees import is_inexact
+from gradgauge.objects.pytree import is_inexact
+from gradgauge.util.names import resolve
 
 ENGINES = ("tensorrt", "onnxruntime")
 ROUTES = ("joint", "hybrid", "stock")
@@ -81,7 +81,7 @@ def partition(
         "min_block_size": used.min_block_size,
         "torch_executed_ops": list(used.torch_executed_ops),
     }
-    if isinstance(run, RehearsedHybrid) and run.graphs != 1:
+    if isinstance(run, SplitOnlyHybrid) and run.graphs != 1:
         notes.append(f"Dynamo captured {run.graphs} graphs. What runs outside them is in no segment.")
     notes += _remarks(route, recording, eager, call)
     lost = stock.lost_gradients() if stock else [LostGradient.of(name, example) for name in eager.leaves]
@@ -91,12 +91,14 @@ def partition(
     return result
 
 
-def _joint(example: Example, eager: Call, recording: Recording) -> tuple[Callable[..., Any], Call]:
-    understudy = Understudy(recording)
-    run = joint.compile(example.case.fn, engine=understudy)
+def _joint(
+    example: Example, eager: ExampleRun, recording: Recording
+) -> tuple[Callable[..., Any], ExampleRun]:
+    engine = SplitOnlyEngine(recording)
+    run = joint.compile(example.case.fn, engine=engine)
     inputs = example.inputs()
     tensors = {**example.named(inputs), **example.state}
-    understudy.trained = [tensors[name] for name in eager.leaves]
+    engine.trained = [tensors[name] for name in eager.leaves]
     with example.undone():
         call = example.call(run, inputs)
         recording.graph = "backward"
@@ -105,8 +107,8 @@ def _joint(example: Example, eager: Call, recording: Recording) -> tuple[Callabl
     return run, call
 
 
-def _hybrid(example: Example, recording: Recording) -> tuple[Callable[..., Any], Call]:
-    run = RehearsedHybrid(example.case.fn, recording)
+def _hybrid(example: Example, recording: Recording) -> tuple[Callable[..., Any], ExampleRun]:
+    run = SplitOnlyHybrid(example.case.fn, recording)
     with example.undone():
         try:
             call = example.call(run)
@@ -122,7 +124,7 @@ def _hybrid(example: Example, recording: Recording) -> tuple[Callable[..., Any],
     return run, call
 
 
-def _remarks(route: str, recording: Recording, eager: Call, call: Call) -> Iterator[str]:
+def _remarks(route: str, recording: Recording, eager: ExampleRun, call: ExampleRun) -> Iterator[str]:
     if route == "stock":
         yield "The stock route makes no backward graph, and autograd cannot pass through its engines."
     elif not eager.leaves:
@@ -152,7 +154,7 @@ def _without_overload(op: str) -> str:
     return op.rpartition(".")[0].removesuffix("_with_indices")
 
 
-def _agree(eager: Call, call: Call) -> bool:
+def _agree(eager: ExampleRun, call: ExampleRun) -> bool:
     """Within the square root of the precision: this looks for a broken split, not for rounding."""
     if [(x.shape, x.dtype) for x in eager.outputs] != [(x.shape, x.dtype) for x in call.outputs]:
         return False

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from gradgauge.engines.private import leaves
+from gradgauge.compat import leaves
 from gradgauge.engines.segmented import BuildError, Plan, SegmentedEngine
 from gradgauge.engines.segmented.chain import Run
 from gradgauge.errors import UsageError

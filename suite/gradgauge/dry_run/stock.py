@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from gradgauge.backends.base import Unfit
 from gradgauge.backends.flat import flattened
 from gradgauge.dry_run import flow
-from gradgauge.dry_run.example import Call, Example
+from gradgauge.dry_run.example import Example, ExampleRun
 from gradgauge.dry_run.recording import Recording
 from gradgauge.dry_run.sources import telling_line
 from gradgauge.engines.segmented import SegmentedEngine
@@ -82,7 +82,7 @@ class LostGradient:
 class Stock:
     """Traces and splits on creation."""
 
-    def __init__(self, example: Example, eager: Call, engine: SegmentedEngine) -> None:
+    def __init__(self, example: Example, eager: ExampleRun, engine: SegmentedEngine) -> None:
         self._example, self._eager = example, eager
         inputs = example.inputs()
         module, self._tensors, self._layout = flattened(example.case.fn, inputs.args, inputs.kwargs)

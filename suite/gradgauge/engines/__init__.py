@@ -5,7 +5,7 @@ from typing import Any
 
 from gradgauge.engines.base import Built, Engine
 from gradgauge.errors import UsageError
-from gradgauge.names import resolve
+from gradgauge.util.names import resolve
 
 __all__ = ["Built", "Engine", "find_engine"]
 

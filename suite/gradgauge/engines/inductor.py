@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from gradgauge.devices import matmul_precision
 from gradgauge.engines.base import Built, Decompositions, Engine
 from gradgauge.engines.stitching import stitch
-from gradgauge.machine import missing_cpp_compiler
+from gradgauge.util.devices import matmul_precision
+from gradgauge.util.machine import missing_cpp_compiler
 
 aten = torch.ops.aten
 _GPU_ALIGNMENT = 16

@@ -9,7 +9,7 @@ from typing import Any
 import sympy
 import torch
 
-from gradgauge.engines.private import example_of, expression, python_source
+from gradgauge.compat import example_of, expression, python_source
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 Sizes = Mapping[str, int]

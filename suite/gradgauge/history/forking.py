@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from gradgauge.runner import server, worker
-from gradgauge.runner.worker import Outcome, Request
+from gradgauge.runner.worker import Outcome, WorkerRequest
 
 _THREADS = 1  # so that a series does not depend on the number of cores
 
@@ -36,7 +36,7 @@ class Forked:
     _import_path: tuple[Path, ...]
 
     def run(self, title: str, job: Callable[[], Any]) -> Outcome:
-        self._connection.send(Request.of(title, job, self._timeout, _THREADS, None, self._import_path))
+        self._connection.send(WorkerRequest.of(title, job, self._timeout, _THREADS, None, self._import_path))
         return worker.unpickled(self._connection.recv())
 
     def stop(self) -> None:

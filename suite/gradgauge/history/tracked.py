@@ -8,15 +8,15 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
+from gradgauge.catalog.sources import FileSource
 from gradgauge.errors import UsageError
 from gradgauge.history.faults import fault_number
 from gradgauge.history.forking import forked
 from gradgauge.results import Cell, Results, Row, Timing, Verdict
-from gradgauge.runner.output import Output
+from gradgauge.runner.output import OutputFolder
 from gradgauge.runner.schedule import Listener, Schedule
 from gradgauge.runner.specs import CaseSpec, Pairing
 from gradgauge.runner.worker import Returned
-from gradgauge.sources import FileSource
 
 _LARGEST_ERROR = 1e12  # stands for infinity and NaN, which asv would not flag
 
@@ -83,7 +83,7 @@ class Tracked:
 
     def _run(self, pairing: Pairing) -> Results:
         """Rows are kept in the folder that asv shares among the benchmarks of one commit and environment."""
-        output = Output(Path.cwd() / "-".join([self.version, pairing.backend.name]))
+        output = OutputFolder(Path.cwd() / "-".join([self.version, pairing.backend.name]))
         stored = output.stored()
         timing_tried = output.folder / "timing-tried"
         has_cells = stored and set(pairing.probes) <= {cell.probe for cell in stored.cells}
@@ -107,7 +107,7 @@ def _percent_left_in_torch(case: CaseSpec, engine: str) -> float:
     from gradgauge.dry_run import partition
     from gradgauge.engines import find_engine
     from gradgauge.engines.segmented import SegmentedEngine
-    from gradgauge.subject.player import seed_everything
+    from gradgauge.steps.interpreter import seed_everything
 
     found = find_engine(engine)
     assert isinstance(found, SegmentedEngine)

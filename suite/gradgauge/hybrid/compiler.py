@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from gradgauge.compat import strict_dynamo_guards
 from gradgauge.engines import Engine, find_engine
 from gradgauge.engines.segmented.blocks import Block, Piece, cut_out
 from gradgauge.engines.segmented.chain import Run, Wiring
 from gradgauge.errors import UsageError
 from gradgauge.hybrid.frozen import Frozen
-from gradgauge.hybrid.private import watchful_dynamo
 from gradgauge.hybrid.stretches import stretches
 
 
@@ -42,7 +42,7 @@ class Hybrid:
         self._compiled = torch.compile(call, backend=self._split, dynamic=False)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with watchful_dynamo():
+        with strict_dynamo_guards():
             return self._compiled(*args, **kwargs)
 
     @property

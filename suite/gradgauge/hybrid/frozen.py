@@ -13,13 +13,13 @@ from torch.fx import GraphModule, Interpreter
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.traceback import preserve_node_meta
 
+from gradgauge.compat import autocast_active, example_value, is_transformed, is_weight, memory_of
 from gradgauge.engines import Built, Engine
 from gradgauge.engines.segmented.blocks import Piece
 from gradgauge.engines.segmented.chain import Run
 from gradgauge.engines.segmented.layout import is_dense
 from gradgauge.errors import summarise
-from gradgauge.hybrid.private import autocasting, example, is_transformed, is_weight, memory_of
-from gradgauge.hybrid.watch import Watch
+from gradgauge.hybrid.weight_guard import WeightGuard
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class _Ready:
 
     built: Built
     free: tuple[int, ...]
-    watches: dict[int, Watch]
+    watches: dict[int, WeightGuard]
 
 
 class Frozen:
@@ -47,10 +47,12 @@ class Frozen:
         self._graph = piece.graph
         self._engine = engine
         self._strides = [
-            example(node).stride() if is_dense(example(node)) else None for node in piece.outputs
+            example_value(node).stride() if is_dense(example_value(node)) else None for node in piece.outputs
         ]
         self._weights = {
-            at for at, node in enumerate(piece.inputs) if is_weight(node) and not example(node).requires_grad
+            at
+            for at, node in enumerate(piece.inputs)
+            if is_weight(node) and not example_value(node).requires_grad
         }
         self._program: ExportedProgram | None = None
         self._untraceable: str | None = None
@@ -74,7 +76,7 @@ class Frozen:
         return [_laid_out(*pair) for pair in zip(made[len(self._written) :], self._strides, strict=True)]
 
     def _obstacle(self, inputs: Sequence[Tensor]) -> str | None:
-        if autocasting():
+        if autocast_active():
             return "autocast is on"
         if any(map(is_transformed, inputs)):
             return "inside a torch.func transform"
@@ -110,7 +112,7 @@ class Frozen:
             # What changed once may change on every step, as an averaged teacher does. It becomes an input.
             self._weights -= changed
         assert self._program is not None
-        watches = {at: Watch(inputs[at]) for at in self._weights}
+        watches = {at: WeightGuard(inputs[at]) for at in self._weights}
         free = tuple(at for at in range(len(inputs)) if at not in watches)
         examples = [watches[at].value if at in watches else x.detach() for at, x in enumerate(inputs)]
         graph = _flat(self._program, examples, free)

@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from gradgauge.engines.private import leaves
+from gradgauge.compat import example_value, is_transformed, is_weight, leaves, memory_of
 from gradgauge.engines.segmented.blocks import Block, in_sequence
 from gradgauge.engines.segmented.nodes import is_op, is_static
-from gradgauge.hybrid.private import example, is_transformed, is_weight, memory_of
 
 
 def stretches(graph: GraphModule) -> tuple[Block, ...]:
@@ -31,7 +30,7 @@ def stretches(graph: GraphModule) -> tuple[Block, ...]:
 
 def _tensors(node: Node) -> list[Tensor] | None:
     """What the node gives, if that is only plain tensors."""
-    values = leaves(example(node))
+    values = leaves(example_value(node))
     plain = (is_static(value) and not hasattr(value, "__tensor_flatten__") for value in values)
     return values if values and all(plain) and not any(map(is_transformed, values)) else None
 
@@ -47,15 +46,15 @@ def _unfit(nodes: Sequence[Node]) -> Collection[Node]:
     """The nodes of a run that an engine cannot stand in for, or that are not worth one."""
     inside = set(nodes)
     reads = {read for node in nodes for read in node.all_input_nodes if read not in inside}
-    if tuples := {read for read in reads if not isinstance(example(read), Tensor)}:
+    if tuples := {read for read in reads if not isinstance(example_value(read), Tensor)}:
         return [node for node in nodes if tuples.intersection(node.all_input_nodes)]
     # An engine gives copies, and a later write would reach only one of two tensors that shared memory.
-    taken = {memory_of(example(read)) for read in reads}
+    taken = {memory_of(example_value(read)) for read in reads}
     sharing = []
     for node in nodes:
         if all(user in inside for user in node.users):
             continue
-        value = example(node)
+        value = example_value(node)
         if not isinstance(value, Tensor) or memory_of(value) in taken:
             sharing.append(node)
         else:
@@ -63,6 +62,7 @@ def _unfit(nodes: Sequence[Node]) -> Collection[Node]:
     if sharing:
         return sharing
     computes = any(
-        example(read).dtype.is_floating_point or example(read).dtype is torch.uint8 for read in reads
+        example_value(read).dtype.is_floating_point or example_value(read).dtype is torch.uint8
+        for read in reads
     )
     return () if any(map(is_weight, reads)) or (computes and len(nodes) > 1) else nodes

@@ -12,69 +12,70 @@ from torch import nn
 
 from gradgauge.engines import Engine, find_engine
 from gradgauge.errors import UsageError
-from gradgauge.joint import playing, saving
-from gradgauge.joint.dispatcher import Dispatcher
-from gradgauge.joint.executable import Stats, Workshop
-from gradgauge.joint.survey import Wrapper
+from gradgauge.joint.autograd.executable import BuildCache, Stats
+from gradgauge.joint.export import saving
+from gradgauge.joint.frontend import substitute
+from gradgauge.joint.guards.trace_cache import TraceCache
+from gradgauge.objects.snapshot import Wrapper
 
 
-class Compiled(Wrapper):
+class CompiledCallable(Wrapper):
     """Called as the original is."""
 
     __slots__ = ()
-    _dispatcher: Dispatcher
+    _trace_cache: TraceCache
 
     @property
     def __wrapped__(self) -> Any:
-        return self._dispatcher.fn
+        return self._trace_cache.fn
 
     @property
     def stats(self) -> Stats:
         """How often it was traced, built and run, and which ops the engine left to PyTorch."""
-        return self._dispatcher.workshop.stats
+        return self._trace_cache.build_cache.stats
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if playing.is_playing() or torch.compiler.is_dynamo_compiling():
-            return self._dispatcher.fn(*args, **kwargs)  # becomes part of the caller's graph
-        return self._dispatcher(args, kwargs)
+        if substitute.is_substituting() or torch.compiler.is_dynamo_compiling():
+            return self._trace_cache.fn(*args, **kwargs)  # becomes part of the caller's graph
+        return self._trace_cache(args, kwargs)
 
     def prepare(self, *args: Any, **kwargs: Any) -> None:
         """Trace this call and build its forward, without the call's effects on buffers or other state."""
-        self._dispatcher.prepare(args, kwargs)
+        self._trace_cache.prepare(args, kwargs)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the weights and the graphs of the calls made so far, for `gradgauge.joint.load`."""
-        saving.save(self._dispatcher, path)
+        saving.save(self._trace_cache, path)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A copy is compiled afresh."""
-        dispatcher = self._dispatcher
-        return functools.partial(compile, dynamic=dispatcher.dynamic), (
-            dispatcher.fn,
-            dispatcher.workshop.engine,
+        trace_cache = self._trace_cache
+        return functools.partial(compile, dynamic=trace_cache.dynamic), (
+            trace_cache.fn,
+            trace_cache.build_cache.engine,
         )
 
 
-class CompiledFunction(Compiled):
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self._dispatcher = dispatcher
+class CompiledFunction(CompiledCallable):
+    def __init__(self, trace_cache: TraceCache) -> None:
+        self._trace_cache = trace_cache
         for name in functools.WRAPPER_ASSIGNMENTS:
-            if hasattr(dispatcher.fn, name):
-                setattr(self, name, getattr(dispatcher.fn, name))
+            if hasattr(trace_cache.fn, name):
+                setattr(self, name, getattr(trace_cache.fn, name))
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        binds = instance is not None and inspect.isfunction(self._dispatcher.fn)
+        binds = instance is not None and inspect.isfunction(self._trace_cache.fn)
         return types.MethodType(self, instance) if binds else self
 
 
-class CompiledModule(Compiled, nn.Module):
+class CompiledModule(CompiledCallable, nn.Module):
     """Shares the original's attributes, so either may be trained, moved, hooked or loaded into."""
 
-    __slots__ = ("_dispatcher",)
+    __slots__ = ("_trace_cache",)
 
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        object.__setattr__(self, "_dispatcher", dispatcher)
-        object.__setattr__(self, "__dict__", vars(dispatcher.fn))
+    def __init__(self, trace_cache: TraceCache) -> None:
+        object.__setattr__(self, "_trace_cache", trace_cache)
+        object.__setattr__(self, "__dict__", vars(trace_cache.fn))
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -85,7 +86,7 @@ class CompiledModule(Compiled, nn.Module):
         return self
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_dispatcher").fn, name)
+        return getattr(object.__getattribute__(self, "_trace_cache").fn, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self.__wrapped__, name, value)
@@ -131,6 +132,6 @@ def compile(
         raise UsageError(f"Cannot compile {fn!r}. Give a function, or an instance of a module.")
     if not isinstance(dynamic, bool | None):
         raise UsageError(f"dynamic is {dynamic!r}. Give True, False or None.")
-    original = fn.__wrapped__ if isinstance(fn, Compiled) else fn
-    dispatcher = Dispatcher(original, Workshop(find_engine(engine, **options)), dynamic)
-    return CompiledModule(dispatcher) if isinstance(original, nn.Module) else CompiledFunction(dispatcher)
+    original = fn.__wrapped__ if isinstance(fn, CompiledCallable) else fn
+    trace_cache = TraceCache(original, BuildCache(find_engine(engine, **options)), dynamic)
+    return CompiledModule(trace_cache) if isinstance(original, nn.Module) else CompiledFunction(trace_cache)

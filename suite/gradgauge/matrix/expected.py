@@ -8,12 +8,12 @@ from typing import Any
 
 import yaml
 
-from gradgauge import names
 from gradgauge.catalog import BUILT_IN, read_yaml
 from gradgauge.errors import UsageError
-from gradgauge.files import replace_file
 from gradgauge.results import Cell, Results, Verdict
 from gradgauge.results.rows import BASELINE
+from gradgauge.util import names
+from gradgauge.util.files import replace_file
 
 # Verdicts are recorded at these params, for each variant, and say nothing of other params.
 _RECORDED_PARAMS = {"size": "small", "dtype": "float32", "seed": 0}

@@ -13,7 +13,7 @@ from gradgauge.matrix.settings import Settings
 from gradgauge.report import terminal
 from gradgauge.results import Results
 from gradgauge.runner.isolation import Isolation, share_cores
-from gradgauge.runner.output import Output
+from gradgauge.runner.output import OutputFolder
 from gradgauge.runner.schedule import Listener, Schedule
 
 
@@ -26,7 +26,7 @@ class JobReport:
 
 
 class _Saver(Listener):
-    def __init__(self, output: Output) -> None:
+    def __init__(self, output: OutputFolder) -> None:
         self._output = output
         self.new_cells = 0
 
@@ -53,7 +53,7 @@ class Job:
     workers: int | None
 
     def __call__(self, config: DictConfig) -> JobReport:
-        settings, output = Settings.of(config), Output(self.folder)
+        settings, output = Settings.of(config), OutputFolder(self.folder)
         workers, threads = share_cores(settings.workers or self.workers, settings.threads)
         isolation = Isolation(settings.timeout, threads, output.log, self.catalog.import_path)
         saver = _Saver(output)

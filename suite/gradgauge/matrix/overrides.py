@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from hydra.core.config_store import ConfigStore
 
-from gradgauge import names
 from gradgauge.catalog import BUILT_IN, Catalog, read_yaml
 from gradgauge.errors import UsageError
+from gradgauge.util import names
 
 # To Hydra `scenario=` would pick one file of a group, but a run takes many scenarios and many backends.
 _PLURALS = {"scenario": "scenarios", "backend": "backends", "probe": "probes", "variant": "variants"}

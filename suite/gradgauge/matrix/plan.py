@@ -6,13 +6,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
-from gradgauge import names
 from gradgauge.catalog import Catalog, Scenario, listed, resolve_all, resolve_probes
+from gradgauge.catalog.sources import ScenarioSource
 from gradgauge.errors import UsageError
 from gradgauge.matrix.settings import Settings
 from gradgauge.results.rows import BASELINE
 from gradgauge.runner.specs import DEFAULT_WARMUP, DTYPES, BackendSpec, CaseSpec, Pairing
-from gradgauge.sources import ScenarioSource
+from gradgauge.util import names
 
 
 def plan(settings: Settings, catalog: Catalog) -> list[Pairing]:

@@ -10,13 +10,13 @@ from gradgauge.errors import UsageError
 from gradgauge.matrix.sweep import Sweep
 from gradgauge.report import terminal
 from gradgauge.results import Results
-from gradgauge.runner.output import Output
+from gradgauge.runner.output import OutputFolder
 
 _POLL_SECONDS = 5  # reading the file competes with the timings for a core
 
 
 @contextmanager
-def sweep_progress(sweep: Sweep, output: Output, screen: Console) -> Iterator[None]:
+def sweep_progress(sweep: Sweep, output: OutputFolder, screen: Console) -> Iterator[None]:
     def count() -> str:
         found, missing = sweep.select(output.stored() or Results({}))
         return f"{len(found.cells)} of {len(found.cells) + missing} cells done, {len(found.timings)} timings"

@@ -8,7 +8,6 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from gradgauge import names
 from gradgauge.catalog import Catalog
 from gradgauge.errors import UsageError
 from gradgauge.matrix.composition import composer, settings_of
@@ -18,8 +17,9 @@ from gradgauge.matrix.plan import plan
 from gradgauge.matrix.settings import Settings
 from gradgauge.results import Cell, Results, Row
 from gradgauge.runner.isolation import share_cores
-from gradgauge.runner.output import Output
+from gradgauge.runner.output import OutputFolder
 from gradgauge.runner.specs import Pairing
+from gradgauge.util import names
 
 _ONE_VALUE_ONLY = ("output", "expected", "record")
 
@@ -64,7 +64,7 @@ class Sweep:
     def launcher(self) -> str:
         return str(self.config.hydra.runtime.choices["hydra/launcher"])
 
-    def launch(self, output: Output) -> list[JobReport]:
+    def launch(self, output: OutputFolder) -> list[JobReport]:
         folder = output.folder.resolve()
         added = [f"hydra.sweep.dir={quoted(str(folder / 'hydra'))}", "hydra.sweeper.params=null"]
         # Left alone, these launchers start a job for each core or all jobs at once, each with a torch.

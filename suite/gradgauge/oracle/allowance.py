@@ -70,11 +70,11 @@ def _with_rows_and_columns(moved: Tensor, rows: int) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Lesson:
+class RoundingSpread:
     """How far rounding moved each element of a tensor with this median size."""
 
     median: float
-    spread: Tensor
+    moved: Tensor
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Excess:
     count: int = 0
 
 
-class Comparison:
+class TensorComparison:
     """One tensor against eager's, with allowances that grow as replays show what rounding does to it."""
 
     def __init__(
@@ -134,17 +134,17 @@ class Comparison:
         self._widen(_with_rows_and_columns(moved, self._rows) if most == math.inf else moved)
 
     @property
-    def lesson(self) -> Lesson | None:
-        return None if self._spread is None else Lesson(self._median, self._spread)
+    def spread(self) -> RoundingSpread | None:
+        return None if self._spread is None else RoundingSpread(self._median, self._spread)
 
-    def recall(self, lesson: Lesson | None) -> None:
+    def recall(self, spread: RoundingSpread | None) -> None:
         """Use what replays showed on a call that differed only in its cotangents, if the size is the same."""
         if (
-            lesson
-            and lesson.spread.shape == self.eager.shape
-            and 1 / 2 < self._median / (lesson.median or math.inf) < 2
+            spread
+            and spread.moved.shape == self.eager.shape
+            and 1 / 2 < self._median / (spread.median or math.inf) < 2
         ):
-            self._widen(lesson.spread)
+            self._widen(spread.moved)
             self._tail *= 2  # other cotangents weigh other rows
 
     def _widen(self, moved: Tensor) -> None:

@@ -1,7 +1,6 @@
 """Eager under other arithmetic: in float64, and with coarser rounding.
 
 Both work below autograd, op by op, so casts, constants and backward formulas inside the case follow.
-`TorchDispatchMode` and op schemas are private to torch; tried on 2.8, 2.13 and 2.14.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from gradgauge import trees
-from gradgauge.devices import generator_state
-from gradgauge.subject.call import seeded
-from gradgauge.subject.cloning import is_ordinary
-from gradgauge.trees import is_inexact
+from gradgauge import compat
+from gradgauge.case.cloning import is_ordinary
+from gradgauge.compat import TorchDispatchMode
+from gradgauge.objects import pytree
+from gradgauge.objects.pytree import is_inexact
+from gradgauge.steps.call import seeded
+from gradgauge.util.devices import generator_state
 
 aten = torch.ops.aten
 
@@ -50,7 +50,7 @@ def _with_operands(change: Callable[[Any], Any], op: Any, args: Sequence[Any], k
             return value
         return [change(entry) for entry in value] if isinstance(value, list) else change(value)
 
-    declarations = op._schema.arguments
+    declarations = compat.schema(op).arguments
     by_name = {declared.name: declared for declared in declarations}
     return op(
         *(changed(declared, value) for declared, value in zip(declarations, args, strict=False)),
@@ -154,13 +154,13 @@ class Lineage(TorchDispatchMode):
         )
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        in_backward = torch._C._current_graph_task_id() != -1
-        self.differentiated |= in_backward or torch.autograd.forward_ad._current_level >= 0
+        in_backward = compat.backward_pass() != -1
+        self.differentiated |= in_backward or compat.in_forward_mode()
         result, drew = _noting_draws(op, kwargs, lambda: op(*args, **(kwargs or {})))
-        if drew or any(map(self.is_random, trees.tensors((args, kwargs)))):
-            declared = zip(op._schema.arguments, args, strict=False)
+        if drew or any(map(self.is_random, pytree.tensors((args, kwargs)))):
+            declared = zip(compat.schema(op).arguments, args, strict=False)
             written = [value for argument, value in declared if argument.name in _UNDECLARED_WRITES]
-            for tensor in trees.tensors((result, written)):
+            for tensor in pytree.tensors((result, written)):
                 if tensor.layout == torch.strided:
                     self._random.add(StorageWeakRef(tensor.untyped_storage()))
             self._python_saw_a_draw |= bool(self._random) and op is aten._local_scalar_dense.default

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradgauge.oracle.allowance import Comparison, Excess
+from gradgauge.oracle.allowance import Excess, TensorComparison
 from gradgauge.results import TensorError, Verdict
-from gradgauge.subject.call import Item, Kind
+from gradgauge.steps.call import Item, ValueKind
 
 
 @dataclass(frozen=True)
@@ -37,14 +37,16 @@ class Finding:
     suspects: list[Item] = field(default_factory=list)
 
 
-def difference(item: Item, like: Tensor, comparison: Comparison, excess: Excess, is_missing: bool) -> Fault:
+def difference(
+    item: Item, like: Tensor, comparison: TensorComparison, excess: Excess, is_missing: bool
+) -> Fault:
     """Say how a tensor differs. `like` is the tensor that gives its shape."""
     got, eager = comparison.got, comparison.eager
-    if item.kind is Kind.GRADIENT and not got.any():
+    if item.kind is ValueKind.GRADIENT and not got.any():
         size = float(eager.double().abs().nan_to_num(0, math.inf).max())
         state = "is missing" if is_missing else "is all zeros"
         return Fault(Verdict.DROPPED, item, f"{item.label} {state}, where eager's reaches {size:.4g}")
-    if item.kind is Kind.GRADIENT and not eager.any():
+    if item.kind is ValueKind.GRADIENT and not eager.any():
         size = float(got.double().abs().max())
         return Fault(Verdict.SPURIOUS, item, f"{item.label} reaches {size:.4g}, where eager has none")
 
@@ -74,7 +76,7 @@ def _number(parts: Tensor, digits: int) -> str:
     return str(value) if isinstance(value, int) else f"{value:.{digits}g}"
 
 
-def _how_far(comparison: Comparison) -> str:
+def _how_far(comparison: TensorComparison) -> str:
     error = comparison.error().double()
     size = comparison.eager.double().nan_to_num(0, 0, 0).abs()
     if comparison.is_discrete or not error.isfinite().all() or not size.any():

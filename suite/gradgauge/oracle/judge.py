@@ -11,29 +11,29 @@ import torch
 from torch import Tensor
 
 from gradgauge.oracle import own_forward
-from gradgauge.oracle.allowance import Comparison, Excess, elements
+from gradgauge.oracle.allowance import Excess, TensorComparison, elements
 from gradgauge.oracle.finding import Fault, Finding, difference
-from gradgauge.oracle.kinks import excused_by_kinks
 from gradgauge.oracle.reference import Answer
+from gradgauge.oracle.subgradients import excused_by_kinks
 from gradgauge.results import TensorError, Verdict
-from gradgauge.subject.call import Item, Kind, Observation
-from gradgauge.subject.player import Player
+from gradgauge.steps.call import Item, Observation, ValueKind
+from gradgauge.steps.interpreter import Interpreter
 
 _REPLAYS_BEFORE_FLOAT64 = 2
 _REPLAYS = 12
 _LARGE = 1 << 22  # elements, from which replays are too dear to repeat for each cotangent
 
 
-def judge(answer: Answer, seen: Observation, backend: Player) -> Finding:
+def judge(answer: Answer, seen: Observation, backend: Interpreter) -> Finding:
     eager = answer.seen
     # After an error, what came before it is still judged: a silent fault outranks a loud one.
     items = [item for item in {**eager.values, **seen.values} if item in seen.values or not seen.error]
-    items = [item for item in items if item in eager.values or item.kind is not Kind.STATE]
+    items = [item for item in items if item in eager.values or item.kind is not ValueKind.STATE]
     finding = Finding()
     if fault := next(_flag_faults(eager, seen), None):
         return Finding(fault)
     # Other draws usually show in the outputs, which spares the replays of every gradient.
-    outputs = [item for item in items if item.kind is Kind.OUTPUT]
+    outputs = [item for item in items if item.kind is ValueKind.OUTPUT]
     finding.fault = _compare(answer, seen, outputs, Finding()) if answer.is_random else None
     finding.fault = finding.fault or _compare(answer, seen, items, finding)
     if finding.fault and answer.is_random and own_forward.draws_differ(answer, seen):
@@ -61,7 +61,7 @@ def _form(value: Any) -> str:
 
 
 def _as_tensors(item: Item, wanted: Any, got: Any) -> tuple[Any, Any]:
-    if item.kind is Kind.GRADIENT and (wanted is None) != (got is None):  # None and zeros mean the same
+    if item.kind is ValueKind.GRADIENT and (wanted is None) != (got is None):  # None and zeros mean the same
         zeros = torch.zeros_like(got if wanted is None else wanted)
         return (zeros, got) if wanted is None else (wanted, zeros)
     if isinstance(wanted, int | float) and isinstance(got, Tensor) and got.numel() == 1:
@@ -74,7 +74,7 @@ def _as_tensors(item: Item, wanted: Any, got: Any) -> tuple[Any, Any]:
 def _compare(answer: Answer, seen: Observation, items: Iterable[Item], finding: Finding) -> Fault | None:
     pairs = {item: _as_tensors(item, answer.seen.values.get(item), seen.values.get(item)) for item in items}
     is_large = sum(wanted.numel() for wanted, _ in pairs.values() if isinstance(wanted, Tensor)) > _LARGE
-    comparisons: dict[Item, Comparison] = {}
+    comparisons: dict[Item, TensorComparison] = {}
     for item, (wanted, got) in pairs.items():
         if _form(wanted) != _form(got):
             if not (isinstance(wanted, int | float) and isinstance(got, int | float) and wanted == got):
@@ -83,22 +83,22 @@ def _compare(answer: Answer, seen: Observation, items: Iterable[Item], finding: 
                 )
                 return Fault(verdict, item, f"{item.label} is {_form(got)}, where eager's is {_form(wanted)}")
         elif isinstance(wanted, Tensor) and wanted.numel():
-            if item.kind is Kind.GRADIENT:
+            if item.kind is ValueKind.GRADIENT:
                 _count_gradient(item, wanted, finding)
-            comparisons[item] = Comparison(
-                wanted, got, is_gradient=item.kind is Kind.GRADIENT, among_millions=is_large
+            comparisons[item] = TensorComparison(
+                wanted, got, is_gradient=item.kind is ValueKind.GRADIENT, among_millions=is_large
             )
-            comparisons[item].recall(answer.lessons.pop(item, None))
+            comparisons[item].recall(answer.spreads.pop(item, None))
 
     excesses = _settle(answer, comparisons, finding, is_large)
     if is_large:
-        answer.lessons.update({item: each.lesson for item, each in comparisons.items() if each.lesson})
+        answer.spreads.update({item: each.spread for item, each in comparisons.items() if each.spread})
     finding.tensors += [
         TensorError(item.label, excess.error, excess.allowance)
         for item, excess in excesses.items()
         if math.isfinite(excess.allowance)
         and excess.allowance
-        and (item.kind is not Kind.STATE or excess.error)
+        and (item.kind is not ValueKind.STATE or excess.error)
     ]
     faulty = [item for item, excess in excesses.items() if excess.ratio > 1]
     if not faulty:
@@ -119,42 +119,44 @@ def _count_gradient(item: Item, wanted: Tensor, finding: Finding) -> None:
 
 
 def _settle(
-    answer: Answer, comparisons: dict[Item, Comparison], finding: Finding, is_large: bool
+    answer: Answer, comparisons: dict[Item, TensorComparison], finding: Finding, is_large: bool
 ) -> dict[Item, Excess]:
     excesses = {item: comparison.excess() for item, comparison in comparisons.items()}
 
     def in_doubt() -> list[Item]:
         return [item for item, excess in excesses.items() if excess.ratio > 1]
 
-    def learn(lesson: Callable[[Comparison, Tensor | None], None], replayed: Observation | None) -> None:
+    def learn(
+        spread: Callable[[TensorComparison, Tensor | None], None], replayed: Observation | None
+    ) -> None:
         # A tensor that is in no doubt now may be on the next call, which should not need a replay for it.
         untaught = [
-            item for item, each in comparisons.items() if item.kind is Kind.GRADIENT and not each.lesson
+            item for item, each in comparisons.items() if item.kind is ValueKind.GRADIENT and not each.spread
         ]
         for item in dict.fromkeys((*in_doubt(), *(untaught if is_large else ()))):
             value = replayed.values.get(item) if replayed else None
-            lesson(
+            spread(
                 comparisons[item], torch.tensor(value, dtype=torch.float64) if type(value) is float else value
             )
             excesses[item] = comparisons[item].excess()
 
     for sample in range(_REPLAYS):
         if in_doubt() and sample == _REPLAYS_BEFORE_FLOAT64:
-            learn(Comparison.add_exact, answer.in_float64())
+            learn(TensorComparison.add_exact, answer.in_float64())
         if not in_doubt():
             break
-        learn(Comparison.add_rounding, answer.coarsely_rounded(sample))
+        learn(TensorComparison.add_rounding, answer.coarsely_rounded(sample))
 
     finding.suspects = [
         item
         for item, comparison in comparisons.items()
-        if item.kind is Kind.GRADIENT and comparison.lesson and comparison.is_suspect()
+        if item.kind is ValueKind.GRADIENT and comparison.spread and comparison.is_suspect()
     ]
 
     def may_kink(item: Item) -> bool:
         is_index = comparisons[item].eager.dtype == torch.int64
-        return item.kind is Kind.GRADIENT or (
-            item.kind is Kind.OUTPUT and (is_index or answer.differentiates_itself)
+        return item.kind is ValueKind.GRADIENT or (
+            item.kind is ValueKind.OUTPUT and (is_index or answer.differentiates_itself)
         )
 
     if in_doubt() and all(map(may_kink, in_doubt())):

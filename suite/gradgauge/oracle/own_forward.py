@@ -12,15 +12,15 @@ from statistics import fmean, variance
 import torch
 from torch import Tensor
 
+from gradgauge.case.model_copy import preserved
 from gradgauge.oracle.allowance import elements
 from gradgauge.oracle.finding import Fault, Finding
 from gradgauge.oracle.reference import Answer
 from gradgauge.results import Verdict
-from gradgauge.subject.call import Call, Item, Kind, Observation, Tape, seeded
-from gradgauge.subject.player import Player, Variation
-from gradgauge.subject.twin import preserved
+from gradgauge.steps.call import Call, Item, Observation, Tape, ValueKind, seeded
+from gradgauge.steps.interpreter import Interpreter, Variation
 
-Play = Callable[[Variation, Call], Observation]
+RunCall = Callable[[Variation, Call], Observation]
 
 _SEEDS = 12
 _STANDARD_ERRORS = 12.0
@@ -37,7 +37,7 @@ def draws_differ(answer: Answer, seen: Observation) -> bool:
     drew_alike = seen.generator_state == answer.seen.generator_state
     redrawn = answer.replay(Variation(draws=answer.call.seed + 1))
     is_telling = False
-    for item, eager in answer.seen.of_kind(Kind.OUTPUT).items():
+    for item, eager in answer.seen.of_kind(ValueKind.OUTPUT).items():
         if item in answer.random_items and isinstance(eager, Tensor):
             got, again = (_gap(other.values.get(item), eager) for other in (seen, redrawn))
             if got == math.inf or got > again / (4 if drew_alike else 100):
@@ -52,37 +52,37 @@ def _gap(value: object, eager: Tensor) -> float:
     return float((elements(value).double() - elements(eager).double()).nan_to_num(0, 1e100, 1e100).norm())
 
 
-def check(answer: Answer, seen: Observation, backend: Player, finding: Finding) -> Fault | None:
-    def play_backend(variation: Variation, call: Call) -> Observation:
-        with preserved(backend.state()), backend.twin.rewinding():
-            return backend.play(call, variation)
+def check(answer: Answer, seen: Observation, backend: Interpreter, finding: Finding) -> Fault | None:
+    def run_backend(variation: Variation, call: Call) -> Observation:
+        with preserved(backend.state()), backend.model_copy.rewinding():
+            return backend.run(call, variation)
 
-    for item, eager in answer.seen.of_kind(Kind.GRADIENT).items():
+    for item, eager in answer.seen.of_kind(ValueKind.GRADIENT).items():
         if eager is not None and seen.values.get(item) is None and elements(eager).any():
             return Fault(Verdict.DROPPED, item, f"{item.label} is missing, where eager has one")
     # These take many calls, so they run when a state is new, and once more when executors have settled.
-    if answer.visit == 1 and (fault := _unlike_distribution(answer, play_backend)):
+    if answer.visit == 1 and (fault := _unlike_distribution(answer, run_backend)):
         return fault
     if answer.visit in (1, 3) and answer.call.has_plain_gradients:
-        return _unlike_slope(answer, play_backend, finding)
+        return _unlike_slope(answer, run_backend, finding)
     return None
 
 
-def _unlike_distribution(answer: Answer, play_backend: Play) -> Fault | None:
+def _unlike_distribution(answer: Answer, run_backend: RunCall) -> Fault | None:
     """Compare the random outputs' mean and mean size over many seeds."""
     call = replace(answer.call, differentiate=lambda tape: _weighted_sum(tape, []))
 
-    def moments(play: Play) -> dict[tuple[Item, str], list[float]]:
+    def moments(run: RunCall) -> dict[tuple[Item, str], list[float]]:
         found: dict[tuple[Item, str], list[float]] = {}
         for seed in range(_SEEDS):
-            for item, value in play(Variation(draws=call.seed + seed), call).of_kind(Kind.OUTPUT).items():
+            for item, value in run(Variation(draws=call.seed + seed), call).of_kind(ValueKind.OUTPUT).items():
                 if item in answer.random_items and isinstance(value, Tensor) and value.numel():
                     values = elements(value).double()
                     found.setdefault((item, "mean"), []).append(float(values.mean()))
                     found.setdefault((item, "mean size"), []).append(float(values.abs().mean()))
         return found
 
-    ours = moments(play_backend)
+    ours = moments(run_backend)
     for (item, moment), theirs in moments(answer.replay).items():
         mine = ours.get((item, moment), [])
         # Few distinct values mean rare events, which so few seeds cannot count.
@@ -147,8 +147,8 @@ class _Slope:
         return abs(self.claimed - self.measured)
 
 
-def _slopes(play: Play, call: Call, aims: dict[Item, Tensor]) -> Iterator[_Slope]:
-    seen = play(
+def _slopes(run: RunCall, call: Call, aims: dict[Item, Tensor]) -> Iterator[_Slope]:
+    seen = run(
         Variation(), replace(call, differentiate=lambda tape: _weighted_sum(tape, [], differentiate=True))
     )
     items = list(aims)
@@ -160,10 +160,10 @@ def _slopes(play: Play, call: Call, aims: dict[Item, Tensor]) -> Iterator[_Slope
         }
         # Along the gradient a wrong scale or mask shows most; along eager's, one that is missing.
         for towards in (gradients, aims):
-            yield _slope(play, call, gradients, {item: towards[item] for item in group})
+            yield _slope(run, call, gradients, {item: towards[item] for item in group})
 
 
-def _slope(play: Play, call: Call, gradients: dict[Item, Tensor], towards: dict[Item, Tensor]) -> _Slope:
+def _slope(run: RunCall, call: Call, gradients: dict[Item, Tensor], towards: dict[Item, Tensor]) -> _Slope:
     epsilon = max(torch.finfo(gradient.dtype).eps for gradient in gradients.values())
     steps: dict[Item, Tensor] = {}
 
@@ -184,7 +184,7 @@ def _slope(play: Play, call: Call, gradients: dict[Item, Tensor], towards: dict[
         totals: list[_Total] = []
         for signed in (distance, -distance):
             measuring = replace(call, differentiate=lambda tape, totals=totals: _weighted_sum(tape, totals))  # type: ignore[misc]
-            play(Variation(adjust=lambda leaves, signed=signed: shift(leaves, signed)), measuring)  # type: ignore[misc]
+            run(Variation(adjust=lambda leaves, signed=signed: shift(leaves, signed)), measuring)  # type: ignore[misc]
         if len(totals) < 2:
             return _Slope(next(iter(gradients)), 0.0, 0.0, math.inf, 0.0)
         estimates.append((totals[0].value - totals[1].value) / (2 * distance))
@@ -200,17 +200,17 @@ def _slope(play: Play, call: Call, gradients: dict[Item, Tensor], towards: dict[
     )
 
 
-def _unlike_slope(answer: Answer, play_backend: Play, finding: Finding) -> Fault | None:
+def _unlike_slope(answer: Answer, run_backend: RunCall, finding: Finding) -> Fault | None:
     plain = replace(answer.call, differentiate=lambda tape: _weighted_sum(tape, [], differentiate=True))
     aims = {
         item: gradient.to_dense()
-        for item, gradient in answer.replay(Variation(), plain).of_kind(Kind.GRADIENT).items()
+        for item, gradient in answer.replay(Variation(), plain).of_kind(ValueKind.GRADIENT).items()
         if gradient is not None and elements(gradient).isfinite().all()
     }
     if not aims:
         return None
     for theirs, ours in zip(
-        _slopes(answer.replay, plain, aims), _slopes(play_backend, plain, aims), strict=True
+        _slopes(answer.replay, plain, aims), _slopes(run_backend, plain, aims), strict=True
     ):
         inherent = (theirs.gap + theirs.doubt) / theirs.scale if theirs.scale else math.inf
         if not (inherent < 1 / (2 * _MARGIN) and math.isfinite(ours.doubt)):

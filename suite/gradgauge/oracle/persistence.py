@@ -11,12 +11,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gradgauge.oracle.allowance import Comparison, elements, median_size
+from gradgauge.case.cloning import is_writable
+from gradgauge.oracle.allowance import TensorComparison, elements, median_size
 from gradgauge.oracle.finding import Fault, difference
 from gradgauge.oracle.reference import Reference
-from gradgauge.subject.call import Call, Item, seeded
-from gradgauge.subject.cloning import is_writable
-from gradgauge.subject.player import Player, Variation
+from gradgauge.steps.call import Call, Item, seeded
+from gradgauge.steps.interpreter import Interpreter, Variation
 
 # Far above float32's rounding, yet too small to change the gradient much.
 _JITTER = 4e-5
@@ -37,21 +37,21 @@ def _jitter(run: int, tensors: dict[str, Tensor]) -> None:
 
 
 def persistent_fault(
-    reference: Reference, backend: Player, call: Call, suspects: Collection[Item]
+    reference: Reference, backend: Interpreter, call: Call, suspects: Collection[Item]
 ) -> Fault | None:
-    """This changes both sides' parameters, so it must come after a session's last call."""
+    """This changes both sides' parameters, so it must come after a series's last call."""
     differences: dict[Item, list[tuple[Tensor, Tensor]]] = {item: [] for item in suspects}
     for run in range(_RUNS):
         variation = Variation(adjust=partial(_jitter, run))
         _jitter(run, reference.cotangents)
         answer = reference.ask(call, variation, keep_cotangents=run > 0)
-        seen = backend.play(call, variation)
+        seen = backend.run(call, variation)
         for item in list(differences):
             wanted, got = answer.seen.values.get(item), seen.values.get(item)
             if not (isinstance(wanted, Tensor) and isinstance(got, Tensor) and wanted.shape == got.shape):
                 del differences[item]
                 continue
-            comparison = Comparison(wanted, got, is_gradient=True)
+            comparison = TensorComparison(wanted, got, is_gradient=True)
             if not (far := comparison.far_beyond_floor()).any():
                 del differences[item]
                 continue

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgauge.oracle.allowance import Lesson
+from gradgauge.case.cloning import Convert, is_alike
+from gradgauge.case.prepared import PreparedCase
+from gradgauge.oracle.allowance import RoundingSpread
 from gradgauge.oracle.arithmetic import CoarseRounding, Float64, Lineage, widen
-from gradgauge.subject.call import Call, Item, Kind, Observation, forward_only
-from gradgauge.subject.cloning import Convert, is_alike
-from gradgauge.subject.player import PLAIN, Player, Variation
-from gradgauge.subject.subject import Subject
+from gradgauge.steps.call import Call, Item, Observation, ValueKind, forward_only
+from gradgauge.steps.interpreter import PLAIN, Interpreter, Variation
 
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -22,42 +22,44 @@ Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
 class Reference:
     """Follows a sequence of calls. Each runs on a new copy, so that it can be replayed from its start."""
 
-    def __init__(self, subject: Subject, wrap: Wrap | None = None) -> None:
-        self.subject = subject
+    def __init__(self, prepared: PreparedCase, wrap: Wrap | None = None) -> None:
+        self.prepared = prepared
         self.cotangents: dict[str, Tensor] = {}
         self._wrap = wrap
-        self._lessons: dict[object, dict[Item, Lesson]] = {}
+        self._spreads: dict[object, dict[Item, RoundingSpread]] = {}
         self._visits: Counter[object] = Counter()
-        self._twin = subject.original.copy(fresh_scripts=True)
-        self._twin.share_equal_weights(subject.original)
+        self._model_copy = prepared.original.copy(fresh_scripts=True)
+        self._model_copy.share_equal_weights(prepared.original)
 
-    def player(self, convert: Convert | None = None) -> Player:
-        twin = self._twin.copy(convert)
-        with twin.installed():
-            fn = self._wrap(twin.fn) if self._wrap else twin.fn
-        return Player(self.subject, twin, fn, cotangents=self.cotangents)
+    def interpreter(self, convert: Convert | None = None) -> Interpreter:
+        model_copy = self._model_copy.copy(convert)
+        with model_copy.installed():
+            fn = self._wrap(model_copy.fn) if self._wrap else model_copy.fn
+        return Interpreter(self.prepared, model_copy, fn, cotangents=self.cotangents)
 
     def ask(self, call: Call, variation: Variation = PLAIN, *, keep_cotangents: bool = False) -> "Answer":
         if not keep_cotangents:
             self.cotangents.clear()
-        player = self.player()
-        seen = player.play(call, variation)
-        player.twin.share_equal_weights(self._twin)  # safe, since from now on both are only copied
-        state = player.state()
-        for item in seen.of_kind(Kind.STATE):
+        interpreter = self.interpreter()
+        seen = interpreter.run(call, variation)
+        interpreter.model_copy.share_equal_weights(
+            self._model_copy
+        )  # safe, since from now on both are only copied
+        state = interpreter.state()
+        for item in seen.of_kind(ValueKind.STATE):
             if item.leaf in state:
                 seen.values[item] = state[item.leaf].detach()
         situation = id(call.inputs), call.requires_grad, call.training, call.grad_mode
         self._visits[situation] += 1
         question = situation, frozenset(name.rstrip("+") for name in self.cotangents)
-        self._lessons = {question: self._lessons.get(question, {})}
-        return Answer(self, call, player, seen, self._visits[situation], self._lessons[question])
+        self._spreads = {question: self._spreads.get(question, {})}
+        return Answer(self, call, interpreter, seen, self._visits[situation], self._spreads[question])
 
     def advance(self, answer: "Answer", judged: Observation) -> None:
         """Move past a call, taking the backend's judged buffers so that rounding does not pile up."""
-        self._twin = answer.player.twin
-        state = answer.player.state()
-        for item, value in judged.of_kind(Kind.STATE).items():
+        self._model_copy = answer.interpreter.model_copy
+        state = answer.interpreter.state()
+        for item, value in judged.of_kind(ValueKind.STATE).items():
             own = state.get(item.leaf or "")
             if own is not None and is_alike(own, value) and not torch.equal(own, value):
                 own.data = value.clone()
@@ -69,22 +71,22 @@ class Answer:
 
     Attributes:
         visit: The calls so far with these inputs, flags and mode, this one included.
-        lessons: What replays showed on the calls just before, if they asked the same question.
+        spreads: What replays showed on the calls just before, if they asked the same question.
     """
 
     _reference: Reference
     call: Call
-    player: Player
+    interpreter: Interpreter
     seen: Observation
     visit: int
-    lessons: dict[Item, Lesson]
+    spreads: dict[Item, RoundingSpread]
 
     @property
     def is_random(self) -> bool:
         return self.seen.generator_state is not None
 
     def replay(self, variation: Variation, call: Call | None = None) -> Observation:
-        return self._reference.player(variation.convert).play(call or self.call, variation)
+        return self._reference.interpreter(variation.convert).run(call or self.call, variation)
 
     def in_float64(self, variation: Variation = PLAIN) -> Observation | None:
         """None for a random function, whose draws depend on the dtype, and for one that refuses float64."""

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from gradgauge.probes.base import Probe
 
-# Each is the `sessions` function of the module with its name.
+# Each is the `all_series` function of the module with its name.
 PROBES = {
     "first_order": "outputs and gradients over several calls, asked for in every way",
     "second_order": "gradients of gradients, for all tensors together and each alone",
@@ -18,4 +18,4 @@ PROBES = {
 
 
 def load_probe(name: str) -> "Probe":
-    return import_module(f"{__name__}.{name}").sessions
+    return import_module(f"{__name__}.{name}").all_series

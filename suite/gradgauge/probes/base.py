@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
 
+from gradgauge.case.prepared import PreparedCase
 from gradgauge.oracle.reference import Reference, Wrap
-from gradgauge.subject.call import Call, Observation, Tape
-from gradgauge.subject.subject import Subject
+from gradgauge.steps.call import Call, Observation, Tape
 
 Thing = TypeVar("Thing")
 
@@ -17,7 +17,7 @@ class NoAnswer(Exception):
 
 
 @dataclass(frozen=True)
-class Session:
+class Series:
     """Calls to one compiled object, which is compiled on the first of them.
 
     Attributes:
@@ -35,14 +35,14 @@ class Session:
 
 
 @dataclass(frozen=True)
-class Survey:
+class ProbeContext:
     """A probe's view of the case. It never sees the backend."""
 
-    subject: Subject
+    prepared: PreparedCase
     warmup: int
 
     def try_eager(self, call: Call, wrap: Wrap | None = None) -> Observation:
-        return Reference(self.subject, wrap).player().play(call)
+        return Reference(self.prepared, wrap).interpreter().run(call)
 
     @cached_property
     def outputs(self) -> list[str]:
@@ -52,11 +52,11 @@ class Survey:
         def look(tape: Tape) -> None:
             names.extend(tape.forward())
 
-        self.try_eager(Call("survey", look))
+        self.try_eager(Call("context", look))
         return names
 
 
-Probe = Callable[[Survey], Iterable[Session]]
+Probe = Callable[[ProbeContext], Iterable[Series]]
 
 
 def spread(things: Sequence[Thing], most: int) -> list[Thing]:

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator
 
-from gradgauge.probes.base import Session, Survey, spread
+from gradgauge.probes.base import ProbeContext, Series, spread
 from gradgauge.probes.ways import by_backward, by_grad, only, pull_back, record_all
-from gradgauge.subject.call import Call, Tape
+from gradgauge.steps.call import Call, Tape
 
 _MOST_OUTPUTS_ALONE = 12
 
 
-def sessions(survey: Survey) -> Iterator[Session]:
-    targets = survey.subject.targets
-    some = [name for name in targets if name in survey.subject.arguments]
+def all_series(context: ProbeContext) -> Iterator[Series]:
+    targets = context.prepared.targets
+    some = [name for name in targets if name in context.prepared.arguments]
     if len(some) in (0, len(targets)):
         some = targets[len(targets) // 2 :]
 
@@ -27,8 +27,8 @@ def sessions(survey: Survey) -> Iterator[Session]:
         Call("backward() twice, accumulating", by_backward(rounds=2)),
         Call("autograd.grad for some tensors only", by_grad(targets=some)),
     ]
-    if len(survey.outputs) > 1:
+    if len(context.outputs) > 1:
         calls += [
-            Call(f"{name} alone", by_grad([name])) for name in spread(survey.outputs, _MOST_OUTPUTS_ALONE)
+            Call(f"{name} alone", by_grad([name])) for name in spread(context.outputs, _MOST_OUTPUTS_ALONE)
         ]
-    yield Session([*calls, Call("retain_graph", twice)])
+    yield Series([*calls, Call("retain_graph", twice)])

@@ -5,27 +5,27 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from gradgauge import trees
 from gradgauge.case import Inputs
-from gradgauge.subject.call import seeded
-from gradgauge.subject.cloning import is_ordinary
-from gradgauge.subject.subject import Subject
-from gradgauge.trees import is_inexact
+from gradgauge.case.cloning import is_ordinary
+from gradgauge.case.prepared import PreparedCase
+from gradgauge.objects import pytree
+from gradgauge.objects.pytree import is_inexact
+from gradgauge.steps.call import seeded
 
 
-def changed(subject: Subject, change: Callable[[Tensor], Tensor]) -> Inputs:
+def changed(prepared: PreparedCase, change: Callable[[Tensor], Tensor]) -> Inputs:
     """The case's inputs with other data. Flags, repeated arguments and being no leaf carry over."""
     made: dict[int, Tensor] = {}
 
     def remake(tensor: Tensor) -> Tensor:
-        if id(tensor) in subject.guests or not is_ordinary(tensor):
+        if id(tensor) in prepared.guests or not is_ordinary(tensor):
             return tensor
         if id(tensor) not in made:
             leaf = change(tensor.detach()).requires_grad_(tensor.requires_grad)
             made[id(tensor)] = leaf if tensor.is_leaf else leaf.clone()
         return made[id(tensor)]
 
-    return trees.map_tensors(remake, subject.inputs)
+    return pytree.map_tensors(remake, prepared.inputs)
 
 
 def shrunk(tensor: Tensor, generator: torch.Generator) -> Tensor:
@@ -36,7 +36,7 @@ def shrunk(tensor: Tensor, generator: torch.Generator) -> Tensor:
     return (tensor * factors.to(tensor.device)).to(tensor.dtype)
 
 
-def with_new_values(subject: Subject, sign: int = 1) -> Inputs:
+def with_new_values(prepared: PreparedCase, sign: int = 1) -> Inputs:
     generator = seeded("values", sign)
 
     def change(tensor: Tensor) -> Tensor:
@@ -44,4 +44,4 @@ def with_new_values(subject: Subject, sign: int = 1) -> Inputs:
             return shrunk(tensor, generator) * sign
         return tensor.roll(1, 0) if tensor.dim() else tensor
 
-    return changed(subject, change)
+    return changed(prepared, change)

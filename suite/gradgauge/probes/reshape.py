@@ -7,10 +7,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gradgauge.probes.base import Session, Survey
+from gradgauge.probes.base import ProbeContext, Series
 from gradgauge.probes.inventing import changed, shrunk, with_new_values
 from gradgauge.probes.ways import by_backward
-from gradgauge.subject.call import Call, forward_only, seeded
+from gradgauge.steps.call import Call, forward_only, seeded
 
 _GIVEN = Call("as given", by_backward())
 
@@ -18,29 +18,29 @@ _GIVEN = Call("as given", by_backward())
 Axes = Callable[[Tensor], list[int]]
 
 
-def sessions(survey: Survey) -> Iterator[Session]:
-    subject = survey.subject
-    calls = [_GIVEN] * survey.warmup
+def all_series(context: ProbeContext) -> Iterator[Series]:
+    prepared = context.prepared
+    calls = [_GIVEN] * context.warmup
     for label, sign in (("new values", 1), ("new values of the other sign", -1)):
-        calls.append(replace(_GIVEN, label=label, inputs=with_new_values(subject, sign), invented=True))
+        calls.append(replace(_GIVEN, label=label, inputs=with_new_values(prepared, sign), invented=True))
     others = [
         replace(_GIVEN, label=f"further example {number}", inputs=inputs)
-        for number, inputs in enumerate(subject.more_inputs, start=1)
-    ] or _resized(survey)
+        for number, inputs in enumerate(prepared.more_inputs, start=1)
+    ] or _resized(context)
     caveat = None if others else "Eager accepts no other size that was tried; give Case.more_inputs."
     # The last size comes twice, for an executor that profiles a new size before it specialises.
-    yield Session([*calls, *others, *others[-1:], _GIVEN], caveat=caveat)
+    yield Series([*calls, *others, *others[-1:], _GIVEN], caveat=caveat)
 
 
-def _resized(survey: Survey) -> list[Call]:
+def _resized(context: ProbeContext) -> list[Call]:
     """Calls at other sizes, by the first way of resizing that eager accepts."""
-    for size, axes in _ways_to_resize(survey):
+    for size, axes in _ways_to_resize(context):
         calls = []
         # A stale value can take two new sizes to show, and compilers treat a size of one apart.
         for new in dict.fromkeys((size + 2, 2 * size + 3, 1 if size > 1 else 8)):
-            inputs = changed(survey.subject, partial(_resize, axes, size, new, seeded("size", new)))
+            inputs = changed(context.prepared, partial(_resize, axes, size, new, seeded("size", new)))
             call = replace(_GIVEN, label=f"size {new} for {size}", inputs=inputs, invented=True)
-            if not survey.try_eager(replace(call, differentiate=forward_only)).error:
+            if not context.try_eager(replace(call, differentiate=forward_only)).error:
                 calls.append(call)
         if len(calls) > 1:
             return calls
@@ -53,10 +53,10 @@ def _resize(axes: Axes, size: int, new: int, generator: torch.Generator, tensor:
     return tensor
 
 
-def _ways_to_resize(survey: Survey) -> Iterator[tuple[int, Axes]]:
-    subject = survey.subject
-    tensors = subject.named_tensors(subject.inputs)
-    if batched := subject.batch_dims():
+def _ways_to_resize(context: ProbeContext) -> Iterator[tuple[int, Axes]]:
+    prepared = context.prepared
+    tensors = prepared.named_tensors(prepared.inputs)
+    if batched := prepared.batch_dims():
         dims = {tensors[name].data_ptr(): [dim] for name, dim in batched.items()}
         name, dim = next(iter(batched.items()))
         yield tensors[name].shape[dim], lambda tensor: dims.get(tensor.data_ptr(), [])

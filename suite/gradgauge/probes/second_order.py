@@ -6,9 +6,9 @@ A backend may refuse the whole and still answer a part wrongly, so each tensor i
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from gradgauge.probes.base import NoAnswer, Session, Survey, spread
+from gradgauge.probes.base import NoAnswer, ProbeContext, Series, spread
 from gradgauge.probes.ways import Way, only, pull_back, record_all
-from gradgauge.subject.call import Call, Tape
+from gradgauge.steps.call import Call, Tape
 
 _MOST_ALONE = 8
 _CALLS_FOR_ALL = 3  # TorchScript optimises the forward on the second call, and the backward on the third
@@ -28,14 +28,14 @@ def _twice(second_for: Collection[str] | None) -> Way:
     return differentiate
 
 
-def sessions(survey: Survey) -> Iterator[Session]:
-    targets = survey.subject.targets
-    if not (targets and survey.outputs):
+def all_series(context: ProbeContext) -> Iterator[Series]:
+    targets = context.prepared.targets
+    if not (targets and context.outputs):
         raise NoAnswer("no output requires grad, so there is no second derivative")
     calls = [Call("for all tensors", _twice(None))] * _CALLS_FOR_ALL
     if len(targets) > 1:
-        arguments = [name for name in targets if name in survey.subject.arguments]
+        arguments = [name for name in targets if name in context.prepared.arguments]
         parameters = [name for name in targets if name not in arguments]
         alone = (*spread(arguments, 2 * _MOST_ALONE), *spread(parameters, _MOST_ALONE))
         calls += [Call(f"for {name} alone", _twice([name])) for name in alone]
-    yield Session([replace(call, has_plain_gradients=False) for call in calls])
+    yield Series([replace(call, has_plain_gradients=False) for call in calls])

@@ -5,15 +5,15 @@ from dataclasses import replace
 
 import torch
 
-from gradgauge.probes.base import Session, Survey
+from gradgauge.probes.base import ProbeContext, Series
 from gradgauge.probes.ways import by_backward
-from gradgauge.subject.call import Call
+from gradgauge.steps.call import Call
 
 
-def sessions(survey: Survey) -> Iterator[Session]:
-    subject = survey.subject
+def all_series(context: ProbeContext) -> Iterator[Series]:
+    prepared = context.prepared
     given = Call("as given", by_backward())
-    wanted = [name for name, requires_grad in subject.leaves.items() if requires_grad]
+    wanted = [name for name, requires_grad in prepared.leaves.items() if requires_grad]
 
     def with_grad(label: str, names: list[str]) -> Call:
         return replace(given, label=label, requires_grad=frozenset(names))
@@ -21,21 +21,21 @@ def sessions(survey: Survey) -> Iterator[Session]:
     # Each of these also serves as a warm-up, after which the case returns to how it was given.
     opposites = [with_grad("all frozen", [])] if wanted else []
     opposites.append(replace(given, label="under no_grad", grad_mode=torch.no_grad))
-    for training in sorted({not flag for flag in subject.training.values()}):
+    for training in sorted({not flag for flag in prepared.training.values()}):
         opposites.append(
             replace(given, label="in train mode" if training else "in eval mode", training=training)
         )
     others = [replace(given, label="under inference_mode", grad_mode=torch.inference_mode)]
     if len(wanted) > 1:
         others += [with_grad("some frozen", wanted[::2]), with_grad("the others frozen", wanted[1::2])]
-    if len(wanted) < len(subject.leaves):
-        (others if wanted else opposites).append(with_grad("all thawed", list(subject.leaves)))
+    if len(wanted) < len(prepared.leaves):
+        (others if wanted else opposites).append(with_grad("all thawed", list(prepared.leaves)))
 
     def warmed_up(call: Call) -> list[Call]:
-        return [replace(call, label=f"warm-up, {call.label}")] * survey.warmup
+        return [replace(call, label=f"warm-up, {call.label}")] * context.warmup
 
     # A state is called twice, since an executor may profile the first call and specialise the second.
     changes = [call for change in (*opposites, *others) for call in (change, change)]
-    yield Session([*warmed_up(given), *changes, given])
+    yield Series([*warmed_up(given), *changes, given])
     for opposite in opposites:
-        yield Session([*warmed_up(opposite), given, given, given], f"after a warm-up {opposite.label}")
+        yield Series([*warmed_up(opposite), given, given, given], f"after a warm-up {opposite.label}")

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradgauge import trees
 from gradgauge.case import Inputs
-from gradgauge.probes.base import NoAnswer, Session, Survey
+from gradgauge.objects import pytree
+from gradgauge.objects.pytree import is_inexact
+from gradgauge.objects.reach import reach
+from gradgauge.probes.base import NoAnswer, ProbeContext, Series
 from gradgauge.probes.inventing import shrunk
-from gradgauge.subject.call import Call, Tape, cotangent, seeded
-from gradgauge.subject.reach import reach
-from gradgauge.trees import is_inexact
+from gradgauge.steps.call import Call, Tape, cotangent, seeded
 
 _SAMPLES = 3
 _CALLS = 3
@@ -71,7 +71,7 @@ class _PerSample(nn.Module):
         count = len(given_args) - len(plan.keywords)
         args, kwargs = given_args[:count], dict(zip(plan.keywords, given_args[count:], strict=True))
         given = dict(
-            zip(plan.names, [tensor.detach() for tensor in trees.tensors((args, kwargs))], strict=True)
+            zip(plan.names, [tensor.detach() for tensor in pytree.tensors((args, kwargs))], strict=True)
         )
         batch = {
             name: given[name].movedim(dim, 0).unsqueeze(dim % given[name].dim() + 1)
@@ -86,9 +86,9 @@ class _PerSample(nn.Module):
             tensors = [variables[name] if name in variables else sample[name] for name in plan.names]
             own = {name: variables[name] for name in parameters}
             result = torch.func.functional_call(
-                self.holder, own, (trees.with_tensors((args, kwargs), tensors),)
+                self.holder, own, (pytree.with_tensors((args, kwargs), tensors),)
             )
-            results = [tensor for tensor in trees.tensors(result) if is_inexact(tensor)]
+            results = [tensor for tensor in pytree.tensors(result) if is_inexact(tensor)]
             terms = [
                 (tensor * weight).real.sum() for tensor, weight in zip(results, plan.weights, strict=True)
             ]
@@ -109,12 +109,12 @@ def _record(tape: Tape) -> None:
         tape.record("per-sample gradient", name, gradient)
 
 
-def sessions(survey: Survey) -> Iterator[Session]:
-    subject = survey.subject
-    tensors = subject.named_tensors(subject.inputs)
-    if not tensors or len(tensors) != len(trees.tensors(subject.inputs)):
+def all_series(context: ProbeContext) -> Iterator[Series]:
+    prepared = context.prepared
+    tensors = prepared.named_tensors(prepared.inputs)
+    if not tensors or len(tensors) != len(pytree.tensors(prepared.inputs)):
         raise NoAnswer("vmap needs tensor arguments that are not the model's own")
-    dims = subject.batch_dims()
+    dims = prepared.batch_dims()
     factors = {
         name: shrunk(tensor.real.new_ones(_SAMPLES, *tensor.shape), seeded("samples", name))
         for name, tensor in tensors.items()
@@ -128,17 +128,17 @@ def sessions(survey: Survey) -> Iterator[Session]:
     wanted = [
         name
         for name in floats
-        if name in subject.targets or (tensors[name].requires_grad and not subject.chosen)
+        if name in prepared.targets or (tensors[name].requires_grad and not prepared.chosen)
     ]
     weights = _weights(
-        survey, [t.narrow(dims[name], 0, 1) if name in dims else t for name, t in tensors.items()]
+        context, [t.narrow(dims[name], 0, 1) if name in dims else t for name, t in tensors.items()]
     )
-    positional = Inputs((*subject.inputs.args, *subject.inputs.kwargs.values()))
+    positional = Inputs((*prepared.inputs.args, *prepared.inputs.kwargs.values()))
     calls = [Call("vmap(grad)", _record, positional, has_plain_gradients=False)] * _CALLS
 
-    has_parameters = any(name not in subject.arguments for name in subject.targets)
+    has_parameters = any(name not in prepared.arguments for name in prepared.targets)
     plan = _Plan(
-        list(subject.inputs.kwargs),
+        list(prepared.inputs.kwargs),
         list(tensors),
         wanted if wanted or has_parameters else floats,
         dims,
@@ -146,18 +146,18 @@ def sessions(survey: Survey) -> Iterator[Session]:
         weights,
     )
     around = partial(_PerSample, plan=plan, with_parameters=True)
-    yield Session(calls, "compiled around it", wrap=around, compile_wrapped=True)
+    yield Series(calls, "compiled around it", wrap=around, compile_wrapped=True)
     if floats:
         # A compiled object's parameters cannot be swapped from outside, so only the arguments vary here.
-        plan = _Plan(list(subject.inputs.kwargs), list(tensors), wanted or floats, dims, factors, weights)
-        yield Session(calls, "compiled inside it", wrap=partial(_PerSample, plan=plan, with_parameters=False))
+        plan = _Plan(list(prepared.inputs.kwargs), list(tensors), wanted or floats, dims, factors, weights)
+        yield Series(calls, "compiled inside it", wrap=partial(_PerSample, plan=plan, with_parameters=False))
 
 
-def _weights(survey: Survey, sample: list[Tensor]) -> list[Tensor]:
+def _weights(context: ProbeContext, sample: list[Tensor]) -> list[Tensor]:
     results: list[Tensor] = []
-    inputs: Inputs = trees.with_tensors(survey.subject.inputs, sample)
-    seen = survey.try_eager(
-        Call("one sample", lambda tape: results.extend(trees.tensors(tape.evaluate())), inputs)
+    inputs: Inputs = pytree.with_tensors(context.prepared.inputs, sample)
+    seen = context.try_eager(
+        Call("one sample", lambda tape: results.extend(pytree.tensors(tape.evaluate())), inputs)
     )
     if seen.error:
         raise NoAnswer("eager cannot run one sample alone") from seen.error

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 import torch
 from torch import Tensor
 
-from gradgauge.subject.call import Tape
+from gradgauge.steps.call import Tape
 
 Way = Callable[[Tape], None]
 

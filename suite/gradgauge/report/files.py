@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gradgauge.errors import UsageError
-from gradgauge.files import replace_file
 from gradgauge.report import figures
 from gradgauge.report.junit import junit
 from gradgauge.report.labels import writable
@@ -14,6 +13,7 @@ from gradgauge.report.page import page
 from gradgauge.report.runs import Run, merged
 from gradgauge.report.summary import Summary
 from gradgauge.report.tables import cells_csv, timings_csv
+from gradgauge.util.files import replace_file
 
 _OUR_FIGURES = re.compile(rf"({'|'.join(topic.name for topic in figures.TOPICS)})(-\d+)?\.(svg|png)")
 

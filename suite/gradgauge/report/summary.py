@@ -13,7 +13,7 @@ _KINDS = {"pass": "ok", "silent": "silently wrong", "loud": "failed aloud", "unj
 
 
 @dataclass(frozen=True)
-class Line:
+class BackendSummary:
     """One backend in one case."""
 
     backend: str
@@ -22,7 +22,7 @@ class Line:
 
 
 @dataclass(frozen=True)
-class Block:
+class CaseSummary:
     """One case: a scenario at one set of params.
 
     Attributes:
@@ -31,7 +31,7 @@ class Block:
     """
 
     case: str
-    lines: list[Line]
+    lines: list[BackendSummary]
     best: Timing | None
     right: list[str]
 
@@ -48,7 +48,7 @@ class Block:
 class Summary:
     results: Results
     labels: Labels
-    blocks: list[Block]
+    blocks: list[CaseSummary]
 
     @classmethod
     def of(cls, results: Results) -> "Summary":
@@ -60,9 +60,9 @@ class Summary:
             lines, right = [], []
             for pair, alike in grouped(rows, lambda row: row.pair).items():
                 cells = {row.probe: row for row in alike if isinstance(row, Cell)}
-                lines.append(Line(labels.backend(alike[0]), cells, standings.get(pair)))
+                lines.append(BackendSummary(labels.backend(alike[0]), cells, standings.get(pair)))
                 right += [lines[-1].backend] if results.objection(alike[0]) is None else []
-            blocks.append(Block(case, lines, best.get(case), right))
+            blocks.append(CaseSummary(case, lines, best.get(case), right))
         return cls(results, labels, blocks)
 
     @property
@@ -89,7 +89,7 @@ class Summary:
     def loud_faults(self) -> list[Cell]:
         return [cell for cell in self.results.cells if cell.verdict.is_loud_fault]
 
-    def pick(self, block: Block) -> str:
+    def pick(self, block: CaseSummary) -> str:
         if block.best:
             return self.labels.backend(block.best) + against_eager(block.best)
         return f"not timed; right: {', '.join(block.right)}" if block.right else "none is known to be right"

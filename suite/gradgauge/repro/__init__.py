@@ -1,5 +1,5 @@
 """Reproducers: a cell as a small script that stands alone.
 
-`capture` turns a probe's calls into a `Draft`, `script` writes a draft as Python, and `shrink` keeps
-each smaller draft whose script still shows the fault. `reproduce` puts them in order.
+`capture` turns a probe's calls into a `Draft`, `script` writes a spec as Python, and `shrink` keeps
+each smaller spec whose script still shows the fault. `reproduce` puts them in order.
 """

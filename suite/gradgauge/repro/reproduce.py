@@ -15,18 +15,19 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from gradgauge.errors import UsageError
-from gradgauge.repro import diagnosis, script
-from gradgauge.repro.bench import Bench
-from gradgauge.repro.capture import capture
-from gradgauge.repro.draft import Draft
-from gradgauge.repro.focus import by_own_forward, focused
-from gradgauge.repro.shrink import Shrinker
-from gradgauge.repro.stand_in import DraftSource
+from gradgauge.repro.emit import script
+from gradgauge.repro.emit.capture import capture
+from gradgauge.repro.emit.spec import ReproSpec
+from gradgauge.repro.emit.stand_in import ReproSource
+from gradgauge.repro.minify import diagnosis
+from gradgauge.repro.minify.candidates import CandidateRunner
+from gradgauge.repro.minify.focus import by_own_forward, focused
+from gradgauge.repro.minify.minifier import Minifier
 from gradgauge.results import Verdict
 from gradgauge.runner import jobs
 from gradgauge.runner.isolation import Isolation
-from gradgauge.runner.ruling import Ruling
-from gradgauge.runner.schedule import rule
+from gradgauge.runner.outcome import CellOutcome
+from gradgauge.runner.schedule import judge_in_worker
 from gradgauge.runner.specs import BackendSpec, CaseSpec
 from gradgauge.runner.worker import Refused, Returned
 
@@ -52,7 +53,7 @@ class Reproducer:
 
 
 @dataclass(frozen=True)
-class Request:
+class ReproRequest:
     """A cell to write.
 
     Attributes:
@@ -70,48 +71,48 @@ class Request:
     tell: Callable[[str], None] = lambda doing: None
 
     def in_worker(self, job: Callable[[], Result]) -> Result:
-        outcome = self.isolation.run(self.case.source.name, job)
-        if isinstance(outcome, Returned):
-            return outcome.value
-        raise UsageError(outcome.message if isinstance(outcome, Refused) else outcome.sentence)
+        reply = self.isolation.run(self.case.source.name, job)
+        if isinstance(reply, Returned):
+            return reply.value
+        raise UsageError(reply.message if isinstance(reply, Refused) else reply.sentence)
 
-    def draft(self, eager_draws: bool) -> Draft:
+    def spec(self, eager_draws: bool) -> ReproSpec:
         cell = self.case, self.backend, self.probe
         return self.in_worker(partial(capture, *cell, eager_draws, self.isolation.import_path))
 
 
-def reproduce(request: Request) -> Reproducer:
+def reproduce(request: ReproRequest) -> Reproducer:
     case, backend, probe = request.case, request.backend, request.probe
     request.tell("judging the cell")
     readiness = request.in_worker(partial(jobs.look_at, case, [backend]))
     if reason := readiness.unavailable[0]:
         raise UsageError(f"{backend.name} is unavailable: {reason}")
-    ruling = rule(request.isolation, case, backend, probe)
-    if ruling.verdict is Verdict.INCONCLUSIVE:
+    outcome = judge_in_worker(request.isolation, case, backend, probe)
+    if outcome.verdict is Verdict.INCONCLUSIVE:
         raise UsageError(
-            f"This cell makes no calls to write. {ruling.detail} Choose another probe or backend."
+            f"This cell makes no calls to write. {outcome.detail} Choose another probe or backend."
         )
-    draft = request.draft(eager_draws=ruling.other_draws)
-    if ruling.verdict is Verdict.TIMEOUT:
-        draft = replace(draft, time_limit=request.isolation.timeout)
+    spec = request.spec(eager_draws=outcome.other_draws)
+    if outcome.verdict is Verdict.TIMEOUT:
+        spec = replace(spec, time_limit=request.isolation.timeout)
     patient = replace(request.isolation, timeout=3 * request.isolation.timeout + 60)
     options = "".join(f", {key}={value}" for key, value in backend.options.items())
     facts = {
         "Cell": f"{case.source.name}, backend {backend.name}{options}, probe {probe}",
-        "Verdict": f"{ruling.verdict}. {ruling.detail}",
+        "Verdict": f"{outcome.verdict}. {outcome.detail}",
         "Versions": _versions(readiness.environment),
     }
-    shows_fault = ruling.verdict.is_fault and not request.allows_faults
+    shows_fault = outcome.verdict.is_fault and not request.allows_faults
     if shows_fault:
-        draft, found = _of_fault(request, Bench(patient), draft, ruling)
+        spec, found = _of_fault(request, CandidateRunner(patient), spec, outcome)
         facts |= found
     else:
-        draft = _of_pass(Bench(patient), draft)
-        if draft.allowed:
-            steps = (draft.series[series - 1].steps[call - 1] for series, call, _ in draft.allowed)
+        spec = _of_pass(CandidateRunner(patient), spec)
+        if spec.allowed:
+            steps = (spec.series[series - 1].steps[call - 1] for series, call, _ in spec.allowed)
             facts["Allows what differs here"] = "; ".join(dict.fromkeys(step.label for step in steps))
     request.tell("running the script in a fresh process")
-    text = script.write(draft, _header(facts, shows_fault)).text
+    text = script.write(spec, _header(facts, shows_fault)).text
     return Reproducer(text, facts, _run_afresh(text, shows_fault, patient.timeout))
 
 
@@ -129,16 +130,16 @@ def _header(facts: Mapping[str, str], shows_fault: bool) -> tuple[str, ...]:
     return tuple(lines)
 
 
-def _of_pass(bench: Bench, draft: Draft) -> Draft:
+def _of_pass(candidates: CandidateRunner, spec: ReproSpec) -> ReproSpec:
     """Whatever differs here is harmless or known, so the script allows it."""
-    found = bench.differences(draft)
+    found = candidates.differences(spec)
     if found is None:
         raise NotReproduced("the script cannot build the case from its source")
     refused = [
         {each.call for each in found if (each.series, each.name) == (n, "error")}
-        for n in range(len(draft.series) + 1)
+        for n in range(len(spec.series) + 1)
     ]
-    numbers = [n for n, series in enumerate(draft.series, start=1) if len(refused[n]) < len(series.steps)]
+    numbers = [n for n, series in enumerate(spec.series, start=1) if len(refused[n]) < len(series.steps)]
     if not numbers:
         raise NotReproduced(f"every call of the script raises {found[0].nature}")
     allowed = {
@@ -146,47 +147,51 @@ def _of_pass(bench: Bench, draft: Draft) -> Draft:
         for each in found
         if each.series in numbers and each.gap > script.TOLERANCE / 4
     }
-    return replace(draft, series=tuple(draft.series[number - 1] for number in numbers), allowed=allowed)
+    return replace(spec, series=tuple(spec.series[number - 1] for number in numbers), allowed=allowed)
 
 
-def _of_fault(request: Request, bench: Bench, whole: Draft, ruling: Ruling) -> tuple[Draft, dict[str, str]]:
-    start = focused(bench, whole, ruling)
-    if start is None and ruling.other_draws:
-        start = by_own_forward(bench, request.draft(eager_draws=False), ruling)
+def _of_fault(
+    request: ReproRequest, candidates: CandidateRunner, whole: ReproSpec, outcome: CellOutcome
+) -> tuple[ReproSpec, dict[str, str]]:
+    start = focused(candidates, whole, outcome)
+    if start is None and outcome.other_draws:
+        start = by_own_forward(candidates, request.spec(eager_draws=False), outcome)
     if start is None:
         raise NotReproduced("the cell's calls do not show the fault outside the check")
-    draft, symptom = start
+    spec, symptom = start
     request.tell("shrinking")
     deadline = time.monotonic() + request.budget
 
-    def is_real(candidate: Draft) -> bool:
+    def is_real(candidate: ReproSpec) -> bool:
         """The script's own comparison cannot tell a fault from rounding or another valid subgradient."""
-        if not bench.showing(candidate := replace(candidate, recipe=draft.recipe), symptom):
+        if not candidates.showing(candidate := replace(candidate, recipe=spec.recipe), symptom):
             return False
-        if ruling.verdict.is_loud_fault:
+        if outcome.verdict.is_loud_fault:
             return True
         with tempfile.TemporaryDirectory(prefix="gradgauge-") as folder:
-            source = DraftSource(candidate, Path(folder))
+            source = ReproSource(candidate, Path(folder))
             stand_in = CaseSpec(source, seed=request.case.seed, warmup=request.case.warmup)
-            return rule(request.isolation, stand_in, request.backend, request.probe).verdict.is_silent_fault
+            return judge_in_worker(
+                request.isolation, stand_in, request.backend, request.probe
+            ).verdict.is_silent_fault
 
     # An earlier stage compiles faster, and asking the oracle only once is faster still.
-    quick = replace(draft, recipe=diagnosis.first_faulty(bench, draft, symptom))
-    shrinker = Shrinker(bench, symptom, quick, deadline)
-    if shrinker.run() is not quick and not is_real(shrinker.draft):
-        shrinker = Shrinker(
-            bench, symptom, draft, max(deadline, time.monotonic() + request.budget / 2), is_real
+    quick = replace(spec, recipe=diagnosis.first_faulty(candidates, spec, symptom))
+    minifier = Minifier(candidates, symptom, quick, deadline)
+    if minifier.run() is not quick and not is_real(minifier.spec):
+        minifier = Minifier(
+            candidates, symptom, spec, max(deadline, time.monotonic() + request.budget / 2), is_real
         )
-        shrinker.run()
-    plain = replace(draft.recipe, optional_setup=shrinker.draft.recipe.optional_setup)
-    small = bench.showing(replace(shrinker.draft, recipe=plain), symptom) or draft
+        minifier.run()
+    plain = replace(spec.recipe, optional_setup=minifier.spec.recipe.optional_setup)
+    small = candidates.showing(replace(minifier.spec, recipe=plain), symptom) or spec
 
     request.tell("looking for the cause")
-    facts = {"First stage that goes wrong": diagnosis.first_stage(bench, small, symptom)}
-    facts["Op and line"] = "; ".join(diagnosis.suspects(bench, small, symptom)) or "not found"
+    facts = {"First stage that goes wrong": diagnosis.first_stage(candidates, small, symptom)}
+    facts["Op and line"] = "; ".join(diagnosis.suspects(candidates, small, symptom)) or "not found"
     right = diagnosis.right_backend(request.isolation, request.case, request.backend, request.probe)
     facts["Gets this case right"] = right or "none of the backends tried"
-    if not shrinker.is_finished:
+    if not minifier.is_finished:
         facts["Shrunk"] = f"only as far as {request.budget:g} s allowed"
     return small, facts
 

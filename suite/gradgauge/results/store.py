@@ -11,8 +11,8 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from gradgauge.errors import UsageError
-from gradgauge.files import replace_file
 from gradgauge.results.rows import Results
+from gradgauge.util.files import replace_file
 
 FORMAT = 1
 FILE_NAME = "results.json"

@@ -11,18 +11,18 @@ import torch
 from torch import Tensor
 
 from gradgauge.backends.base import Backend, Compiled
-from gradgauge.probes.base import Session
-from gradgauge.subject.call import Call
-from gradgauge.subject.player import Player, seed_everything
-from gradgauge.subject.subject import Subject
-from gradgauge.subject.twin import preserved
+from gradgauge.case.model_copy import preserved
+from gradgauge.case.prepared import PreparedCase
+from gradgauge.probes.base import Series
+from gradgauge.steps.call import Call
+from gradgauge.steps.interpreter import Interpreter, seed_everything
 
 _NAMES_FILE = "names.json"
 _SAVED = "saved"
 
 
 @dataclass(frozen=True)
-class Contender:
+class CompiledCopy:
     """A compiled copy of the case.
 
     Attributes:
@@ -30,7 +30,7 @@ class Contender:
         seconds: The time that compiling took, apart from what the backend defers to the first call.
     """
 
-    player: Player
+    interpreter: Interpreter
     compiled: Compiled
     aliases: dict[str, str]
     seconds: float
@@ -40,9 +40,9 @@ def _held(module: torch.nn.Module | None) -> dict[str, Tensor]:
     return dict((*module.named_parameters(), *module.named_buffers())) if module is not None else {}
 
 
-def _contender(
-    player: Player, backend: Backend, compiled: Compiled, aliases: dict[str, str], seconds: float
-) -> Contender:
+def _compiled_copy(
+    interpreter: Interpreter, backend: Backend, compiled: Compiled, aliases: dict[str, str], seconds: float
+) -> CompiledCopy:
     @contextmanager
     def context() -> Iterator[None]:
         with backend.switches(), compiled.watching():
@@ -52,36 +52,36 @@ def _contender(
         held = _held(compiled.module) if aliases else {}
         return {name: held[alias] for name, alias in aliases.items() if alias in held}
 
-    player = replace(
-        player, fn=compiled.fn, context=context, kept_apart=kept_apart, follow_mode=compiled.follow_mode
+    interpreter = replace(
+        interpreter, fn=compiled.fn, context=context, kept_apart=kept_apart, follow_mode=compiled.follow_mode
     )
-    return Contender(player, compiled, aliases, seconds)
+    return CompiledCopy(interpreter, compiled, aliases, seconds)
 
 
 def compile_copy(
-    subject: Subject, backend: Backend, first: Call, session: Session | None = None
-) -> Contender:
+    prepared: PreparedCase, backend: Backend, first: Call, series: Series | None = None
+) -> CompiledCopy:
     """Compile in the state of the first call, as a user would."""
-    twin = subject.original.copy()
-    player = Player(subject, twin, twin.fn)
-    wrap = session.wrap if session else None
-    with twin.installed():
-        example = player.set_up(first).arguments()
-        state = twin.reach().tensors
+    model_copy = prepared.original.copy()
+    interpreter = Interpreter(prepared, model_copy, model_copy.fn)
+    wrap = series.wrap if series else None
+    with model_copy.installed():
+        example = interpreter.set_up(first).arguments()
+        state = model_copy.reach().tensors
         seed_everything(first.seed)
         buffers = {name: tensor for name, tensor in state.items() if not tensor.requires_grad}
         # Tracing runs the function, which must not count as a call.
         with preserved(buffers), backend.switches(), first.grad_mode():
             started = time.perf_counter()
-            if session and wrap and session.compile_wrapped:
-                compiled = backend.compile_transform(wrap(twin.fn), example.args)
+            if series and wrap and series.compile_wrapped:
+                compiled = backend.compile_transform(wrap(model_copy.fn), example.args)
             else:
-                compiled = backend.compile(twin.fn, example.args, example.kwargs)
+                compiled = backend.compile(model_copy.fn, example.args, example.kwargs)
             seconds = time.perf_counter() - started
-    contender = _contender(player, backend, compiled, _aliases(state, compiled), seconds)
-    if session and wrap and not session.compile_wrapped:
-        contender.player.fn = wrap(compiled.fn)
-    return contender
+    compiled_copy = _compiled_copy(interpreter, backend, compiled, _aliases(state, compiled), seconds)
+    if series and wrap and not series.compile_wrapped:
+        compiled_copy.interpreter.fn = wrap(compiled.fn)
+    return compiled_copy
 
 
 def _aliases(state: dict[str, Tensor], compiled: Compiled) -> dict[str, str]:
@@ -100,21 +100,21 @@ def _aliases(state: dict[str, Tensor], compiled: Compiled) -> dict[str, str]:
     return {name: alias for name, alias in matches.items() if alias in held}
 
 
-def save(subject: Subject, backend: Backend, first: Call, folder: Path) -> None:
+def save(prepared: PreparedCase, backend: Backend, first: Call, folder: Path) -> None:
     if type(backend).load is Backend.load:
         backend.load(folder)  # refuses now, and not after a long compile
-    contender = compile_copy(subject, backend, first)
+    compiled_copy = compile_copy(prepared, backend, first)
     (folder / _SAVED).mkdir()
-    with contender.player.twin.installed(), backend.switches():
-        contender.compiled.save(folder / _SAVED)
-    (folder / _NAMES_FILE).write_text(json.dumps(contender.aliases))
+    with compiled_copy.interpreter.model_copy.installed(), backend.switches():
+        compiled_copy.compiled.save(folder / _SAVED)
+    (folder / _NAMES_FILE).write_text(json.dumps(compiled_copy.aliases))
 
 
-def load_copy(subject: Subject, backend: Backend, folder: Path) -> Contender:
-    twin = subject.original.copy()
+def load_copy(prepared: PreparedCase, backend: Backend, folder: Path) -> CompiledCopy:
+    model_copy = prepared.original.copy()
     with backend.switches():
         compiled = backend.load(folder / _SAVED)
     aliases = json.loads((folder / _NAMES_FILE).read_text()) or {
         name: name for name in _held(compiled.module)
     }
-    return _contender(Player(subject, twin, twin.fn), backend, compiled, aliases, 0.0)
+    return _compiled_copy(Interpreter(prepared, model_copy, model_copy.fn), backend, compiled, aliases, 0.0)

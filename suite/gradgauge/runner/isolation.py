@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any
 
 import gradgauge
-from gradgauge import machine
 from gradgauge.errors import UsageError
 from gradgauge.runner import worker
-from gradgauge.runner.worker import Failed, Outcome, Request
+from gradgauge.runner.worker import Failed, Outcome, WorkerRequest
+from gradgauge.util import machine
 
 _SHUTDOWN_SECONDS = 10
 _MOST_WORKERS = 4  # each holds several copies of the model
@@ -63,7 +63,7 @@ class _Server:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def run(self, request: Request) -> Outcome:
+    def run(self, request: WorkerRequest) -> Outcome:
         try:
             if not self._is_ready:
                 self._is_ready = bool(self._connection.recv())
@@ -126,7 +126,7 @@ class Isolation:
             self._give_back(server)
 
     def run(self, title: str, job: Callable[[], Any]) -> Outcome:
-        request = Request.of(title, job, self.timeout, self.threads, self.log, self.import_path)
+        request = WorkerRequest.of(title, job, self.timeout, self.threads, self.log, self.import_path)
         server = self._take()
         try:
             outcome = server.run(request)

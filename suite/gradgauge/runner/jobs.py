@@ -5,14 +5,14 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from gradgauge import machine
+from gradgauge.catalog.sources import FileSource, locate
 from gradgauge.errors import Unavailable, UsageError, case_failure, summarise
 from gradgauge.probes import load_probe
 from gradgauge.results import Verdict
 from gradgauge.runner import worker
-from gradgauge.runner.ruling import Ruling, Showing
+from gradgauge.runner.outcome import CellOutcome, FaultLocation
 from gradgauge.runner.specs import BackendSpec, CaseSpec
-from gradgauge.sources import FileSource, locate
+from gradgauge.util import machine
 
 # torch is imported inside each job, so that the parent process never waits for it.
 
@@ -31,14 +31,14 @@ class Saved:
 
 
 def describe(case: CaseSpec, device: str | None) -> dict[str, Any]:
-    from gradgauge.devices import resolve_device
+    from gradgauge.util.devices import resolve_device
 
     home = case.source.path.parent if isinstance(case.source, FileSource) else Path.cwd()
     return machine.environment(str(resolve_device(device or "cpu")).removesuffix(":0"), home)
 
 
 def why_unavailable(backends: list[BackendSpec], device: str) -> list[str | None]:
-    from gradgauge.devices import resolve_device
+    from gradgauge.util.devices import resolve_device
 
     return [backend.build().unavailable(resolve_device(device)) for backend in backends]
 
@@ -46,14 +46,14 @@ def why_unavailable(backends: list[BackendSpec], device: str) -> list[str | None
 def look_at(case: CaseSpec, backends: list[BackendSpec]) -> Readiness:
     """Refuse an unusable case or backend once, before any cell runs."""
     from gradgauge.oracle.reference import Reference
-    from gradgauge.subject.call import Call
+    from gradgauge.steps.call import Call
 
     worker.announce("the case was being loaded")
     try:
         built = [backend.build() for backend in backends]
-        subject = case.prepare()
-        subject.batch_dims()
-        player = Reference(subject).player()
+        prepared = case.prepare()
+        prepared.batch_dims()
+        interpreter = Reference(prepared).interpreter()
     except Unavailable as error:
         return Readiness(describe(case, case.device), [str(error)] * len(backends))
     except UsageError:
@@ -63,51 +63,51 @@ def look_at(case: CaseSpec, backends: list[BackendSpec]) -> Readiness:
             f"{case.source.name} cannot be copied: {summarise(error)}. Make copy.deepcopy work on it."
         ) from error
     worker.announce("eager was running the case")
-    if failure := player.play(Call("first look")).error:
+    if failure := interpreter.run(Call("first look")).error:
         raise case_failure(f"In plain PyTorch, {case.source.name}", failure) from failure
     return Readiness(
-        describe(case, str(subject.device)), [backend.unavailable(subject.device) for backend in built]
+        describe(case, str(prepared.device)), [backend.unavailable(prepared.device) for backend in built]
     )
 
 
 def judge_cell(
     case: CaseSpec, spec: BackendSpec, probe: str, folder: Path | None, saved: bool = False
-) -> Ruling | Saved:
+) -> CellOutcome | Saved:
     """`folder` carries a saved backend to the next process, where there is one."""
-    from gradgauge import devices
     from gradgauge.backends.base import Unfit
-    from gradgauge.probes.base import NoAnswer, Survey
+    from gradgauge.probes.base import NoAnswer, ProbeContext
     from gradgauge.runner import compiling
     from gradgauge.runner.trial import try_probe
+    from gradgauge.util import devices
 
     worker.announce("the case was being loaded")
-    subject, backend = case.prepare(), spec.build()
-    with devices.full_float32(subject.device):
+    prepared, backend = case.prepare(), spec.build()
+    with devices.full_float32(prepared.device):
         try:
-            sessions = list(load_probe(probe)(Survey(subject, case.warmup)))
+            all_series = list(load_probe(probe)(ProbeContext(prepared, case.warmup)))
         except NoAnswer as reason:
             cause = f" ({summarise(reason.__cause__)})" if reason.__cause__ else ""
-            return Ruling.unjudged(f"{reason}{cause}")
-        if saved or not sessions[0].reloads:
-            return try_probe(subject, backend, case.seed, sessions, folder if saved else None).ruling()
+            return CellOutcome.unjudged(f"{reason}{cause}")
+        if saved or not all_series[0].reloads:
+            return try_probe(prepared, backend, case.seed, all_series, folder if saved else None).outcome()
         worker.announce("the backend was being compiled and saved")
         try:
             if folder is None:
                 raise Unfit("loading needs a new process, so pass isolate=True")
-            compiling.save(subject, backend, sessions[0].calls[0], folder)
+            compiling.save(prepared, backend, all_series[0].calls[0], folder)
         except Unfit as reason:
-            return Ruling.unjudged(str(reason))
+            return CellOutcome.unjudged(str(reason))
         except Exception as error:
             worker.log_error(error)
             detail = f"Compiling and saving raised {summarise(error).rstrip('.')}."
-            return Ruling(Verdict.ERROR, detail, showing=Showing(0, 0, None))
+            return CellOutcome(Verdict.ERROR, detail, location=FaultLocation(0, 0, None))
         return Saved()
 
 
 def time_step(
     case: CaseSpec, spec: BackendSpec, seconds: float, stretches: int, first_compile: float
 ) -> list[dict[str, Any]]:
-    from gradgauge.runner.steps import measure
+    from gradgauge.runner.timed_step import measure
 
     worker.announce("the step was being timed")
     try:

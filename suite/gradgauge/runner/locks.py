@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from gradgauge import machine
+from gradgauge.util import machine
 
 
 def _lock_folder() -> Path:

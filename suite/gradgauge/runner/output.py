@@ -11,7 +11,7 @@ from gradgauge.results import Results, load_results, save_results
 from gradgauge.results.store import FILE_NAME
 
 
-class Output:
+class OutputFolder:
     def __init__(self, folder: Path) -> None:
         self.folder = folder.expanduser()
         self.file = self.folder / FILE_NAME

@@ -13,7 +13,7 @@ from gradgauge.results import Cell, Measurement, Results, Row, Timing, Verdict
 from gradgauge.runner import jobs
 from gradgauge.runner.jobs import Readiness, Saved
 from gradgauge.runner.locks import timing_turn
-from gradgauge.runner.ruling import Ruling
+from gradgauge.runner.outcome import CellOutcome
 from gradgauge.runner.specs import BackendSpec, CaseSpec, Pairing
 from gradgauge.runner.timing import stretches_for_each
 from gradgauge.runner.worker import Failed, Outcome, Refused, Returned
@@ -102,30 +102,30 @@ class Schedule:
 
     def _look(self, group: list[Pairing]) -> Callable[[], Iterable[Task]]:
         case = group[0].case
-        outcome = self.executor.run(case.source.name, partial(jobs.look_at, case, [p.backend for p in group]))
-        if isinstance(outcome, Refused):
-            raise UsageError(outcome.message)
-        if isinstance(outcome, Failed):  # the case itself dies or hangs, and would in every cell
+        reply = self.executor.run(case.source.name, partial(jobs.look_at, case, [p.backend for p in group]))
+        if isinstance(reply, Refused):
+            raise UsageError(reply.message)
+        if isinstance(reply, Failed):  # the case itself dies or hangs, and would in every cell
             described = self.executor.run("machine", partial(jobs.describe, case, case.device))
             environment = (
                 described.value if isinstance(described, Returned) else {"device": case.device or "cpu"}
             )
-            return lambda: self._settle_all(group, environment, [Ruling.on(outcome)] * len(group))
-        readiness: Readiness = outcome.value
-        verdicts = [Ruling(Verdict.UNAVAILABLE, why) if why else None for why in readiness.unavailable]
+            return lambda: self._settle_all(group, environment, [CellOutcome.on(reply)] * len(group))
+        readiness: Readiness = reply.value
+        verdicts = [CellOutcome(Verdict.UNAVAILABLE, why) if why else None for why in readiness.unavailable]
         return lambda: self._settle_all(group, readiness.environment, verdicts)
 
     def _settle_all(
-        self, group: list[Pairing], environment: dict[str, Any], foregone: Sequence[Ruling | None]
+        self, group: list[Pairing], environment: dict[str, Any], foregone: Sequence[CellOutcome | None]
     ) -> Iterable[Task]:
-        for pairing, ruling in zip(group, foregone, strict=True):
+        for pairing, outcome in zip(group, foregone, strict=True):
             self._ready.append((pairing, environment))
             missing = []
             for probe in pairing.probes:
-                cell = _cell(pairing, environment, probe, ruling or Ruling(Verdict.INCONCLUSIVE))
+                cell = _cell(pairing, environment, probe, outcome or CellOutcome(Verdict.INCONCLUSIVE))
                 if kept := self._kept(cell, Cell):
                     self._add(_title(pairing, probe), environment, kept, is_new=False)
-                elif ruling:
+                elif outcome:
                     self._add(_title(pairing, probe), environment, [cell])
                 else:
                     missing.append(probe)
@@ -145,10 +145,12 @@ class Schedule:
     def _judge(
         self, pairing: Pairing, environment: dict[str, Any], probe: str, waiting: Sequence[str] = ()
     ) -> Callable[[], Iterable[Task]]:
-        ruling = rule(self.executor, pairing.case, pairing.backend, probe, is_isolated=self.workers > 0)
+        outcome = judge_in_worker(
+            self.executor, pairing.case, pairing.backend, probe, is_isolated=self.workers > 0
+        )
 
         def then() -> Iterable[Task]:
-            self._add(_title(pairing, probe), environment, [_cell(pairing, environment, probe, ruling)])
+            self._add(_title(pairing, probe), environment, [_cell(pairing, environment, probe, outcome)])
             return [partial(self._judge, pairing, environment, later) for later in waiting]
 
         return then
@@ -168,11 +170,11 @@ class Schedule:
             is_new = not rows
             if runs and is_new:
                 with timing_turn(environment["device"]):
-                    outcome = self.executor.run(title, job)
-                if isinstance(outcome, Returned):
-                    rows = [kind(**identity, **fields) for fields in outcome.value]
+                    reply = self.executor.run(title, job)
+                if isinstance(reply, Returned):
+                    rows = [kind(**identity, **fields) for fields in reply.value]
                 else:
-                    self.listener.failed(f"{title}: {Ruling.on(outcome).detail}")
+                    self.listener.failed(f"{title}: {CellOutcome.on(reply).detail}")
             self._add(title, environment, rows, is_new=is_new)
 
         if pairing.timed:
@@ -183,30 +185,30 @@ class Schedule:
             take("studies", Measurement, partial(jobs.run_studies, case, backend, pairing.studies))
 
 
-def rule(
+def judge_in_worker(
     executor: Executor, case: CaseSpec, backend: BackendSpec, probe: str, *, is_isolated: bool = True
-) -> Ruling:
+) -> CellOutcome:
     """Judge one cell. A backend that is saved goes on in a second process."""
     title = f"{case.source.name} {backend.name} {probe}"
     with tempfile.TemporaryDirectory(prefix="gradgauge-") as folder:
         job = partial(jobs.judge_cell, case, backend, probe, Path(folder) if is_isolated else None)
-        outcome = executor.run(title, job)
-        if isinstance(outcome, Returned) and isinstance(outcome.value, Saved):
-            outcome = executor.run(title, partial(job, saved=True))
-    return outcome.value if isinstance(outcome, Returned) else Ruling.on(outcome)
+        reply = executor.run(title, job)
+        if isinstance(reply, Returned) and isinstance(reply.value, Saved):
+            reply = executor.run(title, partial(job, saved=True))
+    return reply.value if isinstance(reply, Returned) else CellOutcome.on(reply)
 
 
 def _title(pairing: Pairing, what: str) -> str:
     return f"{pairing.case.source.name} {pairing.backend.name} {what}"
 
 
-def _cell(pairing: Pairing, environment: dict[str, Any], probe: str, ruling: Ruling) -> Cell:
-    findings = {**ruling.findings, "notes": (*pairing.case.notes, *ruling.findings.get("notes", ()))}
+def _cell(pairing: Pairing, environment: dict[str, Any], probe: str, outcome: CellOutcome) -> Cell:
+    findings = {**outcome.findings, "notes": (*pairing.case.notes, *outcome.findings.get("notes", ()))}
     return Cell(
         **pairing.identity(environment["device"]),
         probe=probe,
-        verdict=ruling.verdict,
-        detail=ruling.detail,
+        verdict=outcome.verdict,
+        detail=outcome.detail,
         command=pairing.command(probe) if pairing.command else None,
         **findings,
     )

@@ -19,7 +19,7 @@ import psutil
 
 from gradgauge.probes import PROBES
 from gradgauge.runner import worker
-from gradgauge.runner.worker import Failed, Outcome, Request
+from gradgauge.runner.worker import Failed, Outcome, WorkerRequest
 
 _PRELOADED = (
     "torch._dynamo",
@@ -28,7 +28,7 @@ _PRELOADED = (
     "hydra.utils",
     "gradgauge.backends.function",
     "gradgauge.runner.jobs",
-    "gradgauge.runner.steps",
+    "gradgauge.runner.timed_step",
     "gradgauge.runner.trial",
     *(f"gradgauge.probes.{name}" for name in PROBES),
 )
@@ -37,10 +37,10 @@ _LOG_BYTES_PER_JOB = 1 << 20
 _MEMORY_SHARE = 0.9
 
 
-class _Watch:
+class _Supervisor:
     """One worker, from its fork to its end."""
 
-    def __init__(self, request: Request, caller: Connection) -> None:
+    def __init__(self, request: WorkerRequest, caller: Connection) -> None:
         self._request, self._caller = request, caller
         self._stage = "it was starting"
         self._printed = bytearray()
@@ -160,7 +160,7 @@ def serve(caller: Connection) -> None:
     with suppress(EOFError, OSError):
         caller.send("ready")
         while True:
-            caller.send(_Watch(caller.recv(), caller).outcome())
+            caller.send(_Supervisor(caller.recv(), caller).outcome())
 
 
 if __name__ == "__main__":

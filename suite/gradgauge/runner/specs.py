@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from gradgauge.catalog import Catalog
+from gradgauge.catalog.sources import Source, locate
 from gradgauge.errors import UsageError, summarise
-from gradgauge.sources import Source, locate
 
 if TYPE_CHECKING:
     from gradgauge.backends.base import Backend
-    from gradgauge.subject.subject import Subject
+    from gradgauge.case.prepared import PreparedCase
 
 DEFAULT_WARMUP = 3
 DEFAULT_TIMEOUT = 900.0
@@ -34,12 +34,12 @@ class CaseSpec:
     labels: Mapping[str, Any] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
 
-    def prepare(self) -> "Subject":
+    def prepare(self) -> "PreparedCase":
         import torch
 
-        from gradgauge.devices import resolve_device
-        from gradgauge.subject.player import seed_everything
-        from gradgauge.subject.subject import prepare
+        from gradgauge.case.prepared import prepare
+        from gradgauge.steps.interpreter import seed_everything
+        from gradgauge.util.devices import resolve_device
 
         device = resolve_device(self.device) if self.device else None
         seed_everything(self.seed)

@@ -23,7 +23,7 @@ _to_server: Connection | None = None
 
 
 @dataclass(frozen=True)
-class Request:
+class WorkerRequest:
     """A pickled callable, with the surroundings that it would have had in the caller."""
 
     job: bytes
@@ -43,7 +43,7 @@ class Request:
         threads: int,
         log: Path | None,
         more: Iterable[Path],
-    ) -> "Request":
+    ) -> "WorkerRequest":
         """`more` are further folders for the import path."""
         path = [*(entry or os.getcwd() for entry in sys.path), *map(str, more)]
         return cls(
@@ -112,7 +112,7 @@ def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
-def work(request: Request, to_server: Connection, output: int) -> NoReturn:
+def work(request: WorkerRequest, to_server: Connection, output: int) -> NoReturn:
     """Runs in the forked child."""
     global _to_server
     try:
@@ -133,7 +133,7 @@ def work(request: Request, to_server: Connection, output: int) -> NoReturn:
         os._exit(0)
 
 
-def _run(request: Request) -> Outcome:
+def _run(request: WorkerRequest) -> Outcome:
     import torch
 
     try:

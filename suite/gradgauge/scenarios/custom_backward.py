@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from gradgauge import devices
 from gradgauge.backends.base import Backend
 from gradgauge.case import Case
-from gradgauge.runner.steps import Step
+from gradgauge.case.prepared import PreparedCase, prepare
+from gradgauge.runner.timed_step import TimedStep
 from gradgauge.scenarios.figure import Figure
 from gradgauge.scenarios.inplace_softsign import activation
-from gradgauge.subject.subject import Subject, prepare
+from gradgauge.util import devices
 
 
 class MaskedLinear(nn.Linear):
@@ -50,13 +50,15 @@ def case(samples: int, features: int, width: int, depth: int, written_as: str) -
     return Case(Flow(features, width, depth, written_as), (torch.randn(samples, features),), batch_dims=0)
 
 
-def memory_saved(subject: Subject, backend: Backend) -> Iterator[Figure]:
-    stock = subject.original.copy().fn
+def memory_saved(prepared: PreparedCase, backend: Backend) -> Iterator[Figure]:
+    stock = prepared.original.copy().fn
     assert isinstance(stock, Flow)
     for index in range(1, len(stock.net), 2):
         stock.net[index] = nn.Softsign()
-    subjects = subject, prepare(Case(stock, subject.inputs.args))
-    ours, theirs = (devices.peak_bytes(Step.of(each, backend), subject.device) for each in subjects)
+    prepared_cases = prepared, prepare(Case(stock, prepared.inputs.args))
+    ours, theirs = (
+        devices.peak_bytes(TimedStep.of(each, backend), prepared.device) for each in prepared_cases
+    )
     sentence = (
         f"A step peaks at {ours / 2**20:.1f} MiB in place, and at {theirs / 2**20:.1f} MiB with nn.Softsign."
     )

@@ -14,7 +14,7 @@ def _normalised_conv(inputs: int, outputs: int, kernel: int, stride: int) -> nn.
     return nn.Sequential(conv, nn.BatchNorm2d(outputs))
 
 
-class Block(nn.Module):
+class ResidualBlock(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         stride = outputs // inputs
@@ -30,7 +30,7 @@ class Classifier(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         stem = _normalised_conv(3, _WIDTHS[0], 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
-        blocks = map(Block, (_WIDTHS[0], *_WIDTHS), _WIDTHS)
+        blocks = map(ResidualBlock, (_WIDTHS[0], *_WIDTHS), _WIDTHS)
         self.trunk = nn.Sequential(*stem, *blocks).eval().requires_grad_(False)
         self.head = nn.Sequential(
             nn.LayerNorm(_WIDTHS[-1]), nn.Linear(_WIDTHS[-1], 128), nn.GELU(), nn.Linear(128, 10)

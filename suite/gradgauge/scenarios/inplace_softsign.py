@@ -14,7 +14,7 @@ from filelock import FileLock
 from torch import Tensor, nn
 
 from gradgauge.errors import Unavailable
-from gradgauge.machine import missing_cpp_compiler
+from gradgauge.util.machine import missing_cpp_compiler
 
 
 class _Softsign(torch.autograd.Function):

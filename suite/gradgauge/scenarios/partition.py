@@ -6,14 +6,14 @@ from typing import Any
 
 from gradgauge.backends.base import Backend
 from gradgauge.case import Case
+from gradgauge.case.prepared import PreparedCase
 from gradgauge.catalog import listed
+from gradgauge.catalog.sources import resolve_source
 from gradgauge.dry_run import partition
 from gradgauge.engines import find_engine
 from gradgauge.engines.segmented import SegmentedEngine
 from gradgauge.errors import Unavailable
 from gradgauge.scenarios.figure import Figure
-from gradgauge.sources import resolve_source
-from gradgauge.subject.subject import Subject
 
 
 @dataclass(frozen=True)
@@ -35,13 +35,15 @@ def case(model: str, engine: str, torch_executed_ops: Any = (), **settings: Any)
     return _ToSplit(**vars(source.load()), model=source.name, settings=given)
 
 
-def split(subject: Subject, backend: Backend) -> Iterator[Figure]:
-    asked = subject.case
+def split(prepared: PreparedCase, backend: Backend) -> Iterator[Figure]:
+    asked = prepared.case
     assert isinstance(asked, _ToSplit)
-    twin = subject.original.copy()
-    inputs = subject.arguments_for(twin, subject.inputs, lambda tensor: tensor)
-    with twin.installed():
-        placed = replace(asked, fn=twin.fn, loss=twin.loss, args=inputs.args, kwargs=inputs.kwargs)
+    model_copy = prepared.original.copy()
+    inputs = prepared.arguments_for(model_copy, prepared.inputs, lambda tensor: tensor)
+    with model_copy.installed():
+        placed = replace(
+            asked, fn=model_copy.fn, loss=model_copy.loss, args=inputs.args, kwargs=inputs.kwargs
+        )
         result = partition(placed, **asked.settings)
     document = {"case": asked.model, **result.document()}
     where = f"{asked.model}'s ops are in {document['engine']} on the {document['route']} route"

@@ -8,10 +8,10 @@ from torch.nn import functional
 
 from gradgauge.backends.base import Backend
 from gradgauge.case import Case
-from gradgauge.runner.steps import timed_on
+from gradgauge.case.prepared import PreparedCase
+from gradgauge.runner.timed_step import timed_on
 from gradgauge.runner.timing import race
 from gradgauge.scenarios.figure import Figure
-from gradgauge.subject.subject import Subject
 
 _HEADS = 4
 _CLASSES = 10
@@ -63,8 +63,8 @@ def case(samples: int, length: int, width: int) -> Case:
     return Case(PerSample(Transformer(width)), batch)
 
 
-def against_a_loop(subject: Subject, backend: Backend) -> Iterator[Figure]:
-    model, batch = subject.original.copy().fn, subject.inputs.args
+def against_a_loop(prepared: PreparedCase, backend: Backend) -> Iterator[Figure]:
+    model, batch = prepared.original.copy().fn, prepared.inputs.args
     assert isinstance(model, PerSample)
     with backend.switches():
         transformed = backend.compile(model, batch, {}).fn
@@ -73,8 +73,8 @@ def against_a_loop(subject: Subject, backend: Backend) -> Iterator[Figure]:
             float((mapped[name] - rows).abs().max() / rows.abs().max()) for name, rows in looped.items()
         )
         speedup = race(
-            timed_on(subject.device, lambda: model.by_loop(*batch)),
-            timed_on(subject.device, lambda: transformed(*batch)),
+            timed_on(prepared.device, lambda: model.by_loop(*batch)),
+            timed_on(prepared.device, lambda: transformed(*batch)),
         ).speedup
     yield Figure(
         "speedup_over_loop", speedup, "x", f"vmap(grad) runs at {speedup:.3g}x the speed of a Python loop."

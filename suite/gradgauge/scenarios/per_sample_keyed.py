@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from gradgauge.backends.base import Backend
 from gradgauge.case import Case
-from gradgauge.runner.steps import timed_on
+from gradgauge.case.prepared import PreparedCase
+from gradgauge.runner.timed_step import timed_on
 from gradgauge.runner.timing import race
 from gradgauge.scenarios.figure import Figure
-from gradgauge.subject.subject import Subject
 
 _KINDS = 4
 
@@ -65,13 +65,13 @@ def case(samples: int, atoms: int, width: int, key: str, grad_outside: bool = Fa
     return Case(model, (TensorDict(leaves, batch_size=[samples]),))
 
 
-def cost_of_unrelated_leaves(subject: Subject, backend: Backend) -> Iterator[Figure]:
-    (batch,) = subject.inputs.args
-    one, every = subject.original.copy().fn, subject.original.copy().fn
+def cost_of_unrelated_leaves(prepared: PreparedCase, backend: Backend) -> Iterator[Figure]:
+    (batch,) = prepared.inputs.args
+    one, every = prepared.original.copy().fn, prepared.original.copy().fn
     assert isinstance(every, KeyedGradient)
     every.keys = tuple(key for key, leaf in batch.items() if leaf.is_floating_point())
     cost = race(
-        timed_on(subject.device, lambda: every(batch)), timed_on(subject.device, lambda: one(batch))
+        timed_on(prepared.device, lambda: every(batch)), timed_on(prepared.device, lambda: one(batch))
     ).speedup
     extra = sum(result.nbytes for result in every(batch).values()) - sum(
         r.nbytes for r in one(batch).values()

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from gradgauge.backends.base import Backend
 from gradgauge.case import Case
-from gradgauge.runner.steps import GIVEN, Step
+from gradgauge.case.prepared import PreparedCase
+from gradgauge.runner.timed_step import GIVEN, TimedStep
 from gradgauge.runner.timing import race
 from gradgauge.scenarios.figure import Figure
-from gradgauge.subject.call import Call
-from gradgauge.subject.subject import Subject
+from gradgauge.steps.call import Call
 
 
 def iou(
@@ -30,11 +30,11 @@ def case(rows: int, columns: int, identical_boxes: bool = False) -> Case:
     return Case(iou, tuple(side.clone().requires_grad_() for side in boxes))
 
 
-def wasted_intermediates(subject: Subject, backend: Backend, warmup: int) -> Iterator[Figure]:
+def wasted_intermediates(prepared: PreparedCase, backend: Backend, warmup: int) -> Iterator[Figure]:
     """A plan made for gradients writes out what the backward would need, even when none follows."""
     frozen = Call("frozen", requires_grad=frozenset())
-    after_grad = Step.of(subject, backend, GIVEN, warmup).switched_to(frozen)
-    after_frozen = Step.of(subject, backend, frozen, warmup)
+    after_grad = TimedStep.of(prepared, backend, GIVEN, warmup).switched_to(frozen)
+    after_frozen = TimedStep.of(prepared, backend, frozen, warmup)
     for step in (after_grad, after_frozen) * 3:
         step()
     cost = race(after_grad, after_frozen).speedup

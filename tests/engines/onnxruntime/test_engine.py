@@ -7,8 +7,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 import gradgauge
-from gradgauge import trees
 from gradgauge.engines.onnxruntime import OnnxRuntimeEngine
+from gradgauge.objects import pytree
 from gradgauge.scenarios.potential import Potential, molecule
 
 pytest.importorskip("onnxruntime")
@@ -133,7 +133,7 @@ def test_one_build_serves_every_size(make, arguments):
         wanted = list(fn.parameters()) if isinstance(fn, nn.Module) else args
         got, expected = (
             (
-                made := trees.tensors(each(*args)),
+                made := pytree.tensors(each(*args)),
                 torch.autograd.grad(sum(y.sin().sum() for y in made), wanted),
             )
             for each in (compiled, fn)

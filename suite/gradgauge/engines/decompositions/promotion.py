@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
 
-from gradgauge.engines.private import example_of
+from gradgauge.compat import example_of
 from gradgauge.engines.symbols import SYMBOLIC
 
 aten = torch.ops.aten

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgauge.engines.private import torch_decompositions
+from gradgauge.compat import torch_decompositions
 
 aten = torch.ops.aten
 

@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 from gradgauge.engines.segmented import Plan, SegmentedEngine
 from gradgauge.engines.segmented.chain import Run
 from gradgauge.errors import UsageError
-from gradgauge.names import resolve
+from gradgauge.util.names import resolve
 
 _LIBRARIES = ("onnx", "onnxruntime", "onnxscript")
 _SETTINGS = ("threads", "optimization")

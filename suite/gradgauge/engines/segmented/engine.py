@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
+from gradgauge.compat import OpOverload, enable_python_dispatcher, schema
 from gradgauge.engines.base import Built, Engine
-from gradgauge.engines.private import OpOverload, enable_python_dispatcher, schema_of
 from gradgauge.engines.segmented import blocks
 from gradgauge.engines.segmented.blocks import Block, Piece, Split, cut_out
 from gradgauge.engines.segmented.chain import Run, Wiring
@@ -35,7 +35,7 @@ from gradgauge.engines.segmented.nodes import (
 )
 from gradgauge.engines.segmented.plan import BuildError, Plan
 from gradgauge.errors import UsageError, summarise
-from gradgauge.names import resolve
+from gradgauge.util.names import resolve
 
 FORCED = "forced to stay in PyTorch"
 NO_CONVERTER = "no converter"
@@ -144,7 +144,7 @@ class SegmentedEngine(Engine):
             return FORCED
         if HELD in node.meta:
             return str(node.meta[HELD])
-        if isinstance(node.target, OpOverload) and schema_of(node.target).is_mutable:
+        if isinstance(node.target, OpOverload) and schema(node.target).is_mutable:
             return "changes its input"
         if is_random(node):
             return DRAWS

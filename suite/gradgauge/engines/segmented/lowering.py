@@ -13,15 +13,9 @@ from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from gradgauge.compat import FakeTensorMode, OpOverload, leaves, schema, torch_decompositions
 from gradgauge.engines.decompositions import LACKING, PLAINER, promoted
 from gradgauge.engines.decompositions.convolution import per_axis
-from gradgauge.engines.private import (
-    FakeTensorMode,
-    OpOverload,
-    leaves,
-    schema_of,
-    torch_decompositions,
-)
 from gradgauge.engines.segmented import layout
 from gradgauge.engines.segmented.nodes import (
     argument,
@@ -36,7 +30,7 @@ from gradgauge.engines.segmented.nodes import (
     values_around,
     view_root,
 )
-from gradgauge.engines.segmented.writer import Writer, fake_like
+from gradgauge.engines.segmented.writer import GraphWriter, fake_like
 
 aten = torch.ops.aten
 Rule = Callable[..., Any]
@@ -84,7 +78,7 @@ class Lowering:
 
     def __call__(self, graph: GraphModule) -> GraphModule:
         graph.graph.eliminate_dead_code()
-        writer = Writer(self._mode)
+        writer = GraphWriter(self._mode)
         made: dict[Node, Any] = {}
         for node in graph.graph.nodes:
             if node.op != "output":
@@ -94,7 +88,7 @@ class Lowering:
             outputs = _unshared(results(graph), outputs, made, writer)
         return writer.finish(outputs)
 
-    def _lower(self, graph: GraphModule, node: Node, made: dict[Node, Any], writer: Writer) -> Any:
+    def _lower(self, graph: GraphModule, node: Node, made: dict[Node, Any], writer: GraphWriter) -> Any:
         given = writer.input(node) if node.op == "placeholder" else None
         if is_size(node):
             return writer.size(node.meta["val"])
@@ -140,14 +134,14 @@ class Lowering:
             return writer.call(aten.reshape.default, args, kwargs, node)
         return writer.call(node.target, args, kwargs, node)
 
-    def _strided(self, node: Node, made: dict[Node, Any], writer: Writer) -> Any:
+    def _strided(self, node: Node, made: dict[Node, Any], writer: GraphWriter) -> Any:
         if (found := layout.by_position(node)) is None:
             return layout.in_torch(node, made, writer.call)
         rule, reads = found
         replacement = self._nested(self._trace(rule, reads))
         return writer.splice(replacement, [made[read] for read in reads], node)[0]
 
-    def _dropout(self, node: Node, x: Node, writer: Writer) -> list[Any]:
+    def _dropout(self, node: Node, x: Node, writer: GraphWriter) -> list[Any]:
         """PyTorch draws the mask without reading `x`, so all draws come first and cut no engine in two."""
         read, (rate, _) = node.all_input_nodes[0], node.args[1:]
         drawn = writer.call(node.target, (layout.blank(read, writer.call), *node.args[1:]), {}, node)
@@ -156,7 +150,7 @@ class Lowering:
         applied = self._nested(self._trace(lambda x, mask: (x * mask.to(x.dtype) * scale,), [x, mask]))
         return [*writer.splice(applied, [x, mask], node), mask]
 
-    def _values_only(self, node: Node, args: Sequence[Any], writer: Writer) -> Node | None:
+    def _values_only(self, node: Node, args: Sequence[Any], writer: GraphWriter) -> Node | None:
         """Max pooling as the engine's own layer, where nothing needs its indices."""
         if node.target not in _POOLS or _used_parts(node) != [0]:
             return None
@@ -207,7 +201,7 @@ class Lowering:
         examples = [fake_like(read.meta["val"], self._mode) for read in reads]
         traced = make_fx(rule, tracing_mode="fake", _allow_non_fake_inputs=True)(*examples)
         targets = (node.target for node in traced.graph.nodes if isinstance(node.target, OpOverload))
-        if any(schema_of(target).is_mutable for target in targets):
+        if any(schema(target).is_mutable for target in targets):
             pure = torch.func.functionalize(traced)
             traced = make_fx(pure, tracing_mode="fake", _allow_non_fake_inputs=True)(*examples)
         return traced
@@ -280,7 +274,9 @@ def _stands_for(traced: GraphModule, node: Node) -> bool:
     return True
 
 
-def _unshared(before: list[Any], after: Sequence[Any], made: dict[Node, Any], writer: Writer) -> list[Any]:
+def _unshared(
+    before: list[Any], after: Sequence[Any], made: dict[Node, Any], writer: GraphWriter
+) -> list[Any]:
     """The outputs, with a copy wherever lowering made one share memory that it had to itself."""
     owners = {new: old for old, new in made.items() if old.op == "placeholder"}
     outputs = []

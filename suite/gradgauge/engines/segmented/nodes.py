@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from gradgauge.engines.private import OpOverload, example_of, leaves, schema_of
+from gradgauge.compat import OpOverload, example_of, leaves, schema
 from gradgauge.engines.symbols import SYMBOLIC, Size, frozen
 from gradgauge.errors import UsageError
 
@@ -59,7 +59,7 @@ def is_item(node: Node) -> bool:
 
 def argument(node: Node, name: str, default: Any = None) -> Any:
     """The argument of this name in the op's schema, however it was passed."""
-    for position, declared in enumerate(schema_of(node.target).arguments):
+    for position, declared in enumerate(schema(node.target).arguments):
         if declared.name == name:
             if position < len(node.args):
                 return node.args[position]

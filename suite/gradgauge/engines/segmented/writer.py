@@ -9,13 +9,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.node import map_aggregate
 
-from gradgauge.engines.private import (
-    FakeTensorMode,
-    OpOverload,
-    fake_tensor,
-    tensor_metadata,
-    tree_map,
-)
+from gradgauge.compat import FakeTensorMode, OpOverload, fake_tensor, tensor_metadata, tree_map
 from gradgauge.engines.segmented.nodes import HELD, constant, is_random, is_size, is_sized, is_static, results
 from gradgauge.engines.symbols import Size, frozen
 
@@ -24,7 +18,7 @@ aten = torch.ops.aten
 _INHERITED = ("stack_trace", "nn_module_stack")
 
 
-class Writer:
+class GraphWriter:
     """A graph under construction, in which equal ops are written once."""
 
     def __init__(self, mode: FakeTensorMode) -> None:

@@ -9,15 +9,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from gradgauge.engines.base import Built
 from gradgauge.engines.segmented import Plan, SegmentedEngine, blocks
 from gradgauge.engines.segmented.blocks import Block
 from gradgauge.engines.segmented.chain import Run
-from gradgauge.engines.segmented.engine import NO_CONVERTER
+from gradgauge.engines.segmented.engine import FORCED, NO_CONVERTER
 from gradgauge.engines.segmented.lowering import Rule
-from gradgauge.engines.segmented.nodes import dtypes_around, find_ops, is_op, results
+from gradgauge.engines.segmented.nodes import dtypes_around, find_ops, is_op, op_name, results
 from gradgauge.engines.tensorrt import stand_ins
 from gradgauge.engines.tensorrt.faults import FAULTY_DECOMPOSITIONS, known_fault
 from gradgauge.errors import UsageError
@@ -76,8 +77,6 @@ class TensorRTEngine(SegmentedEngine):
             yield
 
     def as_shipped(self, options: Mapping[str, Any]) -> SegmentedEngine:
-        from gradgauge.engines.tensorrt.shipped import ShippedTensorRT
-
         return ShippedTensorRT(**options)
 
     def own_decompositions(self) -> dict[Any, Rule]:
@@ -154,4 +153,30 @@ class TensorRTEngine(SegmentedEngine):
     def compilation_settings(self) -> Any:
         return internals().compilation_settings(
             {**self.settings, "torch_executed_ops": set(find_ops(self.torch_executed_ops))}
+        )
+
+
+class ShippedTensorRT(TensorRTEngine):
+    """Torch-TensorRT with its own defaults, and without gradgauge's workarounds."""
+
+    keeps_draws_in_order = False
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**{"tf32": True, "min_block_size": internals().DEFAULT_MIN_BLOCK_SIZE, **options})
+
+    def stock_graph(self, program: ExportedProgram) -> GraphModule:
+        return internals().decomposed(program, self.compilation_settings())
+
+    def stock_lowered(self, graph: GraphModule) -> GraphModule:
+        return internals().after_decompositions(graph, self.compilation_settings())
+
+    def refusal(self, node: Node) -> str | None:
+        if op_name(node) in self.torch_executed_ops:
+            return FORCED
+        if internals().converts(node):
+            return None
+        return (
+            "the converter refuses these arguments"
+            if internals().has_converter(node.target)
+            else NO_CONVERTER
         )

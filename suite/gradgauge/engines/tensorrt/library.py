@@ -28,7 +28,7 @@ from torch_tensorrt.dynamo.runtime import TorchTensorRTModule
 from gradgauge.engines.segmented import BuildError, Plan, TensorSpec
 from gradgauge.engines.segmented.nodes import is_op, placeholders, results
 from gradgauge.errors import summarise
-from gradgauge.names import resolve
+from gradgauge.util.names import resolve
 
 DEFAULT_MIN_BLOCK_SIZE = CompilationSettings().min_block_size
 

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from gradgauge.report.figures.canvas import BLUE, RED, Topic
 from gradgauge.report.figures.rows import Entry, Mark, Scale, row_charts
-from gradgauge.report.summary import Line, Summary
+from gradgauge.report.summary import BackendSummary, Summary
 from gradgauge.results import TensorError
 from gradgauge.results.rows import BASELINE
 
@@ -29,7 +29,7 @@ def _ratio(tensor: TensorError) -> float:
     return math.inf if math.isnan(ratio) else ratio
 
 
-def _entry(case: str, line: Line) -> Entry | None:
+def _entry(case: str, line: BackendSummary) -> Entry | None:
     tensors = sorted((tensor for cell in line.cells.values() for tensor in cell.tensors), key=_ratio)
     ratios = {tensor.name: _ratio(tensor) for tensor in tensors}
     if not tensors:

@@ -1,0 +1,126 @@
+"""Copies of tensors that keep what a compiler can see: strides, shared memory and being no leaf."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from gradgauge.objects.pytree import is_inexact
+
+Convert = Callable[[Tensor], Tensor]
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether the tensor is nothing but strided memory."""
+    plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return plain and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+
+
+def is_alike(first: Tensor, second: Tensor) -> bool:
+    same_form = (first.shape, first.dtype, first.device) == (second.shape, second.dtype, second.device)
+    return is_ordinary(first) and is_ordinary(second) and same_form
+
+
+def is_writable(tensor: Tensor) -> bool:
+    """Whether each element can be moved a little, in place."""
+    return is_inexact(tensor) and is_ordinary(tensor) and 0 not in tensor.stride()
+
+
+@dataclass
+class _Block:
+    """A stretch of one storage, and the tensors that overlap in it."""
+
+    start: int
+    stop: int
+    members: list[Tensor]
+
+
+def _blocks(tensors: Iterable[Tensor]) -> Iterable[_Block]:
+    by_storage: dict[object, list[Tensor]] = defaultdict(list)
+    for tensor in {id(tensor): tensor for tensor in tensors}.values():
+        if is_ordinary(tensor) and tensor.numel():
+            by_storage[tensor.untyped_storage().data_ptr(), tensor.dtype].append(tensor)
+    for sharers in by_storage.values():
+        blocks: list[_Block] = []
+        for tensor in sorted(sharers, key=lambda tensor: int(tensor.storage_offset())):
+            start = int(tensor.storage_offset())
+            stop = (
+                start + 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+            )
+            if blocks and start < blocks[-1].stop:
+                blocks[-1].stop = max(blocks[-1].stop, stop)
+                blocks[-1].members.append(tensor)
+            else:
+                blocks.append(_Block(start, stop, [tensor]))
+        yield from blocks
+
+
+class Clones:
+    """Copies of a set of tensors.
+
+    Each copy has a source: the leaf on which its gradient arrives. That is the copy itself for a
+    leaf, and is shared by overlapping views of one differentiable tensor.
+    """
+
+    def __init__(self, tensors: Iterable[Tensor], convert: Convert | None = None) -> None:
+        tensors = list(tensors)
+        self._origins = {
+            id(view): view._base
+            for block in _blocks(tensors)
+            for view in block.members
+            if len(block.members) > 1
+            and view.grad_fn
+            and view._base is not None
+            and view._base.dtype == view.dtype
+        }
+        origins = [self.origin(tensor) for tensor in tensors]
+        self._sources: dict[int, Tensor] = {}
+        for block in _blocks(origins):
+            stretch = block.members[0].detach().as_strided((block.stop - block.start,), (1,), block.start)
+            memory = _copied(stretch, convert)
+            for member in block.members:
+                data = memory.as_strided(member.shape, member.stride(), member.storage_offset() - block.start)
+                self._sources[id(member)] = _dressed(data, member)
+        for origin in origins:
+            if id(origin) not in self._sources:
+                self._sources[id(origin)] = _dressed(_copied(origin.detach(), convert), origin)
+
+    def origin(self, tensor: Tensor) -> Tensor:
+        return self._origins.get(id(tensor), tensor)
+
+    def source(self, tensor: Tensor) -> Tensor:
+        return self._sources[id(self.origin(tensor))]
+
+    def deriver(self) -> Convert:
+        """Maps each tensor to its copy. Each deriver makes the non-leaves anew, from the same sources."""
+        made: dict[int, Tensor] = {}
+
+        def derive(tensor: Tensor) -> Tensor:
+            if id(tensor) not in made:
+                origin = self.origin(tensor)
+                if origin is not tensor:
+                    base = derive(origin)
+                    offset = base.storage_offset() + tensor.storage_offset() - origin.storage_offset()
+                    made[id(tensor)] = base.as_strided(tensor.shape, tensor.stride(), offset)
+                else:
+                    made[id(tensor)] = self.source(tensor) if tensor.is_leaf else self.source(tensor).clone()
+            return made[id(tensor)]
+
+        return derive
+
+
+def _copied(data: Tensor, convert: Convert | None) -> Tensor:
+    converted = convert(data) if convert else data
+    return data.clone() if converted is data else converted
+
+
+def _dressed(data: Tensor, like: Tensor) -> Tensor:
+    if type(like) is nn.Parameter:
+        leaf: Tensor = nn.Parameter(data, like.requires_grad)
+    else:
+        leaf = data.detach().requires_grad_(like.requires_grad)
+    if type(like) is type(leaf) and is_ordinary(like):
+        vars(leaf).update(vars(like))  # marks such as `mark_dynamic`'s
+    return leaf

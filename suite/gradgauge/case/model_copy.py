@@ -1,0 +1,154 @@
+"""A copy of a case's callable that shares no state with any other copy."""
+
+import copy
+import io
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradgauge import compat
+from gradgauge.case.cloning import Clones, Convert, is_alike
+from gradgauge.objects.reach import Reach, Slot, reach
+
+
+@dataclass
+class ModelCopy:
+    """The callable, with its own value for each closure variable and global that it uses.
+
+    Functions themselves are not copied, because compilers need their source and their identity.
+
+    Attributes:
+        guests: Modules that are passed as arguments, and arguments that are also the callable's state.
+    """
+
+    fn: Callable[..., Any]
+    loss: Callable[[Any], Any] | None
+    guests: dict[str, Any]
+    bindings: list[tuple[Slot, Any]] = field(default_factory=list)
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        """Bind this model copy's closure variables and globals. It may only be called or walked inside."""
+        outer = [(slot, slot.get()) for slot, _ in self.bindings]
+        for slot, value in self.bindings:
+            slot.set(value)
+        try:
+            yield
+        finally:
+            self.bindings = [(slot, slot.get()) for slot, _ in self.bindings]
+            for slot, value in outer:
+                slot.set(value)
+
+    @contextmanager
+    def rewinding(self) -> Iterator[None]:
+        """Undo the rebinding of variables and module attributes in the block, such as a call counter's."""
+        with self.installed():
+            modules = [
+                module
+                for module in self.reach().modules.values()
+                if not isinstance(module, torch.jit.ScriptModule)
+            ]
+        scopes = [(scope, dict(scope)) for module in modules for scope in (vars(module), module._buffers)]
+        bindings = self.bindings
+        try:
+            yield
+        finally:
+            self.bindings = bindings
+            for scope, before in scopes:
+                scope.update(before)
+
+    def reach(self) -> Reach:
+        return reach(self.fn, {**self.guests, "loss": self.loss})
+
+    def share_equal_weights(self, other: "ModelCopy") -> None:
+        """Share the memory of each parameter that equals the other copy's."""
+        with other.installed():
+            theirs = other.reach().tensors
+        with self.installed():
+            for name, weight in self.reach().tensors.items():
+                same = theirs.get(name) if isinstance(weight, nn.Parameter) else None
+                if same is not None and is_alike(weight, same) and torch.equal(weight, same):
+                    weight.data = same.data
+
+    def copy(self, convert: Convert | None = None, *, fresh_scripts: bool = False) -> "ModelCopy":
+        """Another model copy. With `fresh_scripts`, its TorchScript code has no optimised plan yet."""
+        with self.installed():
+            found = self.reach()
+            clones = Clones(found.tensors.values(), convert)
+            memo: dict[int, Any] = {id(tensor): clones.source(tensor) for tensor in found.tensors.values()}
+            for thing in found.foreign:
+                is_script = isinstance(thing, torch.jit.ScriptFunction)
+                memo[id(thing)] = (
+                    fresh_function(thing) if is_script and fresh_scripts else copy_or_share(thing)
+                )
+            for module in found.modules.values():
+                if isinstance(module, torch.jit.ScriptModule) and id(module) not in memo:
+                    duplicate = script_copy(module, lambda tensor: memo[id(tensor)], fresh=fresh_scripts)
+                    members = dict(duplicate.named_modules())
+                    memo.update({id(member): members[path] for path, member in module.named_modules()})
+            fn, loss, guests = copy.deepcopy((self.fn, self.loss, self.guests), memo)
+            return ModelCopy(
+                fn, loss, guests, [(slot, copy_or_share(slot.get(), memo)) for slot in found.slots]
+            )
+
+
+def copy_or_share(thing: Any, memo: dict[int, Any] | None = None) -> Any:
+    """A deep copy, or the thing itself if it is a lock, an open file or the like."""
+    if isinstance(thing, torch.jit.ScriptFunction):
+        return (memo or {}).get(id(thing), thing)
+    try:
+        return copy.deepcopy(thing, memo)
+    except Exception:
+        if isinstance(thing, nn.Module):
+            raise
+        return thing
+
+
+def fresh_function(function: Any) -> Any:
+    """A scripted function's graph under a new executor."""
+    if any(argument.has_default_value() for argument in function.schema.arguments):
+        return function  # the copy would lose its defaults
+    return compat.function_from_graph(function.name, function.graph.copy())
+
+
+def script_copy(
+    module: torch.jit.ScriptModule, counterpart: Convert, *, fresh: bool
+) -> torch.jit.ScriptModule:
+    """A copy that holds each parameter's and buffer's counterpart. Unless fresh, it shares the executors."""
+    duplicate = None
+    if fresh:
+        with suppress(RuntimeError):  # one that calls back into Python cannot be saved
+            stream = io.BytesIO()
+            torch.jit.save(module, stream)
+            duplicate = torch.jit.load(io.BytesIO(stream.getvalue()))
+    if duplicate is None:
+        duplicate = copy.deepcopy(
+            module
+        )  # done in C++, which ignores the memo and makes parameters non-leaves
+    members = dict(duplicate.named_modules())
+    for path, original in module.named_modules():
+        for name, tensor in (
+            *original.named_parameters(recurse=False),
+            *original.named_buffers(recurse=False),
+        ):
+            setattr(members[path], name, counterpart(tensor))
+    return duplicate
+
+
+@contextmanager
+def preserved(tensors: Mapping[str, Tensor]) -> Iterator[None]:
+    """Undo what the block does to these tensors' values."""
+    before = {
+        name: tensor.detach().clone() for name, tensor in tensors.items() if tensor.layout == torch.strided
+    }
+    try:
+        yield
+    finally:
+        with torch.no_grad():
+            for name, value in before.items():
+                if tensors[name].shape == value.shape and not torch.equal(tensors[name], value):
+                    tensors[name].copy_(value)

@@ -1,0 +1,319 @@
+"""The private names of torch that more than one folder may use. Tried on 2.8, 2.11, 2.13 and 2.14."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import sympy
+import torch
+import torch._dynamo
+from torch import Tensor
+from torch._decomp import core_aten_decompositions, decomposition_table
+from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
+from torch._dynamo.exc import TorchDynamoException
+from torch._dynamo.source import ConstantSource
+from torch._functorch import config as functorch_config
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch._functorch.vmap import restore_vmap as restore_vmap
+from torch._ops import OpOverload as OpOverload
+from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
+from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.fx.passes.shape_prop import _extract_tensor_metadata
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_map as tree_map
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.printers import PythonPrinter
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+from torch.utils.checkpoint import CheckpointPolicy
+
+_C: Any = torch._C
+_forward_ad: Any = torch.autograd.forward_ad
+
+transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
+autocast_active: Callable[[], bool] = _C._is_any_autocast_enabled
+function_modes: Callable[[], int] = _C._len_torch_function_stack
+graph_is_kept: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+backward_pass: Callable[[], int] = _C._current_graph_task_id
+is_legacy_batched: Callable[[Tensor], bool] = _C._functorch.is_legacy_batchedtensor
+no_autocast = _C._DisableAutocast
+no_function_modes = _C.DisableTorchFunction
+below_autograd = _C._AutoDispatchBelowADInplaceOrView
+parse_schema = _C.parse_schema
+function_from_graph = _C._create_function_from_graph
+leaves = tree_leaves
+tensor_metadata = _extract_tensor_metadata
+CaptureError = TorchDynamoException
+OPERATORS = (OpOverload, torch._ops.OpOverloadPacket)
+copy_all: Callable[..., Any] = torch._foreach_copy_
+
+# Past its limit Dynamo runs everything in eager. Each new size, mode or thawed weight counts as one.
+_MOST_VARIANTS = 64
+
+
+def in_forward_mode() -> bool:
+    return _forward_ad._current_level >= 0
+
+
+def versions(tensors: Sequence[Tensor]) -> list[int]:
+    try:
+        return [tensor._version for tensor in tensors]
+    except RuntimeError:
+        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def saves_its_result(tensor: Tensor) -> bool:
+    return hasattr(type(tensor.grad_fn), "_raw_saved_result")
+
+
+def has_hooks(tensor: Any) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def global_module_hooks() -> tuple[Any, ...]:
+    scope = vars(torch.nn.modules.module)
+    return tuple(
+        scope[f"_global_{way}{when}_hooks"] for way in ("forward", "backward") for when in ("", "_pre")
+    )
+
+
+def mark_as_parameter(fake: Any) -> None:
+    fake._is_param = True
+
+
+def unchanged_test(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A fast test that these tensors keep their sizes, strides, dtypes, devices and `requires_grad`."""
+    return _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def will_run(node: Any) -> bool:
+    """Whether the running backward pass needs a gradient at this autograd node."""
+    try:
+        return _C._will_engine_execute_node(node)
+    except RuntimeError:  # how torch answers for a leaf that `autograd.grad` asks for
+        return True
+
+
+def next_autograd_node() -> int:
+    return _C._autograd._get_sequence_nr()
+
+
+def running_autograd_node() -> int | None:
+    node = _C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def layers(tensor: Tensor) -> list[Tensor]:
+    """A tensor, and what each of its `torch.func` wrappers holds."""
+    if _C._functorch.is_functorch_wrapped_tensor(tensor):
+        return [tensor, *layers(_C._functorch.get_unwrapped(tensor))]
+    return [tensor]
+
+
+def one_sample(tensor: Tensor) -> Tensor:
+    """A plain tensor of the same shape: under vmap, the first of the batch. Call it when `isolated`."""
+    *wrappers, sample = layers(tensor)
+    for wrapper in reversed(wrappers):
+        if _C._functorch.is_batchedtensor(wrapper):
+            sample = sample.select(_C._functorch.maybe_get_bdim(wrapper), 0)
+    return sample
+
+
+def schema(op: Any) -> Any:
+    return op._schema
+
+
+@cache
+def is_composite(op: OpOverload) -> bool:
+    """Whether autograd would have replaced this op by others."""
+    key, has = _C.DispatchKey.CompositeImplicitAutograd, _C._dispatch_has_kernel_for_dispatch_key
+    return _C._dispatch_has_kernel(op.name()) and has(op.name(), key) and not has(op.name(), "CPU")
+
+
+def fetch_script_methods(module: Any) -> None:
+    """A TorchScript module stores each method on first use, which would look like a change of state."""
+    for name in module._c._method_names():
+        getattr(module, name, None)
+
+
+def script_attributes(module: Any) -> list[str]:
+    """The attributes that a TorchScript module keeps on the C++ side."""
+    return [name for name, _ in _C._jit_debug_module_iterators(module)["named_attributes"]]
+
+
+@contextmanager
+def script_calls_wrapped(wrap: Callable[[Any], Any]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for kind in (_C.ScriptFunction, _C.ScriptMethod):
+            stack.callback(setattr, kind, "__call__", vars(kind)["__call__"])
+            kind.__call__ = wrap(kind.__call__)
+        yield
+
+
+@contextmanager
+def isolated() -> Iterator[None]:
+    """Leave whatever the caller is inside of: transforms, dispatch modes, checkpointing, inference mode."""
+    with ExitStack() as stack:
+        grad_enabled = torch.is_grad_enabled()
+        stack.enter_context(temporarily_clear_interpreter_stack())
+        stack.enter_context(_disable_current_modes())
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.set_grad_enabled(grad_enabled))
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        stack.enter_context(torch.autograd.set_detect_anomaly(False))
+        stack.enter_context(torch.jit.optimized_execution(False))
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        while hooks := _C._autograd._top_saved_tensors_default_hooks(True):
+            _C._autograd._pop_saved_tensors_default_hooks()
+            stack.callback(_C._autograd._push_saved_tensors_default_hooks, *hooks)
+        yield
+
+
+def new_fake_mode() -> FakeTensorMode:
+    with functorch_config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
+        return FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+
+@contextmanager
+def faking(mode: FakeTensorMode) -> Iterator[None]:
+    with mode, enable_python_dispatcher(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*grad attribute of a Tensor that is not a leaf.*")
+        yield
+
+
+def new_size(mode: Any, name: str, example: int) -> torch.SymInt:
+    source = ConstantSource(name)
+    symbol = mode.shape_env.create_symbol(example, source, DimDynamic.DYNAMIC)
+    return mode.shape_env.create_symintnode(symbol, hint=example, source=source)
+
+
+def assumptions(mode: Any) -> list[sympy.Basic]:
+    """Everything that has been assumed about symbolic sizes so far."""
+    env = mode.shape_env
+    found = [guard.expr for guard in env.guards]
+    found += [check.expr for checks in env.deferred_runtime_asserts.values() for check in checks]
+    found += [sympy.Eq(symbol, value, evaluate=False) for symbol, value in env.replacements.items()]
+    for symbol, bounds in env.var_to_range.items():
+        for relation, bound in ((sympy.Ge, bounds.lower), (sympy.Le, bounds.upper)):
+            if isinstance(bound, sympy.Integer):
+                found.append(relation(symbol, bound, evaluate=False))
+    return found
+
+
+class _Arithmetic(PythonReferenceAnalysis):
+    @staticmethod
+    def int_truediv(a: Any, b: Any) -> Any:
+        return a / b
+
+
+def compute(expr: sympy.Basic, values: dict[sympy.Symbol, Any]) -> Any:
+    """Evaluate an expression on symbolic sizes or fx proxies."""
+    return sympy_interp(_Arithmetic, values, expr)
+
+
+def min_cut(joint: GraphModule, forward_outputs: int, costly: Callable[[Any], bool]) -> list[str]:
+    """The nodes that AOTAutograd's partitioner would save. It recomputes no `costly` node.
+
+    Tangents' names start with `tangents`.
+    """
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+    for node in filter(costly, joint.graph.nodes):
+        node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    # These bans spare a GPU's fusions. On a CPU they only save more tensors, which costs more than it spares.
+    on_gpu = any(
+        node.meta["val"].is_cuda for node in joint.graph.nodes if isinstance(node.meta.get("val"), Tensor)
+    )
+    bans = {
+        f"ban_recompute_{ban}": on_gpu
+        for ban in ("used_far_apart", "long_fusible_chains", "materialized_backward")
+    }
+    with functorch_config.patch({"cse": False, **bans}):
+        forward, _ = min_cut_rematerialization_partition(joint, (), num_fwd_outputs=forward_outputs)
+    (output,) = forward.graph.find_nodes(op="output")
+    return [node.name for node in output.args[0][forward_outputs:]]
+
+
+def compiler_cache() -> Path:
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return Path(cache_dir())
+
+
+def fake_tensor(mode: FakeTensorMode, shell: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A tensor of the meta device, as a fake one on `device`."""
+    return mode.fake_tensor_converter.from_meta_and_device(mode, shell, device)
+
+
+@cache
+def _core() -> dict[Any, Callable[..., Any]]:
+    return dict(core_aten_decompositions().items())
+
+
+def torch_decompositions(op: OpOverload) -> list[Callable[..., Any]]:
+    """Every way that torch itself knows to write `op` as other ops, the plainest first."""
+    composite = op.decompose if op._can_decompose() else None
+    found = (_core().get(op), decomposition_table.get(op), composite)
+    return list(dict.fromkeys(rule for rule in found if rule is not None))
+
+
+def expression(size: Any) -> sympy.Expr:
+    return size.node.expr
+
+
+def symbol_of(size: Any) -> sympy.Symbol:
+    """The symbol that it was made with, whatever has been learnt about it since."""
+    return size.node._expr
+
+
+def example_of(size: Any) -> Any:
+    return size.node.hint if isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) else size
+
+
+def python_source(expr: sympy.Basic) -> str:
+    return PythonPrinter().doprint(expr)
+
+
+def strict_dynamo_guards() -> AbstractContextManager[object]:
+    """Up to torch 2.11 at least, a short cut past the guards on weights misses one that is thawed."""
+    return torch._dynamo.config.patch(
+        recompile_limit=_MOST_VARIANTS, skip_tensor_guards_with_matching_dict_tags=False
+    )
+
+
+def example_value(node: Node) -> Any:
+    """The fake value that Dynamo saw, as it was at the end of the graph."""
+    return node.meta.get("example_value")
+
+
+def is_weight(node: Node) -> bool:
+    """Whether this input of a Dynamo graph is a parameter or a buffer."""
+    named = any(part in node.name for part in ("_parameters_", "_buffers_"))
+    return node.op == "placeholder" and (named or isinstance(example_value(node), torch.nn.Parameter))
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether `vmap`, `grad` or forward-mode autograd is at work on it."""
+    return _C._functorch.is_functorch_wrapped_tensor(tensor) or in_forward_mode()
+
+
+def memory_of(tensor: Tensor) -> int:
+    """The same for tensors that share memory, fake ones included."""
+    return tensor.untyped_storage()._cdata
+
+
+def is_copy_on_write(tensor: Tensor) -> bool:
+    return _C._is_cow_tensor(tensor)
+
+
+def make_copy_on_write(tensor: Tensor) -> None:
+    """The copy is dropped at once, so the next write clears the mark and moves nothing."""
+    torch._lazy_clone(tensor.detach())

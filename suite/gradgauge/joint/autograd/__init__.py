@@ -1,0 +1,1 @@
+"""Graphs as nodes of autograd, and their builds."""

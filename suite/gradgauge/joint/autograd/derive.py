@@ -1,0 +1,206 @@
+"""Cutting graph functions from a joint graph.
+
+The fake autograd graph of the forward stays alive, so each further derivative is traced by real
+autograd, when first asked for, without running the user's forward again.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from gradgauge import compat
+from gradgauge.engines.symbols import Sizes, all_of
+from gradgauge.joint.autograd import partitioner
+from gradgauge.joint.autograd.executable import LOCK, BuildCache
+from gradgauge.joint.autograd.function import BackwardKey, GraphFunction
+from gradgauge.joint.ir.lines import as_refusal
+from gradgauge.joint.ir.sizes import Order, ShapeGuard, is_laid_out, laid_out, order_of
+from gradgauge.joint.record.recorder import Recorder
+
+
+@dataclass(frozen=True)
+class GradLeaf:
+    """A fake leaf on which a gradient arrives, the number of its value, and its group."""
+
+    leaf: Tensor
+    number: int
+    group: int
+
+
+@dataclass(frozen=True)
+class TracedGraph:
+    """A traced graph function, before it is cut.
+
+    Attributes:
+        inputs: The values that it is given besides its parent's.
+        outputs: The fake results, in the fake autograd graph. `numbers` are their values.
+        drawn: The random values that it draws.
+    """
+
+    inputs: list[int]
+    sources: list[GradLeaf]
+    outputs: list[Tensor]
+    numbers: list[int]
+    drawn: list[int]
+    orders: Sequence[Order] = ()
+    answers: list[int] | None = None
+    backwards: dict[BackwardKey, "TracedGraph"] = field(default_factory=dict)
+
+    def reached(self) -> list[GradLeaf]:
+        leaves = _leaves_under(self.outputs)
+        return [source for source in self.sources if id(source.leaf) in leaves and source.leaf.requires_grad]
+
+    def groups(self) -> list[list[int]]:
+        found: dict[int, list[int]] = {}
+        for place, source in enumerate(self.reached()):
+            found.setdefault(source.group, []).append(place)
+        return list(found.values())
+
+    def default_request(self) -> BackwardKey:
+        cotangents = tuple(False if output.requires_grad else None for output in self.outputs)
+        return BackwardKey(cotangents, (True,) * len(self.groups()), create_graph=False)
+
+
+def _leaves_under(outputs: Iterable[Tensor]) -> set[int]:
+    found = set(map(id, outputs))
+    waiting, seen = [output.grad_fn for output in outputs], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [parent for parent, _ in node.next_functions]
+            found.add(id(getattr(node, "variable", None)))
+    return found
+
+
+@dataclass(frozen=True)
+class Deriver:
+    """`scene` puts the function's state back as the forward left it, for backwards written in Python."""
+
+    recorder: Recorder
+    build_cache: BuildCache
+    examples: Sizes
+    scene: Callable[[], AbstractContextManager[object]]
+    transformed: bool
+    sizes: ShapeGuard = field(default_factory=ShapeGuard)
+
+    def holds(self) -> str:
+        return all_of(compat.assumptions(self.recorder.mode))
+
+    def default_backward(self, traced: TracedGraph) -> TracedGraph | None:
+        """The backward of every output. If it cannot be traced, whoever asks for it will hear why."""
+        if traced.reached():
+            with suppress(Exception):
+                return self.backward(traced, traced.default_request())
+        return None
+
+    def backward(self, traced: TracedGraph, request: BackwardKey) -> TracedGraph:
+        if request in traced.backwards:
+            return traced.backwards[request]
+        recorder, sources = self.recorder, traced.reached()
+        recorder.derivative += 1
+        places = sorted(
+            n for group, on in zip(traced.groups(), request.groups, strict=True) if on for n in group
+        )
+        pairs = [
+            (y, flag) for y, flag in zip(traced.outputs, request.cotangents, strict=True) if flag is not None
+        ]
+        cotangents = [recorder.new_input(y.shape, None, y).requires_grad_(flag) for y, flag in pairs]
+        inputs = [recorder.value(cotangent).number for cotangent in cotangents]
+        drawn = len(recorder.joint_graph.drawn)
+        with self.scene(), compat.no_autocast(), recorder.recording():
+            gradients = torch.autograd.grad(
+                [y for y, _ in pairs],
+                [sources[place].leaf for place in places],
+                cotangents,
+                retain_graph=True,
+                create_graph=request.create_graph,
+                allow_unused=True,
+            )
+        found = {place: y for place, y in zip(places, gradients, strict=True) if y is not None}
+        group = 1 + max(source.group for source in traced.sources)
+        traced.backwards[request] = TracedGraph(
+            inputs,
+            [
+                *traced.sources,
+                *(GradLeaf(leaf, n, group) for leaf, n in zip(cotangents, inputs, strict=True)),
+            ],
+            [y if request.create_graph else recorder.detached(y) for y in found.values()],
+            [recorder.value(y).number for y in found.values()],
+            [value.number for value in recorder.joint_graph.drawn[drawn:]],
+            [order_of(sources[place].leaf) for place in found],
+            list(found),
+        )
+        return traced.backwards[request]
+
+    def cut(self, traced: TracedGraph, inherited: Sequence[int] = ()) -> GraphFunction:
+        joint_graph, given = self.recorder.joint_graph, [*inherited, *traced.inputs]
+        saved = sorted({*traced.drawn, *self._activations(traced, set(given))})
+        outputs = [*traced.numbers, *(number for number in saved if not self._serves(traced, number))]
+        program, numbers = joint_graph.cut(outputs, set(given), traced.orders)
+        fed = numbers[: len(program.inputs)]
+        constants = [
+            number for number in fed if number in self.recorder.found.constants and number not in given
+        ]
+        places = {number: place for place, number in enumerate([*given, *constants])}
+        saved_at = {number: place for place, number in enumerate(outputs)}
+        return GraphFunction(
+            self.build_cache.executable(program, len(traced.numbers)),
+            feed=[places[number] for number in fed],
+            constants=[dense(self.recorder.found.constants[number]) for number in constants],
+            differentiable=[output.requires_grad for output in traced.outputs],
+            saved=[saved_at[number] for number in saved],
+            wrt=[places[source.number] for source in traced.reached()],
+            groups=traced.groups(),
+            answers=traced.answers,
+            transformed=self.transformed,
+            derive=partial(self._derive, traced, [*given, *constants, *saved]),
+        )
+
+    def _serves(self, traced: TracedGraph, number: int) -> bool:
+        """Whether an output can be the saved value too.
+
+        Not one that eager would not have saved, for the caller may then change it in place.
+        """
+        if traced.numbers.count(number) != 1 or self.transformed:
+            return False
+        place = traced.numbers.index(number)
+        saves_result = compat.saves_its_result(traced.outputs[place])
+        return saves_result and traced.orders[place] == order_of(
+            self.recorder.joint_graph.values[number].fake
+        )
+
+    def _activations(self, traced: TracedGraph, given: set[int]) -> set[int]:
+        backward = self.default_backward(traced)
+        if backward is None:
+            return set()
+        forward = [*traced.numbers, *traced.drawn]
+        if self.build_cache.engine.fuses and not self.transformed:
+            joint_graph, cotangents = self.recorder.joint_graph, backward.inputs
+            return partitioner.fewest_bytes(
+                joint_graph, forward, backward.numbers, given, cotangents, self.examples
+            )
+        return partitioner.as_eager_saves(self.recorder.joint_graph, forward, backward.numbers, given)
+
+    def _derive(self, traced: TracedGraph, inherited: Sequence[int], request: BackwardKey) -> GraphFunction:
+        with LOCK, compat.isolated():
+            try:
+                function = self.cut(self.backward(traced, request), inherited)
+            except Exception as error:
+                if "backward through the graph a second time" in str(error) or "not implemented" in str(
+                    error
+                ):
+                    raise  # as eager would
+                raise as_refusal(error) from error
+            finally:
+                self.sizes.holds = self.holds()
+            function.holds = "True" if self.sizes.holds == self.sizes.at_first else self.sizes.holds
+            return function
+
+
+def dense(tensor: Tensor) -> Tensor:
+    order = order_of(tensor)
+    return tensor if is_laid_out(tensor, order) else laid_out(tensor, order)

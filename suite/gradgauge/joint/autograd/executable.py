@@ -1,0 +1,195 @@
+"""A program as an engine runs it: built when first needed, checked once, and kept on disk."""
+
+import threading
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradgauge import compat
+from gradgauge.engines import Built, Engine
+from gradgauge.engines.symbols import Sizes, evaluate
+from gradgauge.errors import UsageError, summarise
+from gradgauge.joint.autograd import disk
+from gradgauge.joint.ir.agreement import Replay
+from gradgauge.joint.ir.lines import refusal
+from gradgauge.joint.ir.program import Program
+from gradgauge.joint.ir.sizes import is_laid_out, laid_out
+from gradgauge.joint.ir.to_fx import lower
+
+LOCK = threading.RLock()
+"""Held while tracing or building: both change state that every thread shares."""
+
+_DIGITS = 0.45
+_REMEMBERED_SIZES = 4096
+
+
+@dataclass
+class Stats:
+    """What a compiled function has done so far.
+
+    Attributes:
+        traces: How often the Python function was traced.
+        builds: Graphs that the engine built.
+        cache_hits: Graphs that were read from disk instead.
+        forward_runs: Runs of a forward graph.
+        backward_runs: Runs of a backward graph, of any order.
+        in_torch: The ops that the engine left to PyTorch, with how many nodes of each.
+        last_retrace: Why the latest trace after the first was needed.
+    """
+
+    traces: int = 0
+    builds: int = 0
+    cache_hits: int = 0
+    forward_runs: int = 0
+    backward_runs: int = 0
+    in_torch: Counter[str] = field(default_factory=Counter)
+    last_retrace: str | None = None
+
+
+class BuildCache:
+    """An engine, and what it has built for one function. Equal programs share an executable."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.stats = Stats()
+        self._made: dict[tuple[str, int], Executable] = {}
+
+    def executable(self, program: Program, visible: int) -> "Executable":
+        """The first `visible` outputs are the caller's; the rest are saved for a backward."""
+        return self._made.setdefault((program.digest, visible), Executable(program, visible, self))
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A build on disk. It serves the sizes for which `holds` is true."""
+
+    holds: str
+    symbolic: bool
+    dumped: bytes
+
+
+@dataclass
+class _Variant:
+    built: Built
+    holds: str
+    symbolic: bool
+    to_copy: Sequence[int] = ()
+
+
+class Executable:
+    """Every output is dense, laid out as the program says, and has memory of its own."""
+
+    def __init__(self, program: Program, visible: int, build_cache: BuildCache) -> None:
+        self.program = program
+        self.visible = visible
+        self.build_cache = build_cache
+        self.brought: list[Stored] = []
+        self.batched: dict[Any, Any] = {}
+        self._symbols = list(map(str, program.symbols))
+        self._variants: list[_Variant] = []
+        self._by_sizes: dict[tuple[int, ...], _Variant] = {}
+
+    @property
+    def is_built(self) -> bool:
+        return bool(self._variants or self.brought)
+
+    def stored(self) -> list[Stored]:
+        made = [Stored(v.holds, v.symbolic, v.built.dump()) for v in self._variants if v.built.dump]
+        return list(dict.fromkeys([*made, *self.brought]))
+
+    def __call__(self, inputs: list[Tensor], sizes: Sizes) -> list[Tensor]:
+        """Empties `inputs`. Call it with gradients off."""
+        key = tuple([sizes[symbol] for symbol in self._symbols])
+        variant = self._by_sizes.get(key) or self._find(key, sizes)
+        if variant is None:
+            with LOCK, compat.isolated(), torch.no_grad(), compat.no_autocast():
+                outputs = self._first_run([tensor.detach() for tensor in inputs], key, sizes)
+            return [y.clone() for y in outputs] if torch.is_inference_mode_enabled() else outputs
+        if key and variant.symbolic:
+            inputs[:0] = key  # type: ignore[assignment]
+        with compat.below_autograd():
+            if compat.autocast_active():
+                with compat.no_autocast():
+                    return self._mended(variant, variant.built.run(inputs))
+            return self._mended(variant, variant.built.run(inputs))
+
+    def _mended(self, variant: _Variant, made: Sequence[Tensor]) -> list[Tensor]:
+        outputs = list(made)
+        for place in variant.to_copy:
+            outputs[place] = laid_out(outputs[place], self.program.orders[place]).detach()
+        return outputs
+
+    def _find(self, key: tuple[int, ...], sizes: Sizes) -> _Variant | None:
+        variant = next((variant for variant in self._variants if evaluate(variant.holds, sizes)), None)
+        if variant and len(self._by_sizes) < _REMEMBERED_SIZES:
+            self._by_sizes[key] = variant
+        return variant
+
+    def _first_run(self, inputs: list[Tensor], key: tuple[int, ...], sizes: Sizes) -> list[Tensor]:
+        engine, stats = self.build_cache.engine, self.build_cache.stats
+        for device in {tensor.device for tensor in inputs} or {torch.get_default_device()}:
+            if (device.type != "cpu" or not any(x.is_cuda for x in inputs)) and (
+                why := engine.unavailable(device)
+            ):
+                raise UsageError(why)
+        disk_key = ("build", self.program.digest, engine.identity())
+        on_disk: list[Stored] = disk.read(*disk_key) or []
+        stored = next((entry for entry in (*self.brought, *on_disk) if evaluate(entry.holds, sizes)), None)
+        if stored:
+            variant = _Variant(engine.load(stored.dumped), stored.holds, stored.symbolic)
+        else:
+            variant = self._build(inputs, key, sizes)
+        with compat.below_autograd():
+            made = variant.built.run([*(key if variant.symbolic else ()), *inputs])
+        variant.to_copy = self._misfits(inputs, made)
+        outputs = self._mended(variant, made)
+        if not stored:
+            self._check(inputs, sizes, outputs)
+            if variant.built.dump:
+                disk.write(
+                    *disk_key, entry=[*on_disk, Stored(variant.holds, variant.symbolic, variant.built.dump())]
+                )
+        stats.cache_hits += bool(stored)
+        stats.builds += not stored
+        stats.in_torch.update(variant.built.in_torch)
+        self._variants.append(variant)
+        return outputs
+
+    def _build(self, inputs: list[Tensor], key: tuple[int, ...], sizes: Sizes) -> _Variant:
+        """Sizes that the engine cannot keep symbolic are fixed."""
+        engine = self.build_cache.engine
+        for symbolic in (True, False) if key and engine.symbolic else (False,):
+            try:
+                lowered = lower(self.program, sizes, symbolic)
+                built = engine.build(lowered.graph, [*(key if symbolic else ()), *inputs])
+            except UsageError:
+                raise
+            except Exception as error:
+                failure = error
+                continue
+            fixed = " and ".join(f"{symbol} == {sizes[symbol]}" for symbol in self._symbols) or "True"
+            return _Variant(built, lowered.assumptions() if symbolic else fixed, symbolic)
+        cause = f"the {engine.name} engine could not build its graph ({summarise(failure).rstrip('.')})"
+        raise refusal(cause, "Choose another engine") from failure
+
+    def _misfits(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[int]:
+        """The outputs that share memory or have another layout. Both repeat on every run."""
+        taken, misfits = {tensor.untyped_storage().data_ptr() for tensor in inputs}, []
+        for place, (tensor, order) in enumerate(zip(outputs, self.program.orders, strict=True)):
+            memory = tensor.untyped_storage().data_ptr()
+            if memory in taken or not is_laid_out(tensor, order):
+                misfits.append(place)
+            taken.add(memory)
+        return misfits
+
+    def _check(self, inputs: list[Tensor], sizes: Sizes, outputs: list[Tensor]) -> None:
+        replay = Replay(self.program, inputs, sizes, dict(zip(self.program.outputs, outputs, strict=True)))
+        if found := replay.first_mismatch(replay.run(), outputs[: self.visible], _DIGITS):
+            number = self.program.outputs[found[0]]
+            line = next((step.line for step in self.program.steps if number in step.results), None)
+            cause = f"a result of the {self.build_cache.engine.name} engine differs from eager's ({found[1]})"
+            raise refusal(cause, "Choose another engine", line)

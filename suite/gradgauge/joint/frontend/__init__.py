@@ -1,0 +1,1 @@
+"""Tracing Python code, and checking the trace against eager."""

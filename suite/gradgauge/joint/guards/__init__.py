@@ -1,0 +1,1 @@
+"""Deciding whether a trace can be used again."""

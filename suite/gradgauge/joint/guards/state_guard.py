@@ -1,0 +1,82 @@
+"""The function's own state, and a fast test that it is as it was."""
+
+import ctypes
+import types
+from itertools import chain, repeat
+from typing import Any
+
+import torch
+
+from gradgauge import compat
+from gradgauge.objects import holders
+from gradgauge.objects.holders import Absent, ClassFields, Fields, Polled
+from gradgauge.objects.snapshot import Snapshot
+from gradgauge.objects.swapping import differ
+
+
+def _identities(things: tuple[Any, ...]) -> bytes:
+    """The ids of a tuple's items, in one read: `is` on each would double a small model's overhead."""
+    return ctypes.string_at(id(things) + tuple.__basicsize__, len(things) * tuple.__itemsize__)
+
+
+class StateGuard:
+    """Compares by identity, in loops that run in C. A false alarm costs only a new snapshot."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._sized: list[Any] = []
+        self._empty: list[Any] = []
+        self._views: list[Any] = []
+        self._keys: tuple[list[Any], list[str]] = ([], [])
+        self._attributes: tuple[list[Any], list[str]] = ([], [])
+        self._polled = [(h, holders.items(h)) for h in snapshot.holders if isinstance(h, Polled)]
+        modules = {id(vars(thing)) for thing in snapshot.objects if isinstance(thing, torch.nn.Module)}
+        for holder in snapshot.holders:
+            if isinstance(holder, ClassFields):
+                self._add(vars(holder.owner), with_keys=False)
+            elif not isinstance(holder, Fields):
+                self._add(holder, with_keys=id(holder) not in modules)
+            elif not isinstance(holder, Polled):
+                owners, names = self._keys if type(holder.owner) is dict else self._attributes
+                owners += [holder.owner] * len(holder.names)
+                names += holder.names
+        self._lengths = list(map(len, self._sized))
+        try:
+            self._held = self._now()  # kept, so that no id is used again
+            self._identities: bytes | None = _identities(self._held)
+        except ValueError:  # an empty cell
+            self._identities = None
+        self._arrays = [(array, array.tobytes()) for array in snapshot.arrays]
+        self._tensors = snapshot.tensors
+        self._wrapped = any(len(compat.layers(tensor)) > 1 for tensor in snapshot.tensors)
+        self._tensors_unchanged = None if self._wrapped else compat.unchanged_test(snapshot.tensors)
+
+    def _add(self, holder: Any, with_keys: bool) -> None:
+        (self._sized if holder else self._empty).append(holder)
+        if not holder:
+            return
+        if isinstance(holder, dict | types.MappingProxyType):
+            self._views += [holder.values(), holder.keys()] if with_keys else [holder.values()]
+        else:
+            self._views.append(holder)
+
+    def _now(self) -> tuple[Any, ...]:
+        return tuple(
+            chain(
+                *self._views,
+                map(dict.get, *self._keys, repeat(Absent)),
+                map(getattr, *self._attributes, repeat(Absent)),
+            )
+        )
+
+    def same_objects(self) -> bool:
+        if self._identities is None or any(self._empty) or list(map(len, self._sized)) != self._lengths:
+            return False
+        if _identities(self._now()) != self._identities:
+            return False
+        if self._polled and any(differ(holders.items(holder), held) for holder, held in self._polled):
+            return False
+        return not self._arrays or all(array.tobytes() == held for array, held in self._arrays)
+
+    def same_tensors(self) -> bool:
+        """Whether they keep their sizes, dtypes, devices and `requires_grad`."""
+        return self._tensors_unchanged is not None and self._tensors_unchanged(*self._tensors)

@@ -1,0 +1,105 @@
+"""Whether a program's results are another's, as far as rounding can tell."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from gradgauge import compat
+from gradgauge.engines.symbols import Sizes
+from gradgauge.joint.ir.program import Instruction, Program, find_op
+from gradgauge.objects.pytree import is_inexact
+
+_SHAKEN_RUNS = 8
+_SHAKE = 2  # units in the last place
+_MARGIN = 4
+
+
+def generators(tensors: Iterable[Tensor]) -> list[torch.Generator]:
+    gpus = {tensor.device.index for tensor in tensors if tensor.is_cuda}
+    return [torch.default_generator, *(torch.cuda.default_generators[index] for index in gpus)]
+
+
+@contextmanager
+def same_draws(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Put the random generators back afterwards."""
+    states = [(generator, generator.get_state()) for generator in generators(tensors)]
+    try:
+        yield
+    finally:
+        for generator, state in states:
+            generator.set_state(state)
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    wide = tensor.detach().cpu().to(torch.complex128 if tensor.is_complex() else torch.float64)
+    return wide.resolve_conj()
+
+
+def _distance(this: Tensor, that: Tensor) -> float:
+    """Infinite unless both have their NaNs and infinities in the same places."""
+    this, that = _wide(this), _wide(that)
+    same = (this == that) | (this.isnan() & that.isnan())
+    return float(
+        torch.linalg.vector_norm((this - that).masked_fill(same, 0)).nan_to_num(torch.inf, torch.inf)
+    )
+
+
+def _size(tensor: Tensor) -> float:
+    return float(torch.linalg.vector_norm(_wide(tensor).nan_to_num(0, 0, 0)))
+
+
+@dataclass(frozen=True)
+class Replay:
+    """A program and its inputs, run op by op. `pinned` gives the results of its random draws."""
+
+    program: Program
+    inputs: Sequence[Tensor]
+    sizes: Sizes
+    pinned: Mapping[int, Tensor] = field(default_factory=dict)
+
+    def run(self, shaker: torch.Generator | None = None) -> list[Tensor]:
+        """With `shaker`, every input and result is moved by about its rounding error."""
+
+        def shaken(tensor: Tensor) -> Tensor:
+            if shaker is None or not is_inexact(tensor):
+                return tensor
+            signs = torch.randint(-1, 2, tensor.shape, generator=shaker, device="cpu").to(tensor.device)
+            return tensor.clone().mul_(1 + signs.to(tensor.dtype) * _SHAKE * torch.finfo(tensor.dtype).eps)
+
+        def after(step: Instruction, number: int, result: Tensor) -> Tensor:
+            if step.draws:
+                return self.pinned.get(number, result)
+            return result if find_op(step.op).is_view else shaken(result)
+
+        with compat.isolated(), same_draws(self.inputs), torch.no_grad(), compat.no_autocast():
+            return self.program.run([shaken(tensor.detach()) for tensor in self.inputs], self.sizes, after)
+
+    def first_mismatch(
+        self, own: Sequence[Tensor], others: Sequence[Tensor | None], digits: float
+    ) -> tuple[int, str] | None:
+        """The first of `others` that is not the program's `own` result, and how far off it is.
+
+        Agreement in the share `digits` of a dtype's digits passes at once. Otherwise the program is
+        shaken to learn how far rounding can move that result: a cancelling sum or a kink moves far.
+        """
+        suspects = {}
+        for place, (mine, other) in enumerate(zip(own, others, strict=False)):
+            if other is None:
+                continue
+            if (mine.shape, mine.dtype) != (other.shape, other.dtype):
+                return place, f"{mine.dtype} {list(mine.shape)} against {other.dtype} {list(other.shape)}"
+            allowed = torch.finfo(mine.dtype).eps ** digits * _size(mine) if is_inexact(mine) else 0
+            if (distance := _distance(mine, other)) > allowed:
+                suspects[place] = distance
+        for seed in range(_SHAKEN_RUNS):
+            if suspects:
+                with suppress(RuntimeError, IndexError):  # shaking may move an index out of range
+                    shaken = self.run(torch.Generator().manual_seed(seed))
+                    reach = {place: _distance(own[place], shaken[place].nan_to_num()) for place in suspects}
+                    suspects = {p: d for p, d in suspects.items() if not d <= _MARGIN * reach[p] < torch.inf}
+        for place, distance in suspects.items():
+            return place, f"off by {distance:.3g} where its norm is {_size(own[place]):.3g}"
+        return None

@@ -1,0 +1,72 @@
+"""The sizes and layouts of a trace's tensors."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradgauge.compat import example_of
+
+Order = tuple[int, ...] | None
+"""Dimensions from the outermost in memory to the innermost; None for a contiguous tensor."""
+
+
+@dataclass
+class ShapeGuard:
+    """The sizes for which a trace holds. A derivative that is traced later may narrow them."""
+
+    holds: str = "True"
+    at_first: str = "True"
+
+
+def mapped(change: Callable[[Any], Any], argument: Any) -> Any:
+    """An op's argument, with each leaf changed."""
+    if isinstance(argument, list | tuple):
+        return [mapped(change, part) for part in argument]
+    if type(argument) is dict:
+        return {name: mapped(change, part) for name, part in argument.items()}
+    return change(argument)
+
+
+def leaves(argument: Any) -> list[Any]:
+    found: list[Any] = []
+    mapped(found.append, argument)
+    return found
+
+
+def order_of(tensor: Tensor) -> Order:
+    """The layout of a dense tensor. One with gaps or overlaps counts as contiguous."""
+    shape, strides = (list(map(example_of, part)) for part in (tensor.shape, tensor.stride()))
+    long = [dim for dim, size in enumerate(shape) if size != 1]
+    ranked = sorted(long, key=lambda dim: -strides[dim])
+    if ranked == long or 0 in shape:
+        return None
+    places = iter(ranked)
+    order = tuple(dim if size == 1 else next(places) for dim, size in enumerate(shape))
+    dense = dense_strides(shape, order)
+    return order if all(strides[dim] == dense[dim] for dim in long) else None
+
+
+def dense_strides(shape: Sequence[Any], order: Order) -> list[Any]:
+    strides, step = [1] * len(shape), 1
+    for dim in reversed(order or range(len(shape))):
+        strides[dim], step = step, step * shape[dim]
+    return strides
+
+
+def inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=lambda place: order[place] % len(order))
+
+
+def is_laid_out(tensor: Tensor, order: Order) -> bool:
+    dense = (tensor if order is None else tensor.permute(order)).is_contiguous()
+    return dense and not tensor.is_conj() and not tensor.is_neg()
+
+
+def laid_out(tensor: Tensor, order: Order) -> Tensor:
+    """A dense copy."""
+    if order is None:
+        return tensor.clone(memory_format=torch.contiguous_format)
+    return laid_out(tensor.permute(order), None).permute(inverse(order))

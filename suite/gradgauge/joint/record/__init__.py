@@ -1,0 +1,1 @@
+"""Recording ops on fake tensors, as a functional graph."""

@@ -1,0 +1,378 @@
+"""Records the ops that reach PyTorch's dispatcher, below autograd, onto a joint graph.
+
+The traced code holds fake tensors that alias and change as eager's would. Each is bound to some
+memory and the views that lead from it, so a write anywhere gives the memory a new value, and the
+joint graph stays functional.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from gradgauge import compat
+from gradgauge.compat import FakeTensor, OpOverload, example_of
+from gradgauge.engines.base import Decompositions
+from gradgauge.joint.ir.joint_graph import JointGraph, Value
+from gradgauge.joint.ir.lines import SourceLine, current_line, refusal
+from gradgauge.joint.ir.simplifying import simplified
+from gradgauge.joint.ir.sizes import Order, dense_strides, inverse, leaves, mapped, order_of
+from gradgauge.joint.record import functionalize
+from gradgauge.joint.record.functionalize import View
+from gradgauge.joint.record.rng import Draws
+
+aten = torch.ops.aten
+_SAME = (aten.detach.default, aten.alias.default)
+_RESPELT = {
+    aten._unsafe_view.default: aten.view.default,
+    aten.unsafe_split.Tensor: aten.split.Tensor,
+    aten.unsafe_split_with_sizes.default: aten.split_with_sizes.default,
+}
+_BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default)
+_MASKABLE = (aten.index.Tensor, aten.index_put.default, aten._index_put_impl.default)
+_OUTSIDE = "Move that step out of the compiled function"
+
+
+@dataclass(eq=False)
+class Memory:
+    """What a tensor and its views share. `like` has its layout; `as_strided` makes it `addressed`.
+
+    `derivative` counts the backwards that had been begun when it was made.
+    """
+
+    value: Value
+    like: Tensor
+    derivative: int
+    written: bool = False
+    addressed: bool = False
+
+
+@dataclass(frozen=True)
+class Binding:
+    recorder: "Recorder"
+    memory: Memory
+    views: tuple[View, ...] = ()
+
+
+def _is_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)
+
+
+def _needs_indices(op: OpOverload, args: Any) -> bool:
+    """One number can be written through a mask without knowing how many elements it selects."""
+    writes_one = op is not aten.index.Tensor and not args[2].dim()
+    return any(map(_is_mask, args[1])) and not writes_one
+
+
+@dataclass
+class Findings:
+    """What a recording learnt besides the ops.
+
+    Attributes:
+        constants: Real tensors that were no input, by the number of their value.
+        conditions: Values that Python looked at, with what it saw and where.
+        differentiates: Whether autograd ran.
+    """
+
+    constants: dict[int, Tensor] = field(default_factory=dict)
+    conditions: dict[int, tuple[Any, SourceLine | None]] = field(default_factory=dict)
+    differentiates: bool = False
+
+
+class DataSource(Protocol):
+    """Computes what fake tensors cannot tell."""
+
+    def number(self, value: Value) -> Any: ...
+
+    def results(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]: ...
+
+
+class Recorder(compat.TorchDispatchMode):
+    """While a forward is traced, `real_values` answers what depends on the data."""
+
+    def __init__(self, decompositions: Decompositions) -> None:
+        super().__init__()
+        self.mode = compat.new_fake_mode()
+        self.joint_graph = JointGraph()
+        self.found = Findings()
+        self.real_values: DataSource | None = None
+        self.derivative = 0
+        self.stand_ins: dict[int, Tensor] = {}
+        self._decompositions = decompositions
+        self._depth = 0
+        self._line: SourceLine | None = None
+        self._lines: dict[int | None, SourceLine | None] = {}
+        self._pass = -1
+        self._draws = Draws()
+        self._measured: dict[str, list[Value]] = {}
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        self._pass = compat.backward_pass()
+        with self._draws.continued(), compat.faking(self.mode), self:
+            yield
+
+    def new_input(self, shape: Sequence[Any], order: Order, like: Tensor) -> Tensor:
+        with compat.isolated(), compat.faking(self.mode), compat.no_function_modes():
+            fake = torch.empty_strided(
+                shape, dense_strides(shape, order), dtype=like.dtype, device=like.device
+            )
+            return self._holding(self.joint_graph.add_input(fake))
+
+    def binding(self, tensor: Tensor) -> Binding:
+        found = getattr(self._faked(tensor), "binding", None)
+        if found is None or found.recorder is not self:
+            cause = "it uses a tensor that an earlier trace left in a cache which gradgauge cannot see"
+            raise refusal(cause, "Keep that cache on the module, or drop it")
+        return found
+
+    def value(self, tensor: Tensor) -> Value:
+        """What a tensor holds now."""
+        with compat.faking(self.mode), torch.no_grad(), compat.no_autocast():
+            return self._read(tensor)
+
+    def detached(self, tensor: Tensor) -> Tensor:
+        with compat.faking(self.mode):
+            return self._holding(self.value(tensor))
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op is torch.ops.prim.device.default or op.namespace == "profiler":
+            return op(*args, **kwargs)
+        if not self._depth:
+            self._locate()
+        self._depth += 1
+        try:
+            with compat.no_function_modes():
+                return self._dispatch(op, args, kwargs)
+        finally:
+            self._depth -= 1
+
+    def _locate(self) -> None:
+        """A backward op gets the line of the forward op that it differentiates."""
+        self._line = current_line()
+        if compat.backward_pass() != self._pass:
+            self.found.differentiates = True
+            self._line = self._lines.get(compat.running_autograd_node()) or self._line
+        self._lines.setdefault(compat.next_autograd_node() - 1, self._line)
+
+    def _dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not isinstance(op, OpOverload):
+            raise refusal(
+                f"{op.name()} is a higher-order op", "Write it with plain ops or Python control flow"
+            )
+        if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default) and not isinstance(
+            args[0], FakeTensor
+        ):
+            with compat.isolated():
+                literal = args[0].clone()
+            return self._holding(self._read(literal))
+        given, op = args, _RESPELT.get(op, op)
+        args, kwargs = mapped(self._faked, args), mapped(self._faked, kwargs)
+        if compat.is_composite(op) and op.namespace != "prim" and not op.name().startswith("aten::sym_"):
+            with self:
+                if (made := op.decompose(*args, **kwargs)) is not NotImplemented:
+                    return made
+        if op in _BATCH_NORMS and args[5] and args[3] is not None:  # their schemas hide that they write
+            made = self._write_op(aten._native_batch_norm_legit.default, args, kwargs)
+            with self:
+                return (*made, args[0].new_empty(0, dtype=torch.uint8))[: len(compat.schema(op).returns)]
+        if torch.Tag.inplace_view in op.tags:
+            return self._view_in_place(op, given, kwargs)
+        if functionalize.written(op):
+            return self._write_op(op, args, kwargs)
+        if op.is_view and isinstance(args[0], complex):  # how a backward conjugates a Python number
+            with self:
+                return op(torch.scalar_tensor(args[0], dtype=torch.complex128), *args[1:], **kwargs)
+        if op.is_view:
+            return self._view(op, args, kwargs)
+        if torch.Tag.data_dependent_output in op.tags or not compat.schema(op).returns:
+            return self._look(op, args, kwargs)
+        if op in _MASKABLE and _needs_indices(op, args):
+            with self:
+                indices = [mask.nonzero().unbind(1) if _is_mask(mask) else [mask] for mask in args[1]]
+                return op(args[0], leaves(indices), *args[2:], **kwargs)
+        if op is aten.masked_select.default:
+            with self:
+                data, mask = torch.broadcast_tensors(*args)
+                return data.reshape(-1)[mask.reshape(-1)]
+        if (
+            torch.Tag.dynamic_output_shape in op.tags
+            and op not in _MASKABLE
+            and kwargs.get("output_size") is None
+        ):
+            return self._measure(op, args, kwargs)
+        return self._compute(op, args, kwargs)
+
+    def _measure(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A backward that indexes with the forward's mask gets the forward's indices."""
+        read = mapped(self._read, [args, kwargs])
+        key = f"{op}{mapped(lambda leaf: leaf.number if isinstance(leaf, Value) else leaf, read)}"
+        if key not in self._measured:
+            if self.real_values is None:
+                cause = f"{op.overloadpacket} has a size that depends on the data, in a backward"
+                raise refusal(cause, "Keep every element and mask with torch.where")
+            self._measured[key] = [self._read(fake) for fake in self.real_values.results(op, *read)]
+        made = tuple(map(self._holding, self._measured[key]))
+        return made if len(made) > 1 else made[0]
+
+    def _compute(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        made = op(*args, **kwargs)
+        tensors = [leaf for leaf in leaves(made) if isinstance(leaf, Tensor)]
+        if not tensors:
+            return made
+        if any(tensor.layout != torch.strided for tensor in tensors):
+            raise refusal(f"{op} makes a sparse tensor", "Use dense tensors and dense gradients")
+        if any(example_of(size) is None for tensor in tensors for size in tensor.shape):
+            raise refusal(
+                f"the size of {op.overloadpacket}'s result depends on the data",
+                "Compute it outside and pass it in, or keep every element and mask with torch.where",
+            )
+        values = self.apply(op, mapped(self._read, args), mapped(self._read, kwargs))
+        for tensor, value in zip(leaves(made), leaves(values), strict=True):
+            if isinstance(tensor, Tensor) and value is not None:
+                tensor.binding = Binding(self, Memory(value, tensor, self.derivative))  # type: ignore[attr-defined]
+        return made
+
+    def _view(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        made, parent = op(*args, **kwargs), self.binding(args[0])
+        if op in _SAME:
+            made.binding = parent
+        elif op is aten.as_strided.default:  # it addresses the memory, whatever views led here
+            view = View(op, (list(made.shape), list(made.stride()), made.storage_offset()), {}, ())
+            made.binding, parent.memory.addressed = Binding(self, parent.memory, (view,)), True
+        else:
+            if op is aten._reshape_alias.default:
+                op, args = aten.view.default, args[:2]
+            for tensor, view in zip(
+                leaves(made), functionalize.single_views(op, args, kwargs, made), strict=True
+            ):
+                tensor.binding = Binding(self, parent.memory, (*parent.views, view))
+        return made
+
+    def _view_in_place(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        tensor = args[0]
+        memory = self.binding(tensor).memory
+        is_input = any(self._faked(tensor) is held for held in self.stand_ins.values())
+        if op.overloadpacket in (aten.resize_, aten.resize_as_, aten.set_) or is_input:
+            raise refusal(
+                f"{op} changes the shape or memory of a tensor", "Use the op without the underscore"
+            )
+        if memory.like is tensor:
+            memory.like = aten.alias.default(tensor)
+        tensor.binding = self._view(functionalize.functional_variant(op), args, kwargs).binding
+        return op(*args, **kwargs)
+
+    def _write_op(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        named = functionalize.by_name(op, args, kwargs)
+        targets = leaves([named[name] for name in functionalize.written(op)])
+        returns = compat.schema(op).returns
+        outs = {argument.name for argument in compat.schema(op).arguments if argument.is_out}
+        with self:
+            made = leaves(
+                functionalize.functional_variant(op)(
+                    *args, **{k: v for k, v in kwargs.items() if k not in outs}
+                )
+            )
+            fresh, news = made[: -len(targets)], made[-len(targets) :]
+            news = [new.to(target.dtype) for target, new in zip(targets, news, strict=True)]
+        for target, new in zip(targets, news, strict=True):
+            if target.shape != new.shape:
+                raise refusal(
+                    f"{op} resizes the tensor that it writes to", "Use the op's result in place of out="
+                )
+            self._write(target, self._read(new))
+        results = fresh or targets[: len(returns)]
+        return None if not results else results[0] if len(returns) == 1 else tuple(results)
+
+    def _look(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Ops that bring data into Python, or raise on it. Their answer becomes a condition."""
+        with self:
+            if op is aten._local_scalar_dense.default or op.overloadpacket is aten._assert_async:
+                seen = args[0]
+            elif op is aten._linalg_check_errors.default:
+                seen = (args[0] == 0).all()
+            elif op is aten.equal.default:
+                if args[0].shape != args[1].shape:
+                    return False
+                seen = (args[0] == args[1]).all()
+            elif op is aten.allclose.default:
+                seen = torch.isclose(*args, **kwargs).all()
+            elif op.overloadpacket in (aten._assert_tensor_metadata, aten._assert_scalar):
+                return op(*args, **kwargs) if op.overloadpacket is aten._assert_scalar else None
+            else:
+                raise refusal(f"{op} acts outside the graph", _OUTSIDE)
+        if self.real_values is None:
+            raise refusal("a backward reads a tensor's value in Python", "Use torch.where in its place")
+        value = self._read(seen)
+        answer = self.real_values.number(value)
+        self.found.conditions[value.number] = (answer, self._line)
+        return answer if compat.schema(op).returns else None
+
+    def apply(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Record an op on values, or what the engine would have in its place."""
+        if draw := self._draws.name(op, args, kwargs):
+            return self.joint_graph.add(op, args, kwargs, self._line, draw)
+        if op is aten.view.default:
+            args = [self.joint_graph.reshaped_from(args[0]), *args[1:]]
+        if (simpler := simplified(self.joint_graph, op, args, kwargs, self.apply)) is not None:
+            return simpler
+        if op in self._decompositions and op is not aten.view.default:
+            held = mapped(
+                lambda leaf: self._holding(leaf) if isinstance(leaf, Value) else leaf, [args, kwargs]
+            )
+            with self:
+                made = self._decompositions[op](*held[0], **held[1])
+            if made is not NotImplemented:
+                return mapped(self._read, made)
+        return self.joint_graph.add(op, args, kwargs, self._line)
+
+    def _faked(self, leaf: Any) -> Any:
+        """A real tensor that the traced code got hold of becomes one more input."""
+        if not isinstance(leaf, Tensor) or isinstance(leaf, FakeTensor):
+            return leaf
+        if leaf.requires_grad:
+            cause = "it uses a tensor that requires grad and that gradgauge cannot reach from the function"
+            raise refusal(cause, "Pass it as an argument, or keep it on a module")
+        if id(leaf) not in self.stand_ins:
+            self.stand_ins[id(leaf)] = fake = self.new_input(leaf.shape, order_of(leaf), leaf)
+            memory = self.binding(fake).memory
+            self.found.constants[memory.value.number], memory.derivative = leaf, 0
+        return self.stand_ins[id(leaf)]
+
+    def _holding(self, value: Value) -> Tensor:
+        """A tensor with memory of its own that holds `value`."""
+        tensor = aten.detach.default(value.fake)
+        tensor.binding = Binding(self, Memory(value, value.fake, self.derivative))
+        return tensor
+
+    def _path(self, binding: Binding) -> list[Value]:
+        """The memory's value, and that of each view on the way."""
+        path = [binding.memory.value]
+        for view in binding.views:
+            if view.op is aten.as_strided.default:
+                path[-1] = self._dense(path[-1], order_of(binding.memory.like))
+            path.append(self.apply(view.op, [path[-1], *view.args], view.kwargs))
+        return path
+
+    def _dense(self, value: Value, order: Order) -> Value:
+        dims = list(order or range(value.fake.dim()))
+        permuted = self.apply(aten.permute.default, [value, dims], {})
+        copy = self.joint_graph.add(
+            aten.clone.default, [permuted], {"memory_format": torch.contiguous_format}, self._line
+        )
+        return self.apply(aten.permute.default, [copy, inverse(dims)], {})
+
+    def _read(self, leaf: Any) -> Any:
+        return self._path(self.binding(leaf))[-1] if isinstance(leaf, Tensor) else leaf
+
+    def _write(self, tensor: Tensor, new: Value) -> None:
+        binding = self.binding(tensor)
+        if binding.memory.derivative != self.derivative:
+            raise refusal("its backward changes a tensor of the forward's in place", _OUTSIDE)
+        for view, parent in reversed(list(zip(binding.views, self._path(binding), strict=False))):
+            new = functionalize.written_through(view, parent, new, self.apply)
+        binding.memory.value, binding.memory.written = new, True

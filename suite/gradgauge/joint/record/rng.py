@@ -1,0 +1,58 @@
+"""Telling a recording's random draws apart.
+
+Each is named by the state of the generator before it, so that a checkpoint's replay finds the same one.
+"""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradgauge import compat
+from gradgauge.joint.ir.lines import refusal
+from gradgauge.joint.record import functionalize
+
+
+def _generator_state() -> str:
+    return hashlib.sha256(torch.default_generator.get_state().numpy().tobytes()).hexdigest()
+
+
+class Draws:
+    def __init__(self) -> None:
+        self._states: set[str] = set()
+        self._latest: Tensor | None = None
+
+    @contextmanager
+    def continued(self) -> Iterator[None]:
+        """Go on from the last draw, and leave the caller's generator as it was."""
+        with torch.random.fork_rng(devices=[]):
+            if self._latest is not None:
+                torch.default_generator.set_state(self._latest)
+            self._states.add(_generator_state())
+            yield
+            self._known_state()
+
+    def name(self, op: compat.OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
+        """Empty for an op that draws nothing."""
+        if torch.Tag.nondeterministic_seeded not in op.tags:
+            return ""
+        named = functionalize.by_name(op, args, kwargs)
+        if "dropout_p" in str(compat.schema(op)) and not named.get("dropout_p"):
+            return ""
+        if named.get("generator") is not None:
+            raise refusal("it draws from a generator of its own", "Draw outside and pass the numbers in")
+        with compat.isolated():
+            state = self._known_state()
+            torch.rand((), device="cpu")
+            if (after := _generator_state()) not in self._states:
+                self._states.add(after)
+                self._latest = torch.default_generator.get_state()
+        return state
+
+    def _known_state(self) -> str:
+        if (state := _generator_state()) not in self._states:
+            raise refusal("it seeds the random generator", "Seed it before the call")
+        return state

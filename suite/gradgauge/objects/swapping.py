@@ -1,0 +1,66 @@
+"""Putting other values into the places that a snapshot found, and taking them out again."""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from gradgauge.objects import holders
+from gradgauge.objects.holders import Items
+from gradgauge.objects.snapshot import ATOMS, token
+
+
+def _replaced(thing: Any, stand_ins: dict[int, Tensor]) -> Any:
+    if isinstance(thing, Tensor):
+        return stand_ins.get(id(thing), thing)
+    if isinstance(thing, tuple | frozenset):
+        olds = holders.tuple_parts(thing)
+        parts = [_replaced(part, stand_ins) for part in olds]
+        if any(new is not old for new, old in zip(parts, olds, strict=True)):
+            return holders.rebuilt_tuple(type(thing), parts)
+    elif type(thing) is weakref.ref and id(thing()) in stand_ins:
+        return weakref.ref(stand_ins[id(thing())])
+    elif type(thing) is functools.partial and (args := _replaced(thing.args, stand_ins)) is not thing.args:
+        return functools.partial(
+            thing.func, *args, **{k: _replaced(v, stand_ins) for k, v in thing.keywords.items()}
+        )
+    return thing
+
+
+def with_stand_ins(places: Sequence[Any], stand_ins: dict[int, Tensor]) -> list[Items]:
+    """What each holder would hold with its tensors replaced."""
+    replace: Callable[[Any], Any] = functools.partial(_replaced, stand_ins=stand_ins)
+    return [[(replace(key), replace(value)) for key, value in holders.items(holder)] for holder in places]
+
+
+def differ(these: Items, those: Items) -> bool:
+    def same(this: Any, that: Any) -> bool:
+        if this is that or type(this) is not type(that):
+            return this is that
+        if isinstance(this, tuple):
+            mine, theirs = holders.tuple_parts(this), holders.tuple_parts(that)
+            return len(mine) == len(theirs) and all(map(same, mine, theirs))
+        return type(this) in ATOMS and token(this) == token(that)
+
+    pairs = zip(these, those, strict=False)
+    return len(these) != len(those) or not all(same(a[0], b[0]) and same(a[1], b[1]) for a, b in pairs)
+
+
+@contextmanager
+def showing(places: Sequence[Any], contents: Sequence[Items]) -> Iterator[None]:
+    """Fill the holders for a while, then put back what they held, whatever happened to them."""
+
+    def fill(wanted: Sequence[Items]) -> None:
+        for holder, held in zip(places, wanted, strict=True):
+            if differ(holders.items(holder), held):
+                holders.assign(holder, held)
+
+    before = [holders.items(holder) for holder in places]
+    try:
+        fill(contents)
+        yield
+    finally:
+        fill(before)

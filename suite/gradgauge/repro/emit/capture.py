@@ -1,0 +1,171 @@
+"""A probe's calls on the user's own source, as a spec. This runs in a worker."""
+
+import sys
+import types
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gradgauge.backends.base import Backend
+from gradgauge.backends.recipe import Recipe, keywords
+from gradgauge.case import Case, Inputs
+from gradgauge.case.prepared import PreparedCase, prepare
+from gradgauge.catalog.sources import FileSource, ScenarioSource, Source, locate
+from gradgauge.errors import UsageError
+from gradgauge.probes import load_probe
+from gradgauge.probes.base import ProbeContext, Series
+from gradgauge.repro.emit import script
+from gradgauge.repro.emit.examples import ExampleWriter
+from gradgauge.repro.emit.moves import moves_of
+from gradgauge.repro.emit.spec import ArgumentSource, ReproSpec, ScriptCall, ScriptSeries, Transform
+from gradgauge.repro.source.bundle import Bundle
+from gradgauge.repro.source.literals import Unwritable
+from gradgauge.repro.source.paths import paths
+from gradgauge.runner.specs import BackendSpec, CaseSpec
+from gradgauge.steps.call import Call
+
+
+def capture(
+    case: CaseSpec, backend_spec: BackendSpec, probe: str, eager_draws: bool, import_path: tuple[Path, ...]
+) -> ReproSpec:
+    """With `eager_draws`, the script uses the backend's variant that draws eager's random numbers."""
+    prepared, backend = case.prepare(), backend_spec.build()
+    backend = (eager_draws and backend.with_eager_draws()) or backend
+    context = ProbeContext(prepared, case.warmup)
+    all_series = list(load_probe(probe)(context))
+    outputs = context.outputs  # has run the case, and so every import inside its functions
+    bundle = Bundle(script.RESERVED)
+    maker = _maker(case.source, bundle)
+    unplaced = prepare(prepared.case)  # holds the user's own objects, where `prepared` may hold copies
+    holders = _holders(unplaced, bundle)
+    # The per-sample transform is written around the case's own arguments.
+    given = [prepared.inputs if s.wrap else c.inputs or prepared.inputs for s in all_series for c in s.calls]
+    distinct = list({id(inputs): inputs for inputs in given}.values())
+    numbers = iter([next(n for n, each in enumerate(distinct) if each is inputs) for inputs in given])
+    try:
+        examples = _examples(prepared, unplaced, distinct, bundle)
+    except Unwritable as reason:
+        raise UsageError(
+            f"No script can be written: {reason}. Make that value inside the function."
+        ) from None
+    series = tuple(
+        ScriptSeries(
+            tuple(_step(prepared, s, call, next(numbers), outputs) for call in s.calls), _transform(s)
+        )
+        for s in all_series
+    )
+    recipe = _recipe(backend, backend_spec, bundle, import_path)
+    shortcut = _shortcut(prepared.case, bundle)
+    return ReproSpec(
+        source=bundle.listing,
+        model=maker,
+        shortcut=shortcut,
+        examples=examples,
+        series=series,
+        recipe=recipe,
+        as_given=tuple(name for name, wanted in prepared.leaves.items() if wanted),
+        holders=holders,
+        has_loss=prepared.case.loss is not None,
+        reloads=all_series[0].reloads,
+        adapted=recipe.traces,
+        seed=case.seed,
+        placement=_placement(case, prepared, unplaced),
+        default_dtype=torch.get_default_dtype(),
+    ).tidy()
+
+
+def _maker(source: Source, bundle: Bundle) -> str:
+    if isinstance(source, FileSource):
+        modules = reversed(list(sys.modules.items()))
+        home = next(
+            name
+            for name, module in modules
+            if getattr(module, "__dict__", {}).get("__file__") == str(source.path)
+        )
+        bundle.add(sys.modules[home])  # even if it lies among the installed packages
+        return f"{bundle.name_of(home, source.function)}()"
+    assert isinstance(source, ScenarioSource)
+    arguments = dict(source.call)
+    function = bundle.expression(locate(arguments.pop("_target_")))
+    return f"{function}({keywords(**arguments).removeprefix(', ')})"
+
+
+def _placement(case: CaseSpec, prepared: PreparedCase, unplaced: PreparedCase) -> str:
+    """The arguments of `to` that move the user's own modules to the cell's device and dtype."""
+    own = unplaced.original.reach().tensors.values()
+    moves = case.device and any(tensor.device != prepared.device for tensor in own)
+    casts = case.dtype and any(t.is_floating_point() and t.dtype != getattr(torch, case.dtype) for t in own)
+    return ", ".join([repr(str(prepared.device))] * bool(moves) + [f"torch.{case.dtype}"] * bool(casts))
+
+
+def _shortcut(case: Case, bundle: Bundle) -> str | None:
+    fn = case.fn
+    is_global = isinstance(fn, types.FunctionType) and fn.__globals__.get(fn.__name__) is fn
+    return bundle.name_of(fn.__module__, fn.__name__) if is_global else None
+
+
+def _holders(prepared: PreparedCase, bundle: Bundle) -> dict[str, str]:
+    found = prepared.original.reach()
+    loose = {name: tensor for name, tensor in found.tensors.items() if name in prepared.leaves}
+    things = {**found.roots, **{name: t for name, t in loose.items() if name not in found.registered}}
+    known = paths(prepared.case, things.values(), bundle)
+    return {name: known[id(thing)] for name, thing in things.items() if id(thing) in known}
+
+
+def _examples(
+    prepared: PreparedCase, unplaced: PreparedCase, all_inputs: list[Inputs], bundle: Bundle
+) -> tuple[ArgumentSource, ...]:
+    def reach(thing: Any) -> str | None:
+        return paths(prepared.case, [thing], bundle).get(id(thing))
+
+    own = unplaced.named_tensors(prepared.case.inputs)
+    known = paths(prepared.case, own.values(), bundle)
+    origins = {name: known[id(tensor)] for name, tensor in own.items() if id(tensor) in known}
+    return tuple(
+        ExampleWriter(prepared, inputs, bundle, script.RESERVED, origins, reach).example()
+        for inputs in all_inputs
+    )
+
+
+def _step(prepared: PreparedCase, series: Series, call: Call, example: int, outputs: list[str]) -> ScriptCall:
+    flags = prepared.leaves if call.requires_grad is None else dict.fromkeys(call.requires_grad, True)
+    wanted = tuple(name for name in prepared.leaves if flags.get(name))
+    targets = tuple(filter(prepared.is_chosen, wanted))
+    mode = None if call.grad_mode is torch.enable_grad else f"torch.{call.grad_mode.__name__}()"
+    moves = () if series.wrap else moves_of(call.differentiate, outputs, targets)
+    return ScriptCall(call.label, example, moves, wanted, targets, call.training, mode)
+
+
+def _transform(series: Series) -> Transform | None:
+    if series.wrap is None:
+        return None
+    options = series.wrap.keywords  # type: ignore[attr-defined]
+    return Transform(tuple(options["plan"].wanted), series.compile_wrapped, options["with_parameters"])
+
+
+def _recipe(
+    backend: Backend, backend_spec: BackendSpec, bundle: Bundle, import_path: tuple[Path, ...]
+) -> Recipe:
+    recipe = backend.recipe()
+    if recipe is None:
+        fields = backend_spec.name, dict(backend_spec.config), dict(backend_spec.options)
+        setup = (
+            *(f"sys.path.append({str(folder)!r})" for folder in import_path),
+            "from gradgauge.runner.specs import BackendSpec",
+            f"backend = BackendSpec{fields!r}.build()",
+            "SWITCHES.enter_context(backend.switches())",
+        )
+        return Recipe(
+            "the backend, whose stages are unknown",
+            "backend.compile(model, args, kwargs)",
+            setup,
+            save="program.save(folder_at(path))",
+            load="backend.load(folder_at(path))",
+            runnable="callable_of(program)",
+        )
+    if recipe.function:
+        call = recipe.compile.replace("function", bundle.expression(recipe.function), 1)
+        return replace(recipe, compile=call, function=None)
+    return recipe

@@ -1,0 +1,117 @@
+"""A spec as a script. It must run on Python 3.8 and torch 1.7, wherever the user's source does."""
+
+import re
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from importlib.resources import files
+from pathlib import Path
+from types import ModuleType
+
+from jinja2 import Environment, StrictUndefined, Template
+
+from gradgauge.repro.emit.calls import ScriptWriter, numbered, sequence
+from gradgauge.repro.emit.spec import ReproSpec
+from gradgauge.repro.source.listing import Listing, binds, uses, words
+from gradgauge.repro.source.literals import literal, refuse
+
+MODULE = "reproducer"
+TOLERANCE = 0.001  # for the calls of a passing cell
+SHOWS, DOES_NOT_SHOW = "The fault shows.", "The fault does not show."
+
+_TEMPLATE = (files(__package__) / "script.py.jinja").read_text(encoding="utf-8")
+_LOCALS = (
+    "model given run seen wrt out first found result args kwargs "
+    "held before program path holder total gradients"
+)
+_STEMS = ("inputs", "call", "compiled", "per_sample")
+# Names that the user's source and inputs must leave to the script.
+RESERVED = frozenset(
+    [
+        *(
+            name
+            for pair in re.findall(r"^(?:def|class) (\w+)|^([A-Z_]+) =", _TEMPLATE, re.M)
+            for name in pair
+        ),
+        *_LOCALS.split(),
+        *_STEMS,
+        *(f"{stem}_{number}" for stem in _STEMS for number in range(100)),
+        "sys",
+        "torch",
+    ]
+)
+
+
+@dataclass(frozen=True)
+class ReproScript:
+    """`origins` gives the user's line behind each line of the text."""
+
+    text: str
+    origins: Sequence[str]
+
+    def imported_from(self, folder: Path) -> ModuleType:
+        """From a real file, since TorchScript reads source. Only a worker may do this."""
+        file = folder / f"{MODULE}.py"
+        file.write_text(self.text, encoding="utf-8")
+        module = sys.modules[MODULE] = ModuleType(MODULE)
+        module.__file__ = str(file)
+        exec(compile(self.text, file, "exec", dont_inherit=True), vars(module))
+        return module
+
+    @contextmanager
+    def imported(self) -> Iterator[ModuleType]:
+        with tempfile.TemporaryDirectory(prefix="gradgauge-") as folder:
+            yield self.imported_from(Path(folder))
+
+
+@cache
+def _template() -> Template:
+    environment = Environment(undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    environment.filters["body"] = lambda lines: "\n".join(f"    {line}".rstrip() for line in lines)
+    environment.filters["literal"] = lambda value: literal(value, refuse)
+    return environment.from_string(_TEMPLATE)
+
+
+@lru_cache(4)  # specs compare by identity
+def write(spec: ReproSpec, header: tuple[str, ...] = (), also: tuple[str, ...] = ()) -> ReproScript:
+    """Each line of the header must be one line of text. `also` names helpers to keep though unused."""
+    writer = ScriptWriter(spec)
+    bodies = [[tuple(writer.call(step, series)) for step in series.steps] for series in spec.series]
+    labels: dict[tuple[str, ...], str] = {}
+    for body, step in zip((body for each in bodies for body in each), spec.steps, strict=True):
+        labels[body] = min(labels.get(body, step.label), step.label, key=len)  # like calls share a function
+    calls = {body: numbered("call", index, len(labels)) for index, body in enumerate(labels)}
+    compilers = [tuple(writer.compile(series)) for series in spec.series]
+    distinct = list(dict.fromkeys(compilers))
+    compiler_names = {body: numbered("compiled", index, len(distinct)) for index, body in enumerate(distinct)}
+    mentioned = words(spec.source.text)
+    own = _template().render(
+        spec=spec,
+        writer=writer,
+        numbered=numbered,
+        calls=calls,
+        labels=labels,
+        compilers=compiler_names,
+        sequences=[
+            (compiler_names[compiler], sequence([calls[body] for body in each]))
+            for compiler, each in zip(compilers, bodies, strict=True)
+        ],
+        mentioned=mentioned,
+        defined=binds(spec.source.tree),
+        is_large=bool(spec.holders) or any(each.data.numel() > 16 for each in spec.inputs),
+        tolerance=TOLERANCE,
+        shows=SHOWS,
+        does_not_show=DOES_NOT_SHOW,
+    )
+    harness = Listing.of(own).pruned({"main", *also}, effects=False)
+    source = Listing.of("import sys\nimport torch") + spec.source
+    source = source.pruned(binds(source.tree) | uses(source.tree))  # lays the imports out together
+    top = Listing.of("".join(f"# {line}".rstrip() + "\n" for line in header)) if header else Listing()
+    gap = Listing.of("\n")
+    whole = (
+        top + source + gap + harness + gap + Listing.of('if __name__ == "__main__":\n    sys.exit(main())\n')
+    )
+    return ReproScript(whole.text, whole.origins)

@@ -1,0 +1,178 @@
+"""A reproducer as plain values: small enough to send to a worker, and easy to make smaller."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from gradgauge.backends.recipe import Recipe
+from gradgauge.repro.source.listing import Listing, words
+
+
+@dataclass(frozen=True, eq=False)
+class Input:
+    """A leaf tensor.
+
+    Attributes:
+        name: Its variable in the script.
+        label: Its name in sentences, and in the steps' lists; empty for memory that others share.
+        data: Its values, on the CPU.
+        made_by: An expression that stands in for writing `data` out.
+        batch_dim: Where it holds independent samples.
+    """
+
+    name: str
+    label: str
+    data: Tensor
+    device: str = "cpu"
+    made_by: str | None = None
+    batch_dim: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class ArgumentSource:
+    """The arguments of a call, as expressions over the inputs and over what is `derived` from them."""
+
+    inputs: tuple[Input, ...]
+    args: tuple[str, ...]
+    kwargs: Mapping[str, str] = field(default_factory=dict)
+    derived: tuple[str, ...] = ()
+
+    @property
+    def expressions(self) -> str:
+        return " ".join([*self.args, *self.kwargs.values(), *self.derived])
+
+    def without_unused(self) -> "ArgumentSource":
+        used = words(self.expressions)
+        used |= words(" ".join(each.made_by or "" for each in self.inputs if each.name in used))
+        return replace(self, inputs=tuple(each for each in self.inputs if each.name in used))
+
+
+@dataclass(frozen=True)
+class Move:
+    """One thing that a call does: `forward`, `backward`, `grad`, `collect` or `slope`.
+
+    `collect` reads `.grad`, and `slope` holds the gradient against differences of the forward.
+
+    Attributes:
+        after: For a second derivative, the earlier move whose gradients it differentiates.
+        of: The outputs to differentiate; None for all.
+        wrt: The tensors to differentiate for; None for all.
+        options: Further arguments of `autograd.grad`, as source.
+        what: The name under which its gradients are compared.
+    """
+
+    kind: str
+    after: int | None = None
+    of: tuple[str, ...] | None = None
+    wrt: tuple[str, ...] | None = None
+    options: str = ""
+    what: str = ""
+
+
+@dataclass(frozen=True)
+class ScriptCall:
+    """One call. `wanted` are the tensors that require grad, and `targets` those whose gradients are taken."""
+
+    label: str
+    example: int
+    moves: tuple[Move, ...]
+    wanted: tuple[str, ...]
+    targets: tuple[str, ...]
+    training: bool | None = None
+    grad_mode: str | None = None
+
+
+@dataclass(frozen=True)
+class Transform:
+    """`vmap(grad)` for these arguments, compiled `around` it or inside it."""
+
+    wanted: tuple[str, ...]
+    around: bool
+    with_parameters: bool
+
+
+@dataclass(frozen=True)
+class ScriptSeries:
+    """Calls to one compiled object."""
+
+    steps: tuple[ScriptCall, ...]
+    transform: Transform | None = None
+
+
+@dataclass(frozen=True)
+class FailingValue:
+    """The value in the last call that shows the fault, and how far it may differ."""
+
+    name: str
+    tolerance: float
+
+
+@dataclass(frozen=True, eq=False)
+class ReproSpec:
+    """Everything that a script is written from.
+
+    Attributes:
+        model: An expression for the callable, or with `is_case`, for what the case function returns.
+        shortcut: An expression for the callable that does not run the case function.
+        holders: Expressions for the modules and tensors that the callable uses, by name.
+        as_given: The tensors that require grad in the user's own case.
+        has_loss: The case's loss follows each forward.
+        adapted: A tracer gets the model through a wrapper that takes and returns only tensors.
+        apart: Each side runs in its own process.
+        time_limit: The seconds that the compiled side gets, where its hanging is the fault.
+        failing: None compares every value of every call, but for the differences that are `allowed`.
+    """
+
+    source: Listing
+    model: str
+    examples: tuple[ArgumentSource, ...]
+    series: tuple[ScriptSeries, ...]
+    recipe: Recipe
+    as_given: tuple[str, ...]
+    is_case: bool = True
+    shortcut: str | None = None
+    holders: Mapping[str, str] = field(default_factory=dict)
+    has_loss: bool = False
+    reloads: bool = False
+    adapted: bool = False
+    apart: bool = True
+    seed: int = 0
+    placement: str = ""
+    default_dtype: torch.dtype = torch.float32
+    time_limit: float | None = None
+    failing: FailingValue | None = None
+    allowed: Mapping[tuple[int, int, str], float] = field(default_factory=dict)
+
+    @property
+    def steps(self) -> list[ScriptCall]:
+        return [step for series in self.series for step in series.steps]
+
+    @property
+    def inputs(self) -> list[Input]:
+        return [each for example in self.examples for each in example.inputs]
+
+    def with_steps(self, steps: list[ScriptCall]) -> "ReproSpec":
+        """The first series with other calls, and only the examples that they use."""
+        used = list(dict.fromkeys(step.example for step in steps))
+        renumbered = tuple(replace(step, example=used.index(step.example)) for step in steps)
+        examples = tuple(self.examples[index] for index in used)
+        return replace(self, examples=examples, series=(replace(self.series[0], steps=renumbered),))
+
+    @property
+    def needs_given(self) -> bool:
+        """Whether the script needs more of the case than its callable."""
+        return self.has_loss or any("given." in expression for expression in self._expressions())
+
+    def tidy(self, *, effects: bool = True) -> "ReproSpec":
+        """Without the source that nothing needs."""
+        roots = words(" ".join([self.model, *self._expressions(), self.recipe.compile]))
+        return replace(
+            self, source=self.source.pruned(roots | {"Case"} if self.needs_given else roots, effects=effects)
+        )
+
+    def _expressions(self) -> Iterator[str]:
+        yield from self.holders.values()
+        yield from (example.expressions for example in self.examples)
+        yield from (each.made_by for each in self.inputs if each.made_by)

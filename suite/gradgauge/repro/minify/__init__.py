@@ -1,0 +1,1 @@
+"""Reducing a script, and locating its fault."""

@@ -1,0 +1,1 @@
+"""Bundling and editing the user's source."""

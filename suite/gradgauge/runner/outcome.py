@@ -1,0 +1,43 @@
+"""The verdict and details that a worker returns for one cell. Nothing here imports torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from gradgauge.results import Verdict
+from gradgauge.runner.worker import Failed, Refused
+
+
+@dataclass(frozen=True)
+class FaultLocation:
+    """The calls that led to a fault, counted from zero, for whoever reproduces it."""
+
+    series: int
+    call: int
+    label: str | None
+
+
+@dataclass(frozen=True)
+class CellOutcome:
+    """A verdict and its sentence.
+
+    Attributes:
+        findings: The further fields of the cell.
+        other_draws: The backend draws other random numbers than eager.
+    """
+
+    verdict: Verdict
+    detail: str = ""
+    findings: Mapping[str, Any] = field(default_factory=dict)
+    location: FaultLocation | None = None
+    other_draws: bool = False
+
+    @classmethod
+    def unjudged(cls, reason: str) -> "CellOutcome":
+        return cls(Verdict.INCONCLUSIVE, f"Nothing could be judged: {reason.rstrip('.')}.")
+
+    @classmethod
+    def on(cls, failure: Failed | Refused) -> "CellOutcome":
+        if isinstance(failure, Refused):
+            return cls(Verdict.ERROR, failure.message)
+        return cls(Verdict(failure.kind), failure.sentence)

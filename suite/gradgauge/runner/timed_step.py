@@ -1,0 +1,110 @@
+"""The step that is timed: one forward and, where an output requires grad, one backward."""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradgauge.backends.base import Backend
+from gradgauge.backends.eager import Eager
+from gradgauge.case.prepared import PreparedCase
+from gradgauge.objects import pytree
+from gradgauge.runner.compiling import compile_copy
+from gradgauge.runner.timing import Timed, race, timed
+from gradgauge.steps.call import Call, cotangent
+from gradgauge.steps.interpreter import Interpreter, Setup
+from gradgauge.util import devices
+
+GIVEN = Call("timed")
+_WARM_UP_CALLS = 3  # TorchScript has fused the backward by the third
+
+
+def timed_on(device: torch.device, work: Callable[[], object]) -> Timed:
+    """Like `timed`, but it waits for the device to finish."""
+
+    def finished() -> None:
+        work()
+        devices.synchronize(device)
+
+    return timed(finished)
+
+
+@dataclass
+class TimedStep:
+    """Calling it runs the step and returns its duration. Copying the arguments is not counted."""
+
+    interpreter: Interpreter
+    switches: Callable[[], AbstractContextManager[object]]
+    call: Call
+    compile_seconds: float = 0.0
+    _setup: Setup | None = None
+    _cotangents: list[Tensor] = field(default_factory=list)
+
+    @classmethod
+    def of(
+        cls, prepared: PreparedCase, backend: Backend, call: Call = GIVEN, warmup: int = _WARM_UP_CALLS
+    ) -> "TimedStep":
+        """Compiled and warm."""
+        contender = compile_copy(prepared, backend, call)
+        step = cls(contender.interpreter, backend.switches, call)
+        durations = [step() for _ in range(warmup)]
+        step.compile_seconds = contender.seconds + sum(durations) - len(durations) * min(durations)
+        return step
+
+    def switched_to(self, call: Call) -> "TimedStep":
+        """The same compiled object, called in another state."""
+        return TimedStep(self.interpreter, self.switches, call)
+
+    def __call__(self) -> float:
+        interpreter, device = self.interpreter, self.interpreter.prepared.device
+        with interpreter.model_copy.installed(), self.switches():
+            self._setup = self._setup or interpreter.set_up(self.call)
+            inputs = self._setup.arguments()
+            devices.synchronize(device)
+            started = time.perf_counter()
+            with self.call.grad_mode():
+                result = interpreter.fn(*inputs.args, **inputs.kwargs)
+                result = interpreter.model_copy.loss(result) if interpreter.model_copy.loss else result
+            if outputs := [tensor for tensor in pytree.tensors(result) if tensor.requires_grad]:
+                torch.autograd.backward(outputs, self._cotangents_for(outputs))
+            devices.synchronize(device)
+            seconds = time.perf_counter() - started
+            for leaf in self._setup.leaves.values():
+                leaf.grad = None
+        return seconds
+
+    def _cotangents_for(self, outputs: list[Tensor]) -> list[Tensor]:
+        if [weights.shape for weights in self._cotangents] != [output.shape for output in outputs]:
+            self._cotangents = [cotangent(0, "timed", out.shape, out.dtype).to(out.device) for out in outputs]
+        return self._cotangents
+
+
+def measure(
+    prepared: PreparedCase, backend: Backend, seconds: float, stretches: int, first_compile: float
+) -> dict[str, Any]:
+    """The fields of a timing. `first_compile` is what compiling took before it had filled the caches."""
+    baseline, contender = TimedStep.of(prepared, Eager()), TimedStep.of(prepared, backend)
+    # Where a weight happens to lie in memory is worth up to a percent, so both sides use the same ones.
+    baseline.interpreter.model_copy.share_equal_weights(contender.interpreter.model_copy)
+    result = race(baseline, contender, seconds, stretches)
+    compile_seconds = 0.0 if isinstance(backend, Eager) else max(contender.compile_seconds, first_compile)
+    saved = result.contender_seconds * (result.speedup - 1)
+    repays = result.interval[0] > 1 and compile_seconds > 0
+    return {
+        "seconds": result.contender_seconds,
+        "eager_seconds": result.baseline_seconds,
+        "speedup": result.speedup,
+        "speedup_interval": result.interval,
+        "sway": result.sway,
+        "compile_seconds": compile_seconds,
+        "calls_to_repay": math.ceil(compile_seconds / saved) if repays else None,
+        "peak_bytes": devices.peak_bytes(contender, prepared.device),
+        "eager_peak_bytes": devices.peak_bytes(baseline, prepared.device),
+        "rounds": result.rounds,
+        "threads": torch.get_num_threads(),
+    }

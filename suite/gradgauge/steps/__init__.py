@@ -1,0 +1,1 @@
+"""The steps that a call is made of, and the interpreter that runs them."""

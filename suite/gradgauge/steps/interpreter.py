@@ -1,0 +1,204 @@
+"""Putting a call to a model copy."""
+
+import numbers
+import random
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradgauge.case import Inputs
+from gradgauge.case.cloning import Clones, Convert
+from gradgauge.case.model_copy import ModelCopy
+from gradgauge.case.prepared import PreparedCase, named_sources, state_name
+from gradgauge.objects import pytree
+from gradgauge.steps.call import Call, Item, Observation, ValueKind, cotangent
+from gradgauge.util import devices
+
+
+@contextmanager
+def really_eager() -> Iterator[None]:
+    """Keep whatever the case itself scripts or compiles from being optimised."""
+    with torch.jit.optimized_execution(False), torch.compiler.set_stance("force_eager"):
+        yield
+
+
+def seed_everything(seed: int) -> None:
+    # `torch.manual_seed` takes a millisecond, and queues a seed for a GPU that the caller may use later.
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
+@dataclass(frozen=True)
+class Variation:
+    """A departure from the plain call.
+
+    Attributes:
+        convert: Applied to each argument tensor.
+        adjust: Changes the named leaves in place before the call.
+        around: Surrounds the forward and the backward.
+        draws: Seeds the random generators in place of the call's seed.
+    """
+
+    convert: Convert | None = None
+    adjust: Callable[[dict[str, Tensor]], None] | None = None
+    around: Callable[[], AbstractContextManager[object]] = nullcontext
+    draws: int | None = None
+
+
+PLAIN = Variation()
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A model copy's tensors, ready for one call."""
+
+    arguments: Callable[[], Inputs]
+    leaves: dict[str, Tensor]
+    targets: dict[str, Tensor]
+
+
+@dataclass
+class Interpreter:
+    """A model copy, and the callable that stands for it: its own, or a compiled one.
+
+    Attributes:
+        kept_apart: The parameters and buffers that the callable holds in place of the model copy's.
+        cotangents: Those of the current call. Interpreters share them, whatever their arithmetic.
+    """
+
+    prepared: PreparedCase
+    model_copy: ModelCopy
+    fn: Callable[..., Any]
+    context: Callable[[], AbstractContextManager[object]] = really_eager
+    kept_apart: Callable[[], dict[str, Tensor]] = dict
+    follow_mode: Callable[[], None] = lambda: None
+    cotangents: dict[str, Tensor] = field(default_factory=dict)
+
+    def state(self, *, registered_only: bool = False) -> dict[str, Tensor]:
+        with self.model_copy.installed():
+            return self._state(registered_only)
+
+    def _state(self, registered_only: bool = False) -> dict[str, Tensor]:
+        found = self.model_copy.reach()
+        held = {**found.tensors, **self.kept_apart()}
+        arguments = self.prepared.named_tensors(self.prepared.inputs)
+        return {
+            state_name(name, arguments): tensor
+            for name, tensor in held.items()
+            if not registered_only or name in found.registered or (tensor.requires_grad and tensor.is_leaf)
+        }
+
+    def set_up(self, call: Call, convert: Convert | None = None) -> Setup:
+        """Give the installed model copy the call's mode and flags, and copy the arguments."""
+        prepared, inputs = self.prepared, call.inputs or self.prepared.inputs
+        self._set_mode(call.training)
+        given = prepared.named_tensors(inputs)
+        clones = Clones(given.values(), convert)
+        leaves = {**self._state(), **named_sources(given, clones)}
+        targets = {}
+        for name, leaf in leaves.items():
+            if name in prepared.leaves and leaf.is_leaf:
+                wanted = prepared.leaves[name] if call.requires_grad is None else name in call.requires_grad
+                leaf.requires_grad_(wanted).grad = None
+                if wanted and prepared.is_chosen(name):
+                    targets[name] = leaf
+        return Setup(
+            lambda: prepared.arguments_for(self.model_copy, inputs, clones.deriver()), leaves, targets
+        )
+
+    def _set_mode(self, training: bool | None) -> None:
+        found = self.model_copy.reach()
+        modules = {name: module for name, module in found.modules.items() if name in self.prepared.training}
+        wanted = {name: self.prepared.training[name] if training is None else training for name in modules}
+        if any(module.training != wanted[name] for name, module in modules.items()):
+            for name, root in found.roots.items():
+                root.train(wanted.get(name, True))
+            if training is None:
+                for name, module in modules.items():
+                    module.training = wanted[name]
+            self.follow_mode()
+
+    def run(self, call: Call, variation: Variation = PLAIN) -> Observation:
+        seen = Observation()
+        device = self.prepared.device
+        with self.model_copy.installed():
+            try:
+                setup = self.set_up(call, variation.convert)
+                if variation.adjust:
+                    with torch.no_grad():
+                        variation.adjust(setup.leaves)
+                tape = _Tape(self, call, setup, seen)
+                seed_everything(call.seed if variation.draws is None else variation.draws)
+                untouched = devices.generator_state(device)
+                with self.context(), variation.around():
+                    started = time.perf_counter()
+                    call.differentiate(tape)
+                    devices.synchronize(device)
+                    seen.seconds = time.perf_counter() - started
+                if (drawn := devices.generator_state(device)) != untouched:
+                    seen.generator_state = drawn
+                for name, tensor in {**self._state(registered_only=True), **tape.given}.items():
+                    seen.values[Item(ValueKind.STATE, f"{name} after the call", name)] = tensor.detach()
+                for target in setup.targets.values():
+                    target.grad = None
+            except Exception as error:
+                seen.error = error
+        return seen
+
+
+class _Tape:
+    def __init__(self, interpreter: Interpreter, call: Call, setup: Setup, seen: Observation) -> None:
+        self._interpreter, self._call, self._setup, self._seen = interpreter, call, setup, seen
+        self.targets = setup.targets
+        self.given: dict[str, Tensor] = {}
+
+    def evaluate(self) -> Any:
+        inputs = self._setup.arguments()
+        self.given = self._interpreter.prepared.named_tensors(inputs)
+        with self._call.grad_mode():
+            result = self._interpreter.fn(*inputs.args, **inputs.kwargs)
+        self._seen.returned = True
+        return result
+
+    def forward(self) -> dict[str, Tensor]:
+        again = " of the second forward" if self._seen.returned else ""
+        result = self.evaluate()
+        results = self._show(result, "output", again)
+        if self._interpreter.model_copy.loss:
+            with self._call.grad_mode():
+                results = self._show(self._interpreter.model_copy.loss(result), "loss", again)
+        return results
+
+    def _show(self, result: Any, root: str, suffix: str) -> dict[str, Tensor]:
+        differentiable = {}
+        for name, leaf in pytree.named_leaves(result, root):
+            item = Item(ValueKind.OUTPUT, name + suffix)
+            if isinstance(leaf, Tensor):
+                self._seen.values[item] = leaf.detach().clone()
+                self._seen.requires_grad[item] = leaf.requires_grad
+                if leaf.requires_grad:
+                    differentiable[name] = leaf
+            elif isinstance(leaf, numbers.Number | str | None):
+                self._seen.values[item] = leaf
+        return differentiable
+
+    def cotangent(self, name: str, like: Tensor) -> Tensor:
+        weights = self._interpreter.cotangents.get(name)
+        if weights is None or weights.shape != like.shape:
+            weights = cotangent(self._call.seed, name, like.shape, like.dtype)
+            self._interpreter.cotangents.setdefault(name, weights)
+        weights = weights.to(like.device, like.dtype, copy=True)
+        return weights.sparse_mask(like.detach().coalesce()) if like.is_sparse else weights
+
+    def record(self, what: str, target: str, gradient: Tensor | None) -> None:
+        item = Item(ValueKind.GRADIENT, f"the {what} for {target}", target)
+        self._seen.values[item] = None if gradient is None else gradient.detach()

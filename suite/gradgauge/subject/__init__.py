@@ -1,1 +1,0 @@
-"""Independent copies of a case, and what one call to a copy shows."""
