@@ -73,7 +73,7 @@ def check(
     with tempfile.TemporaryDirectory(prefix="gradgauge-") as folder:
         try:
             things = [case, *(spec.own and spec.own() for spec in specs)]
-            parcel = Parcel.pack(things, reach(case.fn).slots, Path(folder) / "case.pt")
+            parcel = Parcel.pack(things, reach(case.fn).variables, Path(folder) / "case.pt")
         except Exception as error:
             obstacle = summarise(error)
         else:

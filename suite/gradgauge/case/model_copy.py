@@ -12,7 +12,9 @@ from torch import Tensor, nn
 
 from gradgauge import compat
 from gradgauge.case.cloning import Clones, Convert, is_alike
-from gradgauge.objects.reach import Reach, Slot, reach
+from gradgauge.objects.holders import Fields
+from gradgauge.objects.reach import Reach, reach
+from gradgauge.objects.walk import Edge
 
 
 @dataclass
@@ -23,25 +25,31 @@ class ModelCopy:
 
     Attributes:
         guests: Modules that are passed as arguments, and arguments that are also the callable's state.
+        bindings: This copy's value for each closure variable, global, default and class attribute.
+        hidden: Leaves that autograd reaches and the walk does not. Copies share such a tensor, and each
+            binds its own data and `.grad` to it.
+        ranks: By `id`, the place that each member of a set had in the original.
     """
 
     fn: Callable[..., Any]
     loss: Callable[[Any], Any] | None
     guests: dict[str, Any]
-    bindings: list[tuple[Slot, Any]] = field(default_factory=list)
+    bindings: list[tuple[Edge, Any]] = field(default_factory=list)
+    hidden: dict[str, Tensor] = field(default_factory=dict)
+    ranks: dict[int, int] = field(default_factory=dict)
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         """Bind this model copy's closure variables and globals. It may only be called or walked inside."""
-        outer = [(slot, slot.get()) for slot, _ in self.bindings]
-        for slot, value in self.bindings:
-            slot.set(value)
+        outer = [(variable, variable.get()) for variable, _ in self.bindings]
+        for variable, value in self.bindings:
+            variable.set(value)
         try:
             yield
         finally:
-            self.bindings = [(slot, slot.get()) for slot, _ in self.bindings]
-            for slot, value in outer:
-                slot.set(value)
+            self.bindings = [(variable, variable.get()) for variable, _ in self.bindings]
+            for variable, value in reversed(outer):
+                variable.set(value)
 
     @contextmanager
     def rewinding(self) -> Iterator[None]:
@@ -62,7 +70,7 @@ class ModelCopy:
                 scope.update(before)
 
     def reach(self) -> Reach:
-        return reach(self.fn, {**self.guests, "loss": self.loss})
+        return reach(self.fn, {**self.guests, "loss": self.loss}, self.ranks)
 
     def share_equal_weights(self, other: "ModelCopy") -> None:
         """Share the memory of each parameter that equals the other copy's."""
@@ -90,10 +98,20 @@ class ModelCopy:
                     duplicate = script_copy(module, lambda tensor: memo[id(tensor)], fresh=fresh_scripts)
                     members = dict(duplicate.named_modules())
                     memo.update({id(member): members[path] for path, member in module.named_modules()})
+            memo.update({id(leaf): leaf for leaf in self.hidden.values()})
             fn, loss, guests = copy.deepcopy((self.fn, self.loss, self.guests), memo)
-            return ModelCopy(
-                fn, loss, guests, [(slot, copy_or_share(slot.get(), memo)) for slot in found.slots]
-            )
+            bindings = [(variable, copy_or_share(variable.get(), memo)) for variable in found.variables]
+            for leaf in self.hidden.values():
+                own = {
+                    "grad": None,
+                    "data": (convert or torch.clone)(leaf.detach()).clone(),
+                    "requires_grad": True,
+                }
+                bindings += [
+                    (Edge(None, "", "", Fields(leaf, [key]), key), value) for key, value in own.items()
+                ]
+            ranks = {id(memo.get(id(each), each)): rank for rank, each in enumerate(found.unordered)}
+            return ModelCopy(fn, loss, guests, bindings, self.hidden, ranks)
 
 
 def copy_or_share(thing: Any, memo: dict[int, Any] | None = None) -> Any:

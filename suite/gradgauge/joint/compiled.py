@@ -16,7 +16,7 @@ from gradgauge.joint.autograd.executable import BuildCache, Stats
 from gradgauge.joint.export import saving
 from gradgauge.joint.frontend import substitute
 from gradgauge.joint.guards.trace_cache import TraceCache
-from gradgauge.objects.snapshot import Wrapper
+from gradgauge.objects.walk import Wrapper
 
 
 class CompiledCallable(Wrapper):

@@ -104,7 +104,7 @@ def assign(holder: Any, new: Iterable[tuple[Any, Any]]) -> None:
 
 
 @cache
-def _slots(kind: type) -> tuple[str, ...]:
+def slots_of(kind: type) -> tuple[str, ...]:
     members = (vars(base).items() for base in kind.__mro__ if "__slots__" in vars(base))
     return tuple(
         name for some in members for name, slot in some if isinstance(slot, types.MemberDescriptorType)
@@ -117,7 +117,7 @@ def holders_of(thing: Any) -> list[Any]:
     found: list[Any] = [thing] if isinstance(thing, CONTAINERS) else []
     with suppress(AttributeError):
         found.append(object.__getattribute__(thing, "__dict__"))
-    if slots := _slots(kind):
+    if slots := slots_of(kind):
         found.append(Fields(thing, slots))
     return found
 

@@ -4,15 +4,18 @@ torch's pytree sees only registered types, so a tensor inside a user's own class
 """
 
 import copy
-import dataclasses
 import enum
 import types
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gradgauge.objects.holders import slots_of
+
+_SEQUENCES = (list, tuple, deque)
 _OPAQUE = (Tensor, torch.nn.Module, type, enum.Enum, types.ModuleType, types.FunctionType, types.MethodType)
 
 
@@ -26,11 +29,13 @@ def children(node: Any) -> dict[Any, Any]:
         return {}
     if isinstance(node, Mapping):
         return dict(node.items())
-    if isinstance(node, list | tuple):
+    if isinstance(node, _SEQUENCES):
         return dict(enumerate(node))
-    if dataclasses.is_dataclass(node):
-        return {field.name: getattr(node, field.name, None) for field in dataclasses.fields(node)}
-    return dict(getattr(node, "__dict__", {}))
+    held = {**getattr(node, "__dict__", {})}
+    if hasattr(node, "__slots__"):
+        kind: Any = type(node)
+        held.update({name: getattr(node, name) for name in slots_of(kind) if hasattr(node, name)})
+    return held
 
 
 def named_leaves(tree: Any, name: str, _ancestors: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
@@ -39,7 +44,7 @@ def named_leaves(tree: Any, name: str, _ancestors: tuple[int, ...] = ()) -> Iter
     if not held:
         yield name, tree
     elif id(tree) not in _ancestors:
-        indexed = isinstance(tree, Mapping | list | tuple)
+        indexed = isinstance(tree, (Mapping, *_SEQUENCES))
         for key, child in held.items():
             step = f"[{key!r}]" if indexed else f".{key}"
             yield from named_leaves(child, name + step, (*_ancestors, id(tree)))
@@ -77,6 +82,8 @@ def _rebuilt(node: Any, held: dict[Any, Any]) -> Any:
         # The new tensors may have another batch size, or none in common.
         sizes = [child.shape[: node.batch_dims] for child in held.values() if hasattr(child, "shape")]
         return type(node)(held, batch_size=sizes[0] if all(size == sizes[0] for size in sizes) else [])
+    if isinstance(node, deque):
+        return type(node)(held.values(), node.maxlen)
     if isinstance(node, list | tuple):
         values = list(held.values())
         return type(node)(*values) if hasattr(node, "_fields") else type(node)(values)

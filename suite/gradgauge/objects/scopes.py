@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
+from torch.jit import ScriptFunction
 
 from gradgauge.errors import is_user_file
 from gradgauge.objects.holders import ClassFields, Fields
 from gradgauge.objects.introspection import mentioned_names
 
 _SETTLED = {"torch", "numpy", "sympy", *sys.stdlib_module_names} - {"__main__", "test"}
-_SETTINGS = (bool, int, float, str, type(None), enum.Enum, Tensor)
+_SETTINGS = (bool, int, float, str, type(None), enum.Enum, Tensor, ScriptFunction)
 _BOOKKEEPING = {
     "__init__",
     "__dict__",
@@ -26,16 +27,19 @@ _BOOKKEEPING = {
 }
 
 
-def _is_users(module: Any) -> bool:
-    if module is None:
-        return True
-    file = vars(module).get("__file__")
-    return is_user_file(file) if file else module.__name__.partition(".")[0] not in _SETTLED
+def is_users(code: Any) -> bool:
+    """Whether a function, class, module or module's globals belongs to the user, and not to a library."""
+    if isinstance(code, types.FunctionType):
+        return is_user_file(code.__code__.co_filename)
+    module = sys.modules.get(code.__module__) if isinstance(code, type) else code
+    scope = module if isinstance(module, dict) else getattr(module, "__dict__", {})
+    file = scope.get("__file__")
+    return is_user_file(file) if file else scope.get("__name__", "").partition(".")[0] not in _SETTLED
 
 
 def _is_settled(name: str | None) -> bool:
     """Whether a module is Python's or PyTorch's own, whose variables no user turns."""
-    return (name or "").partition(".")[0] in _SETTLED and not _is_users(sys.modules.get(name or ""))
+    return (name or "").partition(".")[0] in _SETTLED and not is_users(sys.modules.get(name or ""))
 
 
 def of_function(function: types.FunctionType) -> Iterator[Any]:
@@ -66,15 +70,16 @@ def of_function(function: types.FunctionType) -> Iterator[Any]:
 
 def of_module(module: types.ModuleType) -> Iterator[Any]:
     """For a Python module that is held as data, so that no code says which of its names matter."""
-    if _is_users(module):
+    if is_users(module):
         yield Fields(vars(module), [name for name in vars(module) if not name.startswith("__")])
 
 
-def of_class(kind: type) -> Iterator[Any]:
+def of_class(kind: type, all_methods: bool = False) -> Iterator[Any]:
+    """Of a library's module class, only the settings and `forward` count, unless `all_methods` is given."""
     if _is_settled(kind.__module__) or issubclass(kind, enum.Enum):
         return
     stored = vars(kind)
-    if _is_users(sys.modules.get(kind.__module__)):
+    if is_users(kind):
         names = [name for name in stored if name not in _BOOKKEEPING]
         dunders = {n for n in names if n.startswith("__") and not isinstance(stored[n], types.FunctionType)}
         yield ClassFields(kind, [name for name in names if name not in dunders])
@@ -82,7 +87,8 @@ def of_class(kind: type) -> Iterator[Any]:
         settings = [
             n for n, value in stored.items() if isinstance(value, _SETTINGS) and not n.startswith("_")
         ]
-        yield ClassFields(kind, ["forward", *settings])
+        methods = [n for n, value in stored.items() if isinstance(value, types.FunctionType | staticmethod)]
+        yield ClassFields(kind, [*(methods if all_methods else ["forward"]), *settings])
 
 
 def is_worth_following(kind: type) -> bool:

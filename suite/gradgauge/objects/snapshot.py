@@ -1,14 +1,10 @@
 """Everything that a call can read, found by walking from the function or from its arguments."""
 
 import array
-import enum
-import functools
-import gc
 import random
 import threading
 import types
-import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from contextvars import ContextVar
 from typing import Any
 
@@ -18,41 +14,15 @@ from torch import Tensor
 
 from gradgauge import compat
 from gradgauge.errors import UsageError
-from gradgauge.objects import holders, scopes
+from gradgauge.objects import holders, scopes, walk
 from gradgauge.objects.holders import Fields
+from gradgauge.objects.walk import ATOMS, is_opaque
 
-ATOMS = frozenset(
-    {type(None), bool, int, float, complex, str, bytes, range, type(...), types.CodeType}
-    | {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size}
-)
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
-_SEALED = (
-    *("logging", "threading", "_thread", "io", "_io", "weakref", "_weakrefset", "typing", "pathlib", "queue"),
-    *(
-        "multiprocessing",
-        "concurrent",
-        "asyncio",
-        "unittest",
-        "_pytest",
-        "sympy",
-        "dataclasses",
-        "os",
-        "numpy",
-    ),
-    *("torch.fx.graph", "torch.fx.node", "torch._ops", "torch._library", "torch._dynamo", "torch.utils.data"),
-    *("torch.utils.hooks", "torch._C", "gradgauge.joint", "gradgauge.objects", "fractions"),
-)
 _UNSPOKEN = ("_parameters", "_buffers", "_modules", "_python_modules", "_c", "cell_contents", "_tensordict")
 _IMMUTABLE = (tuple, frozenset)
 Path = tuple[Any, ...]
 ROOT: Path = ("root",)
-
-
-class Wrapper:
-    """A compiled callable. The walk sees only what it wraps."""
-
-    __slots__ = ()
-    __wrapped__: Any
 
 
 class Same:
@@ -74,15 +44,6 @@ def token(atom: Any) -> Any:
     if kind is str or atom is None:
         return atom
     return kind, repr(atom) if kind in (float, complex) else atom
-
-
-@functools.cache
-def is_opaque(kind: type) -> bool:
-    """Whether objects of this type are known by identity alone."""
-    if issubclass(kind, torch.nn.Module):
-        return False
-    home, sealed = f"{kind.__module__}.", (enum.Enum, type, torch.jit.ScriptFunction, torch.ScriptMethod)
-    return issubclass(kind, sealed) or home.startswith(tuple(f"{name}." for name in _SEALED))
 
 
 class Snapshot:
@@ -213,9 +174,9 @@ class Snapshot:
             stored = holders.ScriptFields(thing, compat.script_attributes(thing))
             plain = [name for name, value in holders.items(stored) if _is_plain(value)]
             self._enter(holders.ScriptFields(thing, plain), path)
-        elif (parts := _parts(thing)) is not None:
+        elif (fixed := walk.parts(thing)) is not None:
             tokens.append(kind)
-            for part in parts:
+            for part in fixed.values():
                 self._visit(part, path)
         elif is_opaque(kind) or isinstance(thing, GENERATORS) or not (held := holders.holders_of(thing)):
             tokens.append(thing if kind.__module__ in ("pathlib", "fractions", "decimal") else Same(thing))
@@ -241,29 +202,6 @@ class Snapshot:
 
 def _is_plain(value: Any) -> bool:
     return type(value) in ATOMS or isinstance(value, Tensor)
-
-
-def _parts(thing: Any) -> Sequence[Any] | None:
-    """What an object that cannot be changed is made of."""
-    if isinstance(thing, Wrapper):
-        return [thing.__wrapped__]
-    if isinstance(thing, types.MethodType):
-        return [thing.__self__, thing.__func__]
-    if isinstance(thing, types.BuiltinMethodType):
-        return [thing.__qualname__, thing.__self__]
-    if isinstance(thing, functools.partial):
-        return [thing.func, thing.args, thing.keywords]
-    if isinstance(thing, staticmethod | classmethod):
-        return [thing.__func__]
-    if isinstance(thing, property):
-        return [thing.fget]
-    if isinstance(thing, types.MappingProxyType):
-        return gc.get_referents(thing)
-    if isinstance(thing, slice):
-        return [thing.start, thing.stop, thing.step]
-    if isinstance(thing, weakref.ref):
-        return [thing()]
-    return None
 
 
 def keys_of(path: Path) -> list[Any]:

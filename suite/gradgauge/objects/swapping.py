@@ -10,7 +10,8 @@ from torch import Tensor
 
 from gradgauge.objects import holders
 from gradgauge.objects.holders import Items
-from gradgauge.objects.snapshot import ATOMS, token
+from gradgauge.objects.snapshot import token
+from gradgauge.objects.walk import ATOMS
 
 
 def _replaced(thing: Any, stand_ins: dict[int, Tensor]) -> Any:

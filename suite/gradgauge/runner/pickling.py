@@ -19,7 +19,7 @@ from torch import Tensor
 
 from gradgauge import compat
 from gradgauge.errors import is_user_file
-from gradgauge.objects.reach import Slot
+from gradgauge.objects.walk import Edge
 
 # Settings that change what a compiler does. Private to torch; tried on 2.8, 2.13 and 2.14.
 _CONFIGS = ("torch._dynamo.config", "torch._functorch.config", "torch._inductor.config")
@@ -124,16 +124,16 @@ class Parcel:
     path: Path
 
     @classmethod
-    def pack(cls, things: list[Any], slots: list[Slot], path: Path) -> "Parcel":
-        """`slots` are globals whose present values count, and not those that a new import would give."""
+    def pack(cls, things: list[Any], variables: list[Edge], path: Path) -> "Parcel":
+        """The globals among `variables` travel with their present values, which a new import would lose."""
         local = _local_modules()
         by_value = {module.__name__ for module in local}
         overrides = [
-            (slot.home["__name__"], slot.name, slot.get())
-            for slot in slots
-            if isinstance(slot.home, dict)
-            and slot.home.get("__name__") in sys.modules.keys() - by_value
-            and is_user_file(slot.home.get("__file__") or "")
+            (scope["__name__"], variable.name, variable.value)
+            for variable in variables
+            if (scope := variable.scope) is not None
+            and scope.get("__name__") in sys.modules.keys() - by_value
+            and is_user_file(scope.get("__file__") or "")
         ]
         # A notebook's cells exist only here, and TorchScript needs their source.
         cells = {

@@ -13,7 +13,7 @@ from torch import Tensor
 from gradgauge.engines.symbols import SYMBOLIC, Sizes, at, frozen
 from gradgauge.joint.ir.lines import refusal
 from gradgauge.objects import holders
-from gradgauge.objects.snapshot import ATOMS, is_opaque
+from gradgauge.objects.walk import ATOMS, is_opaque
 
 
 @dataclass

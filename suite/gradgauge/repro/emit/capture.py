@@ -4,7 +4,6 @@ import sys
 import types
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -22,7 +21,7 @@ from gradgauge.repro.emit.moves import moves_of
 from gradgauge.repro.emit.spec import ArgumentSource, ReproSpec, ScriptCall, ScriptSeries, Transform
 from gradgauge.repro.source.bundle import Bundle
 from gradgauge.repro.source.literals import Unwritable
-from gradgauge.repro.source.paths import paths
+from gradgauge.repro.source.paths import Paths
 from gradgauge.runner.specs import BackendSpec, CaseSpec
 from gradgauge.steps.call import Call
 
@@ -39,13 +38,14 @@ def capture(
     bundle = Bundle(script.RESERVED)
     maker = _maker(case.source, bundle)
     unplaced = prepare(prepared.case)  # holds the user's own objects, where `prepared` may hold copies
-    holders = _holders(unplaced, bundle)
+    paths = Paths(prepared.case, bundle)
+    holders = _holders(unplaced, paths)
     # The per-sample transform is written around the case's own arguments.
     given = [prepared.inputs if s.wrap else c.inputs or prepared.inputs for s in all_series for c in s.calls]
     distinct = list({id(inputs): inputs for inputs in given}.values())
     numbers = iter([next(n for n, each in enumerate(distinct) if each is inputs) for inputs in given])
     try:
-        examples = _examples(prepared, unplaced, distinct, bundle)
+        examples = _examples(prepared, unplaced, distinct, bundle, paths)
     except Unwritable as reason:
         raise UsageError(
             f"No script can be written: {reason}. Make that value inside the function."
@@ -106,25 +106,20 @@ def _shortcut(case: Case, bundle: Bundle) -> str | None:
     return bundle.name_of(fn.__module__, fn.__name__) if is_global else None
 
 
-def _holders(prepared: PreparedCase, bundle: Bundle) -> dict[str, str]:
+def _holders(prepared: PreparedCase, paths: Paths) -> dict[str, str]:
     found = prepared.original.reach()
     loose = {name: tensor for name, tensor in found.tensors.items() if name in prepared.leaves}
     things = {**found.roots, **{name: t for name, t in loose.items() if name not in found.registered}}
-    known = paths(prepared.case, things.values(), bundle)
-    return {name: known[id(thing)] for name, thing in things.items() if id(thing) in known}
+    return {name: path for name, thing in things.items() if (path := paths.of(thing))}
 
 
 def _examples(
-    prepared: PreparedCase, unplaced: PreparedCase, all_inputs: list[Inputs], bundle: Bundle
+    prepared: PreparedCase, unplaced: PreparedCase, all_inputs: list[Inputs], bundle: Bundle, paths: Paths
 ) -> tuple[ArgumentSource, ...]:
-    def reach(thing: Any) -> str | None:
-        return paths(prepared.case, [thing], bundle).get(id(thing))
-
     own = unplaced.named_tensors(prepared.case.inputs)
-    known = paths(prepared.case, own.values(), bundle)
-    origins = {name: known[id(tensor)] for name, tensor in own.items() if id(tensor) in known}
+    origins = {name: path for name, tensor in own.items() if (path := paths.of(tensor))}
     return tuple(
-        ExampleWriter(prepared, inputs, bundle, script.RESERVED, origins, reach).example()
+        ExampleWriter(prepared, inputs, bundle, script.RESERVED, origins, paths.of).example()
         for inputs in all_inputs
     )
 
