@@ -17,7 +17,7 @@ from gradgauge.joint import load
 from gradgauge.objects import pytree
 from gradgauge.oracle.reference import Reference
 from gradgauge.probes import load_probe
-from gradgauge.probes.base import ProbeContext
+from gradgauge.probes.context import ProbeContext
 from gradgauge.results import dumps
 
 HERE = Path(__file__).parent
@@ -74,7 +74,7 @@ def test_a_probe_still_makes_its_calls_and_observes_its_values(probe):
     prepared = prepare(load_case(HERE / "probed_case.py"))
     made = []
     for series in load_probe(probe)(ProbeContext(prepared, 3)):
-        reference = Reference(prepared, series.wrap)
+        reference = Reference(prepared, series.transform)
         for call in series.calls:
             values = reference.ask(call).seen.values
             made.append(

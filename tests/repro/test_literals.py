@@ -3,8 +3,10 @@ import torch
 
 from gradgauge.backends.recipe import Recipe
 from gradgauge.repro.emit import script
-from gradgauge.repro.emit.spec import ArgumentSource, Input, Move, ReproSpec, ScriptCall, ScriptSeries
+from gradgauge.repro.emit.spec import ArgumentSource, ReproSpec, ScriptCall, ScriptSeries
 from gradgauge.repro.source.listing import Listing
+from gradgauge.steps.derivatives import Forward
+from gradgauge.steps.spelling import Input
 
 _TENSORS = {
     "float32": lambda: torch.randn(2, 3),
@@ -25,7 +27,7 @@ _TENSORS = {
 @pytest.mark.parametrize("kind", _TENSORS)
 def test_an_input_comes_back_with_its_values_dtype_and_strides(kind):
     data = _TENSORS[kind]()
-    series = ScriptSeries((ScriptCall("call", 0, (Move("forward"),), (), ()),))
+    series = ScriptSeries((ScriptCall("call", 0, (Forward(),), (), ()),))
     example = ArgumentSource((Input("x", "x", data),), ("x",))
     draft = ReproSpec(Listing(), "None", (example,), (series,), Recipe("eager", "model"), (), is_case=False)
     scope = {}

@@ -1,8 +1,9 @@
 """Case files."""
 
-import codecs
 import importlib.machinery
 import importlib.util
+import io
+import json
 import linecache
 import re
 import sys
@@ -13,6 +14,7 @@ from typing import Any
 from gradgauge.case import Case
 from gradgauge.errors import UsageError, case_failure
 
+_KEEP = "surrogateescape"
 _SHAPES = "(fn, args), (fn, args, kwargs) or a gradgauge.Case"
 
 
@@ -25,13 +27,10 @@ def as_case(made: Any, origin: str) -> Case:
 
 
 def _compiled(path: Path) -> CodeType:
-    source: bytes | str = path.read_bytes()
-    if source[:2] in (
-        codecs.BOM_UTF16_LE,
-        codecs.BOM_UTF16_BE,
-    ):  # as PowerShell writes it; Python would refuse
-        source = path.read_text("utf-16")
-        linecache.cache[str(path)] = len(source), None, source.splitlines(keepends=True), str(path)
+    raw = path.read_bytes()
+    # Python refuses the UTF-16 that PowerShell writes. Any other bytes pass through unchanged.
+    source = importlib.util.decode_source(raw.decode(json.detect_encoding(raw), _KEEP).encode(errors=_KEEP))
+    linecache.cache[str(path)] = len(source), None, list(io.StringIO(source)), str(path)
     return compile(source, path, "exec", dont_inherit=True)
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import io
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,6 +29,7 @@ class ModelCopy:
         hidden: Leaves that autograd reaches and the walk does not. Copies share such a tensor, and each
             binds its own data and `.grad` to it.
         ranks: By `id`, the place that each member of a set had in the original.
+        uncopied: Objects that refuse to be copied. They are the user's own, so the walk stays out of them.
     """
 
     fn: Callable[..., Any]
@@ -37,6 +38,7 @@ class ModelCopy:
     bindings: list[tuple[Edge, Any]] = field(default_factory=list)
     hidden: dict[str, Tensor] = field(default_factory=dict)
     ranks: dict[int, int] = field(default_factory=dict)
+    uncopied: Sequence[Any] = ()
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -70,7 +72,7 @@ class ModelCopy:
                 scope.update(before)
 
     def reach(self) -> Reach:
-        return reach(self.fn, {**self.guests, "loss": self.loss}, self.ranks)
+        return reach(self.fn, {**self.guests, "loss": self.loss}, self.ranks, self.uncopied)
 
     def share_equal_weights(self, other: "ModelCopy") -> None:
         """Share the memory of each parameter that equals the other copy's."""
@@ -101,6 +103,9 @@ class ModelCopy:
             memo.update({id(leaf): leaf for leaf in self.hidden.values()})
             fn, loss, guests = copy.deepcopy((self.fn, self.loss, self.guests), memo)
             bindings = [(variable, copy_or_share(variable.get(), memo)) for variable in found.variables]
+            shared = [
+                value for edge, value in bindings if value is edge.value and not isinstance(value, Tensor)
+            ]
             for leaf in self.hidden.values():
                 own = {
                     "grad": None,
@@ -111,7 +116,7 @@ class ModelCopy:
                     (Edge(None, "", "", Fields(leaf, [key]), key), value) for key, value in own.items()
                 ]
             ranks = {id(memo.get(id(each), each)): rank for rank, each in enumerate(found.unordered)}
-            return ModelCopy(fn, loss, guests, bindings, self.hidden, ranks)
+            return ModelCopy(fn, loss, guests, bindings, self.hidden, ranks, shared)
 
 
 def copy_or_share(thing: Any, memo: dict[int, Any] | None = None) -> Any:

@@ -28,6 +28,7 @@ class PreparedCase:
         arguments: Those of `leaves` that are arguments.
         chosen: Those of `leaves` that `Case.wrt` picks, or None for all.
         training: Each module's mode as given.
+        has_unjudged_leaf: Autograd reaches a leaf that differs between copies and cannot be named.
     """
 
     case: Case
@@ -41,6 +42,7 @@ class PreparedCase:
     arguments: tuple[str, ...]
     chosen: frozenset[str] | None
     training: dict[str, bool]
+    has_unjudged_leaf: bool = False
 
     @property
     def targets(self) -> list[str]:
@@ -88,7 +90,7 @@ def prepare(case: Case, device: torch.device | None = None, dtype: torch.dtype |
     own = {id(tensor) for tensor in reach(case.fn).tensors.values()}
     guests = {
         name: thing
-        for root, argument in _named_arguments(positional, case.inputs)
+        for root, argument in named_arguments(positional, case.inputs)
         for name, thing in pytree.named_leaves(argument, root)
         if (isinstance(thing, nn.Module) and thing is argument) or id(thing) in own
     }
@@ -160,7 +162,7 @@ def select(wanted: str, known: Iterable[str]) -> list[str]:
     return matches or [names.resolve("tensor", wanted, known)]
 
 
-def _named_arguments(positional: tuple[str, ...], inputs: Inputs) -> Iterator[tuple[str, Any]]:
+def named_arguments(positional: tuple[str, ...], inputs: Inputs) -> Iterator[tuple[str, Any]]:
     for index, argument in enumerate(inputs.args):
         yield positional[index] if index < len(positional) else f"args[{index}]", argument
     yield from inputs.kwargs.items()
@@ -168,7 +170,7 @@ def _named_arguments(positional: tuple[str, ...], inputs: Inputs) -> Iterator[tu
 
 def _argument_tensors(positional: tuple[str, ...], inputs: Inputs) -> Iterable[tuple[str, Tensor]]:
     found: dict[str, Tensor] = {}
-    for root, argument in _named_arguments(positional, inputs):
+    for root, argument in named_arguments(positional, inputs):
         for name, leaf in pytree.named_leaves(argument, root):
             if isinstance(leaf, Tensor):
                 found[unused_name(name, found)] = leaf

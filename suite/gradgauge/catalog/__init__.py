@@ -12,7 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import PositiveInt, TypeAdapter, ValidationError
 
 from gradgauge.errors import UsageError
-from gradgauge.probes import PROBES
+from gradgauge.probes import DEFAULT_PROBES, PROBES
 from gradgauge.results.rows import BASELINE
 from gradgauge.util import names
 
@@ -25,11 +25,10 @@ _UNSPECIFIED_CELLS = (BASELINE, "aot_eager")
 def read_yaml(path: Path, *, resolve: bool = True) -> dict[str, Any]:
     """Without `resolve`, each `${...}` stays as it is."""
     try:
-        raw = path.read_bytes()
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        content = OmegaConf.to_container(OmegaConf.create(text), resolve=resolve)
-    except (OSError, UnicodeDecodeError, yaml.YAMLError, OmegaConfBaseException, AssertionError) as error:
-        reason = " ".join(str(error).split()).replace(' in "<unicode string>",', " at")
+        with path.open("rb") as file:
+            content = OmegaConf.to_container(OmegaConf.load(file), resolve=resolve)
+    except (OSError, yaml.YAMLError, OmegaConfBaseException, AssertionError) as error:
+        reason = " ".join(str(error).split()).replace(f' in "{path}",', " at")
         raise UsageError(
             f"Cannot read {path}: {reason}. Save it as YAML in UTF-8, indented with spaces."
         ) from None
@@ -84,7 +83,7 @@ class Scenario:
     call: Mapping[str, Any]
     sizes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     variants: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    probes: tuple[str, ...] = tuple(PROBES)
+    probes: tuple[str, ...] = DEFAULT_PROBES
     default_cells: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     variant_cells: Mapping[str, Mapping[str, tuple[str, ...]]] = field(default_factory=dict)
     studies: tuple[Mapping[str, Any], ...] = ()
@@ -98,7 +97,7 @@ class Scenario:
     def of(cls, name: str, config: Mapping[str, Any]) -> "Scenario":
         call = _with_target("scenario", name, config)
         try:
-            probes = resolve_probes(call.pop("probes", PROBES))
+            probes = resolve_probes(call.pop("probes", DEFAULT_PROBES))
             cells = call.pop("default_cells", None) or dict.fromkeys(_UNSPECIFIED_CELLS, probes)
             variants = {variant: dict(given or {}) for variant, given in call.pop("variants", {}).items()}
             own_cells = {
@@ -139,7 +138,11 @@ def resolve_all(kind: str, chosen: str | Iterable[str], known: Iterable[str]) ->
 
 
 def resolve_probes(chosen: str | Iterable[str]) -> tuple[str, ...]:
-    return resolve_all("probe", chosen, PROBES)
+    """`all` keeps the meaning that released programs rely on: the default probes."""
+    wanted = [
+        each for name in listed(chosen) for each in (DEFAULT_PROBES if names.find("all", [name]) else [name])
+    ]
+    return resolve_all("probe", wanted, PROBES)
 
 
 def _resolve_cells(cells: Mapping[str, Any]) -> dict[str, tuple[str, ...]]:

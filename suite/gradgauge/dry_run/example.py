@@ -9,12 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from gradgauge.case import Case, Inputs
-from gradgauge.case.prepared import select
+from gradgauge.case.prepared import named_arguments, select
 from gradgauge.errors import case_failure
 from gradgauge.objects import pytree
+from gradgauge.objects.graph import leaves_under
 from gradgauge.objects.introspection import positional_names
 from gradgauge.objects.pytree import is_inexact
 from gradgauge.objects.reach import reach, unused_name
+from gradgauge.steps.standalone import cotangent
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,7 @@ class ExampleRun:
             raise case_failure("The model's backward", error) from error
 
     def cotangents(self) -> list[Tensor]:
-        generator = torch.Generator().manual_seed(0)
-        return [torch.randn(end.shape, generator=generator).to(end) for end in self.ends]
+        return [cotangent(0, place, end.shape, end.dtype).to(end) for place, end in enumerate(self.ends)]
 
 
 class Example:
@@ -76,12 +77,8 @@ class Example:
 
     def named(self, inputs: Inputs) -> dict[str, Tensor]:
         """The tensors among the arguments, by the expression that reaches each."""
-        names = positional_names(self.case.fn)
-        arguments = {
-            names[at] if at < len(names) else f"args[{at}]": arg for at, arg in enumerate(inputs.args)
-        }
         found: dict[str, Tensor] = {}
-        for root, argument in {**arguments, **inputs.kwargs}.items():
+        for root, argument in named_arguments(positional_names(self.case.fn), inputs):
             for name, leaf in pytree.named_leaves(argument, root):
                 held = dict(leaf.named_parameters(name)) if isinstance(leaf, nn.Module) else {name: leaf}
                 for path, tensor in held.items():
@@ -120,7 +117,7 @@ class Example:
         draws = not torch.equal(before, torch.get_rng_state())
         ends = pytree.tensors(self.case.loss(result) if self.case.loss else result)
         ends = list({id(end): end for end in ends if end.requires_grad}.values())
-        reached = _leaves_behind(ends)
+        reached = leaves_under(ends)
         leaves = {name: tensor for name, tensor in tensors.items() if id(tensor) in reached}
         return ExampleRun(pytree.tensors(result), ends, leaves, draws)
 
@@ -133,18 +130,4 @@ class Example:
 
 
 def _leaf_of(copy: Tensor) -> Tensor:
-    return copy if copy.grad_fn is None else copy.grad_fn.next_functions[0][0].variable  # type: ignore[union-attr]
-
-
-def _leaves_behind(ends: Sequence[Tensor]) -> set[int]:
-    found = {id(end) for end in ends if end.is_leaf}
-    waiting = [end.grad_fn for end in ends if end.grad_fn]
-    seen = set(waiting)
-    while waiting:
-        node = waiting.pop()
-        if hasattr(node, "variable"):
-            found.add(id(node.variable))
-        following = {after for after, _ in node.next_functions if after is not None} - seen
-        seen |= following
-        waiting += following
-    return found
+    return next(iter(leaves_under([copy]).values()), copy)

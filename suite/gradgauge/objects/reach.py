@@ -1,7 +1,7 @@
 """The tensors, modules and numbers that a callable can read or change, under the user's names for them."""
 
 import types
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,9 +43,14 @@ class Reach:
     unordered: list[Any] = field(default_factory=list)
 
 
-def reach(fn: Any, others: Mapping[str, Any] | None = None, ranks: Mapping[int, int] | None = None) -> Reach:
+def reach(
+    fn: Any,
+    others: Mapping[str, Any] | None = None,
+    ranks: Mapping[int, int] | None = None,
+    skip: Iterable[Any] = (),
+) -> Reach:
     """`ranks` orders the members of sets by `id`, so that they have the same names in every copy."""
-    walk = _Walk(ranks or {})
+    walk = _Walk(ranks or {}, skip)
     for name, start in {"": fn, **(others or {})}.items():
         walk.visit(name, start)
     return walk.found
@@ -58,10 +63,10 @@ def unused_name(name: str, taken: Mapping[str, Any]) -> str:
 
 
 class _Walk:
-    def __init__(self, ranks: Mapping[int, int]) -> None:
+    def __init__(self, ranks: Mapping[int, int], skip: Iterable[Any]) -> None:
         self.found = Reach()
         self._ranks = ranks
-        self._seen: dict[Any, Any] = {}  # holds the objects, so that no id is reused
+        self._seen: dict[Any, Any] = {id(thing): thing for thing in skip}  # held, so that no id is reused
 
     def _is_new(self, key: Any, thing: Any) -> bool:
         new = key not in self._seen

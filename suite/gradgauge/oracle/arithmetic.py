@@ -15,7 +15,7 @@ from gradgauge.case.cloning import is_ordinary
 from gradgauge.compat import TorchDispatchMode
 from gradgauge.objects import pytree
 from gradgauge.objects.pytree import is_inexact
-from gradgauge.steps.call import seeded
+from gradgauge.steps.standalone import seeded
 from gradgauge.util.devices import generator_state
 
 aten = torch.ops.aten

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradgauge.oracle.allowance import Excess, TensorComparison
 from gradgauge.results import TensorError, Verdict
-from gradgauge.steps.call import Item, ValueKind
+from gradgauge.steps.observation import Item, ValueKind
 
 
 @dataclass(frozen=True)

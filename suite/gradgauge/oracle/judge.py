@@ -16,8 +16,8 @@ from gradgauge.oracle.finding import Fault, Finding, difference
 from gradgauge.oracle.reference import Answer
 from gradgauge.oracle.subgradients import excused_by_kinks
 from gradgauge.results import TensorError, Verdict
-from gradgauge.steps.call import Item, Observation, ValueKind
 from gradgauge.steps.interpreter import Interpreter
+from gradgauge.steps.observation import Item, Observation, ValueKind
 
 _REPLAYS_BEFORE_FLOAT64 = 2
 _REPLAYS = 12

@@ -7,6 +7,7 @@ test on eager shows where that need not hold (a straight-through estimator) and 
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import fmean, variance
 
 import torch
@@ -17,8 +18,11 @@ from gradgauge.oracle.allowance import elements
 from gradgauge.oracle.finding import Fault, Finding
 from gradgauge.oracle.reference import Answer
 from gradgauge.results import Verdict
-from gradgauge.steps.call import Call, Item, Observation, Tape, ValueKind, seeded
+from gradgauge.steps.call import Call
+from gradgauge.steps.derivatives import FORWARD_AND_GRAD, Forward
 from gradgauge.steps.interpreter import Interpreter, Variation
+from gradgauge.steps.observation import Item, Observation, ValueKind
+from gradgauge.steps.standalone import cotangent, seeded
 
 RunCall = Callable[[Variation, Call], Observation]
 
@@ -63,14 +67,14 @@ def check(answer: Answer, seen: Observation, backend: Interpreter, finding: Find
     # These take many calls, so they run when a state is new, and once more when executors have settled.
     if answer.visit == 1 and (fault := _unlike_distribution(answer, run_backend)):
         return fault
-    if answer.visit in (1, 3) and answer.call.has_plain_gradients:
+    if answer.visit in (1, 3) and answer.call.is_first_order:
         return _unlike_slope(answer, run_backend, finding)
     return None
 
 
 def _unlike_distribution(answer: Answer, run_backend: RunCall) -> Fault | None:
     """Compare the random outputs' mean and mean size over many seeds."""
-    call = replace(answer.call, differentiate=lambda tape: _weighted_sum(tape, []))
+    call = replace(answer.call, steps=answer.call.steps[:1])
 
     def moments(run: RunCall) -> dict[tuple[Item, str], list[float]]:
         found: dict[tuple[Item, str], list[float]] = {}
@@ -106,30 +110,16 @@ def _unlike_distribution(answer: Answer, run_backend: RunCall) -> Fault | None:
     return None
 
 
-@dataclass(frozen=True)
-class _Total:
-    value: float
-    rounding: float
-
-
-def _weighted_sum(tape: Tape, totals: list[_Total], *, differentiate: bool = False) -> None:
-    results = tape.forward()
-    weights = [tape.cotangent(name, result) for name, result in results.items()]
-    terms = [
-        elements(r.detach()).double() * elements(w).double()
-        for r, w in zip(results.values(), weights, strict=True)
-    ]
-    terms = [term.nan_to_num(0, 0, 0) for term in terms]
-    rounding = sum(
-        float(t.norm()) * torch.finfo(r.dtype).eps for t, r in zip(terms, results.values(), strict=True)
-    )
-    totals.append(_Total(sum(float(term.sum()) for term in terms), rounding))
-    if differentiate and results and tape.targets:
-        found = torch.autograd.grad(
-            list(results.values()), list(tape.targets.values()), weights, allow_unused=True
-        )
-        for name, gradient in zip(tape.targets, found, strict=True):
-            tape.record("gradient", name, gradient)
+def _weighted_sum(seen: Observation, seed: int) -> tuple[float, float]:
+    """What `FORWARD_AND_GRAD` differentiates, and how far rounding may move it."""
+    total = rounding = 0.0
+    for name in seen.differentiable:
+        result = seen.values[Item(ValueKind.OUTPUT, name)]
+        weights = cotangent(seed, (Forward().to, name), result.shape, result.dtype).to(result.device)
+        terms = (elements(result).double() * elements(weights).double()).nan_to_num(0, 0, 0)
+        total += float(terms.sum())
+        rounding += float(terms.norm()) * torch.finfo(result.dtype).eps
+    return total, rounding
 
 
 @dataclass(frozen=True)
@@ -148,9 +138,7 @@ class _Slope:
 
 
 def _slopes(run: RunCall, call: Call, aims: dict[Item, Tensor]) -> Iterator[_Slope]:
-    seen = run(
-        Variation(), replace(call, differentiate=lambda tape: _weighted_sum(tape, [], differentiate=True))
-    )
+    seen = run(Variation(), call)
     items = list(aims)
     count = 1 if sum(aim.numel() for aim in aims.values()) > _LARGE else min(len(items), _MOST_GROUPS)
     for group in (items[start::count] for start in range(count)):
@@ -181,14 +169,13 @@ def _slope(run: RunCall, call: Call, gradients: dict[Item, Tensor], towards: dic
     estimates, rounding = [], 0.0
     distances = [epsilon ** (1 / 3) / shrink for shrink in (2, 8)]
     for distance in distances:
-        totals: list[_Total] = []
-        for signed in (distance, -distance):
-            measuring = replace(call, differentiate=lambda tape, totals=totals: _weighted_sum(tape, totals))  # type: ignore[misc]
-            run(Variation(adjust=lambda leaves, signed=signed: shift(leaves, signed)), measuring)  # type: ignore[misc]
-        if len(totals) < 2:
+        forward = replace(call, steps=(Forward(),))
+        ends = [run(Variation(adjust=partial(shift, distance=way * distance)), forward) for way in (1, -1)]
+        if any(end.error for end in ends):
             return _Slope(next(iter(gradients)), 0.0, 0.0, math.inf, 0.0)
-        estimates.append((totals[0].value - totals[1].value) / (2 * distance))
-        rounding = totals[0].rounding / distance
+        (ahead, noise), (behind, _) = (_weighted_sum(end, call.seed) for end in ends)
+        estimates.append((ahead - behind) / (2 * distance))
+        rounding = noise / distance
     terms = {
         item: elements(gradients[item]).double() * elements(step).double() for item, step in steps.items()
     }
@@ -201,7 +188,7 @@ def _slope(run: RunCall, call: Call, gradients: dict[Item, Tensor], towards: dic
 
 
 def _unlike_slope(answer: Answer, run_backend: RunCall, finding: Finding) -> Fault | None:
-    plain = replace(answer.call, differentiate=lambda tape: _weighted_sum(tape, [], differentiate=True))
+    plain = replace(answer.call, steps=FORWARD_AND_GRAD)
     aims = {
         item: gradient.to_dense()
         for item, gradient in answer.replay(Variation(), plain).of_kind(ValueKind.GRADIENT).items()

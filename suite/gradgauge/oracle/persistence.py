@@ -7,6 +7,7 @@ values, and a fault is not: only a fault gives the same difference again when th
 
 from collections.abc import Collection
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,8 +16,10 @@ from gradgauge.case.cloning import is_writable
 from gradgauge.oracle.allowance import TensorComparison, elements, median_size
 from gradgauge.oracle.finding import Fault, difference
 from gradgauge.oracle.reference import Reference
-from gradgauge.steps.call import Call, Item, seeded
+from gradgauge.steps.call import Call
 from gradgauge.steps.interpreter import Interpreter, Variation
+from gradgauge.steps.observation import Item
+from gradgauge.steps.standalone import seeded
 
 # Far above float32's rounding, yet too small to change the gradient much.
 _JITTER = 4e-5
@@ -26,7 +29,7 @@ _AGREEMENT = 0.1
 _EAGER_IS_NEARER = 30
 
 
-def _jitter(run: int, tensors: dict[str, Tensor]) -> None:
+def _jitter(run: int, tensors: dict[Any, Tensor]) -> None:
     for name, tensor in tensors.items():
         if is_writable(tensor):
             size = tensor.abs().nan_to_num(0, 0, 0)

@@ -1,31 +1,29 @@
 """Eager's answers: the specification."""
 
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from gradgauge.case.cloning import Convert, is_alike
 from gradgauge.case.prepared import PreparedCase
 from gradgauge.oracle.allowance import RoundingSpread
 from gradgauge.oracle.arithmetic import CoarseRounding, Float64, Lineage, widen
-from gradgauge.steps.call import Call, Item, Observation, ValueKind, forward_only
+from gradgauge.steps.call import Call, Transform
+from gradgauge.steps.frame import Cotangents
 from gradgauge.steps.interpreter import PLAIN, Interpreter, Variation
-
-Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
+from gradgauge.steps.observation import Item, Observation, ValueKind
 
 
 class Reference:
     """Follows a sequence of calls. Each runs on a new copy, so that it can be replayed from its start."""
 
-    def __init__(self, prepared: PreparedCase, wrap: Wrap | None = None) -> None:
+    def __init__(self, prepared: PreparedCase, transform: Transform | None = None) -> None:
         self.prepared = prepared
-        self.cotangents: dict[str, Tensor] = {}
-        self._wrap = wrap
+        self.cotangents: Cotangents = {}
+        self._transform = transform
         self._spreads: dict[object, dict[Item, RoundingSpread]] = {}
         self._visits: Counter[object] = Counter()
         self._model_copy = prepared.original.copy(fresh_scripts=True)
@@ -34,7 +32,7 @@ class Reference:
     def interpreter(self, convert: Convert | None = None) -> Interpreter:
         model_copy = self._model_copy.copy(convert)
         with model_copy.installed():
-            fn = self._wrap(model_copy.fn) if self._wrap else model_copy.fn
+            fn = self._transform.wrap(model_copy.fn, self.prepared) if self._transform else model_copy.fn
         return Interpreter(self.prepared, model_copy, fn, cotangents=self.cotangents)
 
     def ask(self, call: Call, variation: Variation = PLAIN, *, keep_cotangents: bool = False) -> "Answer":
@@ -49,9 +47,9 @@ class Reference:
         for item in seen.of_kind(ValueKind.STATE):
             if item.leaf in state:
                 seen.values[item] = state[item.leaf].detach()
-        situation = id(call.inputs), call.requires_grad, call.training, call.grad_mode
+        situation = id(call.inputs), call.requires_grad, call.training, call.mode
         self._visits[situation] += 1
-        question = situation, frozenset(name.rstrip("+") for name in self.cotangents)
+        question = situation, frozenset(name for _, name in self.cotangents), call.is_first_order
         self._spreads = {question: self._spreads.get(question, {})}
         return Answer(self, call, interpreter, seen, self._visits[situation], self._spreads[question])
 
@@ -102,7 +100,7 @@ class Answer:
     def differentiates_itself(self) -> bool:
         """Whether the forward takes a derivative, so that its outputs may be gradients."""
         lineage = Lineage()
-        self.replay(Variation(around=lambda: lineage), replace(self.call, differentiate=forward_only))
+        self.replay(Variation(around=lambda: lineage), replace(self.call, steps=self.call.steps[:1]))
         return lineage.differentiated
 
     @cached_property

@@ -13,8 +13,9 @@ from torch import Tensor
 from gradgauge.case.cloning import is_writable
 from gradgauge.oracle.allowance import TensorComparison, elements, median_size
 from gradgauge.oracle.reference import Answer
-from gradgauge.steps.call import Item, seeded
 from gradgauge.steps.interpreter import Variation
+from gradgauge.steps.observation import Item
+from gradgauge.steps.standalone import seeded
 
 _SCOUTS = 6
 _SAMPLES = 48

@@ -1,21 +1,30 @@
-"""Probes: sequences of calls, put identically to eager and to a backend."""
+"""Probes: calls that are put identically to eager and to a backend.
 
+A probe is a file in this folder that defines `series(context)`. The first line of its docstring describes it.
+"""
+
+import ast
 from importlib import import_module
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import Any
 
-if TYPE_CHECKING:
-    from gradgauge.probes.base import Probe
-
-# Each is the `all_series` function of the module with its name.
-PROBES = {
-    "first_order": "outputs and gradients over several calls, asked for in every way",
-    "second_order": "gradients of gradients, for all tensors together and each alone",
-    "vmap_grad": "per-sample gradients, compiled around the transform and inside it",
-    "switch": "what requires grad, or the mode, changes after warm-up",
-    "reshape": "new values and sizes after warm-up",
-    "reload": "saved, then loaded in a new process",
-}
+# What a call that names no probe runs. Released programs rely on this list.
+DEFAULT_PROBES = ("first_order", "second_order", "vmap_grad", "switch", "reshape", "reload")
 
 
-def load_probe(name: str) -> "Probe":
-    return import_module(f"{__name__}.{name}").all_series
+def _discovered() -> dict[str, str]:
+    """The files are parsed and not imported, so that listing them does not wait for torch."""
+    trees = {file.stem: ast.parse(file.read_bytes()) for file in sorted(Path(__file__).parent.glob("*.py"))}
+    return {
+        name: (ast.get_docstring(trees[name]) or "").partition("\n")[0]
+        for name in (*DEFAULT_PROBES, *trees)
+        if any(getattr(node, "name", None) == "series" for node in trees[name].body)
+    }
+
+
+PROBES = _discovered()
+
+
+def load_probe(name: str) -> Any:
+    """The probe's `series` function."""
+    return import_module(f"{__name__}.{name}").series

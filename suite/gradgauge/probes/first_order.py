@@ -2,33 +2,27 @@
 
 from collections.abc import Iterator
 
-from gradgauge.probes.base import ProbeContext, Series, spread
-from gradgauge.probes.ways import by_backward, by_grad, only, pull_back, record_all
-from gradgauge.steps.call import Call, Tape
+from gradgauge.probes.context import ProbeContext, evenly_spaced
+from gradgauge.steps.call import Call, Series
+from gradgauge.steps.derivatives import FORWARD_AND_BACKWARD, FORWARD_AND_GRAD, Backward, Forward, Grad
 
 _MOST_OUTPUTS_ALONE = 12
 
 
-def all_series(context: ProbeContext) -> Iterator[Series]:
-    targets = context.prepared.targets
-    some = [name for name in targets if name in context.prepared.arguments]
+def series(context: ProbeContext) -> Iterator[Series]:
+    targets = tuple(context.prepared.targets)
+    some = tuple(name for name in targets if name in context.prepared.arguments)
     if len(some) in (0, len(targets)):
         some = targets[len(targets) // 2 :]
-
-    def twice(tape: Tape) -> None:
-        results = tape.forward()
-        first = pull_back(tape, results, only(tape.targets, some), retain_graph=True)
-        record_all(tape, "gradient", first)
-        record_all(tape, "gradient from the second pass", pull_back(tape, results, tape.targets))
-
+    alone = evenly_spaced(context.outputs, _MOST_OUTPUTS_ALONE) if len(context.outputs) > 1 else []
+    again = Forward("again", " of the second forward"), Backward("again")
+    twice = Grad(wrt=some, retain_graph=True), Grad(what="gradient from the second pass")
     calls = [
-        Call("backward()", by_backward()),
-        Call("autograd.grad", by_grad()),
-        Call("backward() twice, accumulating", by_backward(rounds=2)),
-        Call("autograd.grad for some tensors only", by_grad(targets=some)),
+        Call("backward()", FORWARD_AND_BACKWARD),
+        Call("autograd.grad", FORWARD_AND_GRAD),
+        Call("backward() twice, accumulating", (Forward(), Backward(accumulates=True), *again)),
+        Call("autograd.grad for some tensors only", (Forward(), Grad(wrt=some))),
+        *(Call(f"{name} alone", (Forward(), Grad(outputs=(name,)))) for name in alone),
+        Call("retain_graph", (Forward(), *twice)),
     ]
-    if len(context.outputs) > 1:
-        calls += [
-            Call(f"{name} alone", by_grad([name])) for name in spread(context.outputs, _MOST_OUTPUTS_ALONE)
-        ]
-    yield Series([*calls, Call("retain_graph", twice)])
+    yield Series(calls)

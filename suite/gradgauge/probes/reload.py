@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator
 
-from gradgauge.probes.base import ProbeContext, Series
-from gradgauge.probes.inventing import with_new_values
-from gradgauge.probes.ways import by_backward, by_grad
-from gradgauge.steps.call import Call
+from gradgauge.probes.context import ProbeContext
+from gradgauge.probes.inputs import with_new_values
+from gradgauge.steps.call import Call, Series
+from gradgauge.steps.derivatives import FORWARD_AND_BACKWARD, FORWARD_AND_GRAD
 
 
-def all_series(context: ProbeContext) -> Iterator[Series]:
+def series(context: ProbeContext) -> Iterator[Series]:
     calls = [
-        Call("backward()", by_backward()),
-        Call("autograd.grad", by_grad()),
-        Call("new values", by_backward(), with_new_values(context.prepared), invented=True),
+        Call("backward()", FORWARD_AND_BACKWARD),
+        Call("autograd.grad", FORWARD_AND_GRAD),
+        Call("new values", FORWARD_AND_BACKWARD, with_new_values(context.prepared), invented=True),
     ]
     yield Series(calls, "after loading", reloads=True)

@@ -7,18 +7,19 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gradgauge.probes.base import ProbeContext, Series
-from gradgauge.probes.inventing import changed, shrunk, with_new_values
-from gradgauge.probes.ways import by_backward
-from gradgauge.steps.call import Call, forward_only, seeded
+from gradgauge.probes.context import ProbeContext
+from gradgauge.probes.inputs import changed, shrunk, with_new_values
+from gradgauge.steps.call import Call, Series
+from gradgauge.steps.derivatives import FORWARD_AND_BACKWARD, Forward
+from gradgauge.steps.standalone import seeded
 
-_GIVEN = Call("as given", by_backward())
+_GIVEN = Call("as given", FORWARD_AND_BACKWARD)
 
 # For a tensor, the dimensions to resize.
 Axes = Callable[[Tensor], list[int]]
 
 
-def all_series(context: ProbeContext) -> Iterator[Series]:
+def series(context: ProbeContext) -> Iterator[Series]:
     prepared = context.prepared
     calls = [_GIVEN] * context.warmup
     for label, sign in (("new values", 1), ("new values of the other sign", -1)):
@@ -40,7 +41,7 @@ def _resized(context: ProbeContext) -> list[Call]:
         for new in dict.fromkeys((size + 2, 2 * size + 3, 1 if size > 1 else 8)):
             inputs = changed(context.prepared, partial(_resize, axes, size, new, seeded("size", new)))
             call = replace(_GIVEN, label=f"size {new} for {size}", inputs=inputs, invented=True)
-            if not context.try_eager(replace(call, differentiate=forward_only)).error:
+            if not context.try_eager(replace(call, steps=(Forward(),))).error:
                 calls.append(call)
         if len(calls) > 1:
             return calls

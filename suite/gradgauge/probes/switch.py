@@ -1,18 +1,16 @@
-"""What requires grad, or the mode, changes after warm-up; and the same changes in the other order."""
+"""What requires grad, or the mode, changes after warm-up."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
-import torch
-
-from gradgauge.probes.base import ProbeContext, Series
-from gradgauge.probes.ways import by_backward
-from gradgauge.steps.call import Call
+from gradgauge.probes.context import ProbeContext
+from gradgauge.steps.call import Call, Series
+from gradgauge.steps.derivatives import FORWARD_AND_BACKWARD
 
 
-def all_series(context: ProbeContext) -> Iterator[Series]:
+def series(context: ProbeContext) -> Iterator[Series]:
     prepared = context.prepared
-    given = Call("as given", by_backward())
+    given = Call("as given", FORWARD_AND_BACKWARD)
     wanted = [name for name, requires_grad in prepared.leaves.items() if requires_grad]
 
     def with_grad(label: str, names: list[str]) -> Call:
@@ -20,12 +18,12 @@ def all_series(context: ProbeContext) -> Iterator[Series]:
 
     # Each of these also serves as a warm-up, after which the case returns to how it was given.
     opposites = [with_grad("all frozen", [])] if wanted else []
-    opposites.append(replace(given, label="under no_grad", grad_mode=torch.no_grad))
+    opposites.append(replace(given, label="under no_grad", mode="no_grad"))
     for training in sorted({not flag for flag in prepared.training.values()}):
         opposites.append(
             replace(given, label="in train mode" if training else "in eval mode", training=training)
         )
-    others = [replace(given, label="under inference_mode", grad_mode=torch.inference_mode)]
+    others = [replace(given, label="under inference_mode", mode="inference_mode")]
     if len(wanted) > 1:
         others += [with_grad("some frozen", wanted[::2]), with_grad("the others frozen", wanted[1::2])]
     if len(wanted) < len(prepared.leaves):

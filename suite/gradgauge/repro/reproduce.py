@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from gradgauge.errors import UsageError
 from gradgauge.repro.emit import script
 from gradgauge.repro.emit.capture import capture
-from gradgauge.repro.emit.spec import ReproSpec
+from gradgauge.repro.emit.spec import ERROR, ReproSpec
 from gradgauge.repro.emit.stand_in import ReproSource
 from gradgauge.repro.minify import diagnosis
 from gradgauge.repro.minify.candidates import CandidateRunner
@@ -109,8 +109,8 @@ def reproduce(request: ReproRequest) -> Reproducer:
     else:
         spec = _of_pass(CandidateRunner(patient), spec)
         if spec.allowed:
-            steps = (spec.series[series - 1].steps[call - 1] for series, call, _ in spec.allowed)
-            facts["Allows what differs here"] = "; ".join(dict.fromkeys(step.label for step in steps))
+            calls = (spec.series[series - 1].calls[call - 1] for series, call, _ in spec.allowed)
+            facts["Allows what differs here"] = "; ".join(dict.fromkeys(call.label for call in calls))
     request.tell("running the script in a fresh process")
     text = script.write(spec, _header(facts, shows_fault)).text
     return Reproducer(text, facts, _run_afresh(text, shows_fault, patient.timeout))
@@ -136,14 +136,14 @@ def _of_pass(candidates: CandidateRunner, spec: ReproSpec) -> ReproSpec:
     if found is None:
         raise NotReproduced("the script cannot build the case from its source")
     refused = [
-        {each.call for each in found if (each.series, each.name) == (n, "error")}
+        {each.call for each in found if (each.series, each.key) == (n, ERROR)}
         for n in range(len(spec.series) + 1)
     ]
-    numbers = [n for n, series in enumerate(spec.series, start=1) if len(refused[n]) < len(series.steps)]
+    numbers = [n for n, series in enumerate(spec.series, start=1) if len(refused[n]) < len(series.calls)]
     if not numbers:
         raise NotReproduced(f"every call of the script raises {found[0].nature}")
     allowed = {
-        (numbers.index(each.series) + 1, each.call, each.name): float(f"{4 * each.gap:.1g}")
+        (numbers.index(each.series) + 1, each.call, each.key): float(f"{4 * each.gap:.1g}")
         for each in found
         if each.series in numbers and each.gap > script.TOLERANCE / 4
     }

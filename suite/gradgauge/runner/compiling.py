@@ -13,8 +13,7 @@ from torch import Tensor
 from gradgauge.backends.base import Backend, Compiled
 from gradgauge.case.model_copy import preserved
 from gradgauge.case.prepared import PreparedCase
-from gradgauge.probes.base import Series
-from gradgauge.steps.call import Call
+from gradgauge.steps.call import Call, Series
 from gradgauge.steps.interpreter import Interpreter, seed_everything
 
 _NAMES_FILE = "names.json"
@@ -64,7 +63,7 @@ def compile_copy(
     """Compile in the state of the first call, as a user would."""
     model_copy = prepared.original.copy()
     interpreter = Interpreter(prepared, model_copy, model_copy.fn)
-    wrap = series.wrap if series else None
+    transform = series.transform if series else None
     with model_copy.installed():
         example = interpreter.set_up(first).arguments()
         state = model_copy.reach().tensors
@@ -73,14 +72,14 @@ def compile_copy(
         # Tracing runs the function, which must not count as a call.
         with preserved(buffers), backend.switches(), first.grad_mode():
             started = time.perf_counter()
-            if series and wrap and series.compile_wrapped:
-                compiled = backend.compile_transform(wrap(model_copy.fn), example.args)
+            if transform and transform.around:
+                compiled = backend.compile_transform(transform.wrap(model_copy.fn, prepared), example.args)
             else:
                 compiled = backend.compile(model_copy.fn, example.args, example.kwargs)
             seconds = time.perf_counter() - started
     compiled_copy = _compiled_copy(interpreter, backend, compiled, _aliases(state, compiled), seconds)
-    if series and wrap and not series.compile_wrapped:
-        compiled_copy.interpreter.fn = wrap(compiled.fn)
+    if transform and not transform.around:
+        compiled_copy.interpreter.fn = transform.wrap(compiled.fn, prepared)
     return compiled_copy
 
 

@@ -75,13 +75,14 @@ def judge_cell(
 ) -> CellOutcome | Saved:
     """`folder` carries a saved backend to the next process, where there is one."""
     from gradgauge.backends.base import Unfit
-    from gradgauge.probes.base import NoAnswer, ProbeContext
+    from gradgauge.oracle.hidden_leaves import with_hidden_leaves
+    from gradgauge.probes.context import NoAnswer, ProbeContext
     from gradgauge.runner import compiling
     from gradgauge.runner.trial import try_probe
     from gradgauge.util import devices
 
     worker.announce("the case was being loaded")
-    prepared, backend = case.prepare(), spec.build()
+    prepared, backend = with_hidden_leaves(case.prepare()), spec.build()
     with devices.full_float32(prepared.device):
         try:
             all_series = list(load_probe(probe)(ProbeContext(prepared, case.warmup)))
@@ -100,18 +101,21 @@ def judge_cell(
         except Exception as error:
             worker.log_error(error)
             detail = f"Compiling and saving raised {summarise(error).rstrip('.')}."
-            return CellOutcome(Verdict.ERROR, detail, location=FaultLocation(0, 0, None))
+            return CellOutcome(
+                Verdict.ERROR, detail, location=FaultLocation(0, 0, label=type(error).__name__)
+            )
         return Saved()
 
 
 def time_step(
     case: CaseSpec, spec: BackendSpec, seconds: float, stretches: int, first_compile: float
 ) -> list[dict[str, Any]]:
+    from gradgauge.oracle.hidden_leaves import with_hidden_leaves
     from gradgauge.runner.timed_step import measure
 
     worker.announce("the step was being timed")
     try:
-        return [measure(case.prepare(), spec.build(), seconds, stretches, first_compile)]
+        return [measure(with_hidden_leaves(case.prepare()), spec.build(), seconds, stretches, first_compile)]
     except Exception as error:  # a silent fault on an earlier call can hide this one from the cell
         raise UsageError(f"The step raised {summarise(error).rstrip('.')}.") from error
 

@@ -10,11 +10,17 @@ from gradgauge.runner.worker import Failed, Refused
 
 @dataclass(frozen=True)
 class FaultLocation:
-    """The calls that led to a fault, counted from zero, for whoever reproduces it."""
+    """The calls that led to a fault, counted from zero, for whoever reproduces it.
+
+    Attributes:
+        kind: That of the value which shows the fault, or `error`.
+        label: The value's name, or the error's type.
+    """
 
     series: int
     call: int
-    label: str | None
+    kind: str = "error"
+    label: str = ""
 
 
 @dataclass(frozen=True)

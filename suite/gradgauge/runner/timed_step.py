@@ -16,8 +16,9 @@ from gradgauge.case.prepared import PreparedCase
 from gradgauge.objects import pytree
 from gradgauge.runner.compiling import compile_copy
 from gradgauge.runner.timing import Timed, race, timed
-from gradgauge.steps.call import Call, cotangent
+from gradgauge.steps.call import Call
 from gradgauge.steps.interpreter import Interpreter, Setup
+from gradgauge.steps.standalone import cotangent
 from gradgauge.util import devices
 
 GIVEN = Call("timed")

@@ -11,12 +11,12 @@ from gradgauge.errors import known_remedy, summarise
 from gradgauge.oracle.judge import judge
 from gradgauge.oracle.persistence import persistent_fault
 from gradgauge.oracle.reference import Answer, Reference
-from gradgauge.probes.base import Series
 from gradgauge.runner import compiling, worker
 from gradgauge.runner.compiling import CompiledCopy
 from gradgauge.runner.outcome import FaultLocation
 from gradgauge.runner.verdict_builder import VerdictBuilder
-from gradgauge.steps.call import Call, Item, Observation, ValueKind
+from gradgauge.steps.call import Call, Series
+from gradgauge.steps.observation import Item, Observation, ValueKind
 
 _FAILED_FORWARDS = 2  # a compiler that failed twice will not succeed on the third call
 
@@ -32,7 +32,7 @@ def try_probe(
                 _SeriesRun(prepared, backend, series, index, saved, builder).run(seed)
         return builder
 
-    builder = run(backend, VerdictBuilder())
+    builder = run(backend, VerdictBuilder(unjudged_leaf=prepared.has_unjudged_leaf))
     # A warm compile cache can bring a refusal that a cold one would not, and the verdict must not differ.
     if (
         builder.was_excused
@@ -78,9 +78,10 @@ class _SeriesRun:
     ) -> None:
         self._prepared, self._backend, self._series = prepared, backend, series
         self._index, self._saved, self._builder = index, saved, builder
-        self._reference = Reference(prepared, series.wrap)
+        self._reference = Reference(prepared, series.transform)
         self._compiled_copy: CompiledCopy | None = None
         self._suspicions: list[tuple[_Turn, list[Item]]] = []
+        self._strays: dict[int, Tensor] = {}
         self._failed_forwards = 0
         self._agreed = self._differentiated = False
 
@@ -90,9 +91,7 @@ class _SeriesRun:
         for number, call in enumerate(series.calls):
             title = ", ".join(filter(None, (call.label, series.label)))
             self._take(
-                _Turn(
-                    replace(call, seed=1000 * seed + number), title, FaultLocation(self._index, number, None)
-                )
+                _Turn(replace(call, seed=1000 * seed + number), title, FaultLocation(self._index, number))
             )
             if builder.silent or (self._failed_forwards >= _FAILED_FORWARDS and not self._agreed):
                 break
@@ -104,7 +103,7 @@ class _SeriesRun:
                 self._reference, self._compiled_copy.interpreter, turn.call, suspects
             ):
                 builder.add_fault(fault, f"{turn.where}, repeated with slightly moved values", turn.location)
-        needs_backward = self._differentiated and series.wrap is None
+        needs_backward = self._differentiated and series.transform is None
         evidence = self._compiled_copy.compiled.evidence()
         builder.add_evidence(evidence, series.label, agreed=self._agreed, needs_backward=needs_backward)
 
@@ -114,6 +113,9 @@ class _SeriesRun:
         if reason := _unanswered(answer):
             self._builder.skipped.append(f"{turn.title}: {reason}")
             return
+        if self._strays.keys() & answer.seen.strays.keys():  # so the function did not make it
+            self._builder.unjudged_leaf = True
+        self._strays = answer.seen.strays
         worker.announce(f"the backend was running {turn.where}")
         try:
             compiled_copy = self._compiled_copy = self._compiled_copy or self._compile(turn.call)
@@ -166,7 +168,8 @@ class _SeriesRun:
         else:
             worker.log_error(error)
             self._builder.add_error(
-                f"{where[0].upper()}{where[1:]} raised {summarise(error).rstrip('.')}.", location
+                f"{where[0].upper()}{where[1:]} raised {summarise(error).rstrip('.')}.",
+                replace(location, label=type(error).__name__),
             )
 
 

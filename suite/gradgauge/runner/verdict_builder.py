@@ -22,6 +22,7 @@ class VerdictBuilder:
     saw_gradient: bool = False
     other_draws: bool = False
     was_excused: bool = False
+    unjudged_leaf: bool = False
     skipped: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     evidence: dict[str, Any] = field(default_factory=dict)
@@ -37,7 +38,7 @@ class VerdictBuilder:
 
     def add_fault(self, fault: Fault, where: str, location: FaultLocation) -> None:
         self.silent = fault.verdict, f"On {where}, {fault.sentence}."
-        self.location = replace(location, label=fault.item.label)
+        self.location = replace(location, kind=fault.item.kind.value, label=fault.item.label)
 
     def add_error(self, sentence: str, location: FaultLocation) -> None:
         if self.loud is None:
@@ -68,6 +69,12 @@ class VerdictBuilder:
             return CellOutcome(*self.silent)
         if self.loud:
             return CellOutcome(Verdict.ERROR, self.loud)
+        if self.unjudged_leaf:
+            return CellOutcome(
+                Verdict.INCONCLUSIVE,
+                "Eager's graph reaches a tensor that requires grad and that could not be judged. "
+                "Hold it in a module, or pass it as an argument.",
+            )
         if not self.saw_gradient:
             lack = "eager gives no usable gradient; an argument or parameter must require grad"
             if self.other_draws:

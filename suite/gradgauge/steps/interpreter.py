@@ -1,10 +1,9 @@
-"""Putting a call to a model copy."""
+"""Running a call on a copy of the model."""
 
-import numbers
 import random
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,8 +15,9 @@ from gradgauge.case import Inputs
 from gradgauge.case.cloning import Clones, Convert
 from gradgauge.case.model_copy import ModelCopy
 from gradgauge.case.prepared import PreparedCase, named_sources, state_name
-from gradgauge.objects import pytree
-from gradgauge.steps.call import Call, Item, Observation, ValueKind, cotangent
+from gradgauge.steps.call import Call
+from gradgauge.steps.frame import Cotangents, Frame
+from gradgauge.steps.observation import Item, Observation, ValueKind
 from gradgauge.util import devices
 
 
@@ -81,7 +81,7 @@ class Interpreter:
     context: Callable[[], AbstractContextManager[object]] = really_eager
     kept_apart: Callable[[], dict[str, Tensor]] = dict
     follow_mode: Callable[[], None] = lambda: None
-    cotangents: dict[str, Tensor] = field(default_factory=dict)
+    cotangents: Cotangents = field(default_factory=dict)
 
     def state(self, *, registered_only: bool = False) -> dict[str, Tensor]:
         with self.model_copy.installed():
@@ -103,7 +103,7 @@ class Interpreter:
         self._set_mode(call.training)
         given = prepared.named_tensors(inputs)
         clones = Clones(given.values(), convert)
-        leaves = {**self._state(), **named_sources(given, clones)}
+        leaves = {**self._state(), **self.model_copy.hidden, **named_sources(given, clones)}
         targets = {}
         for name, leaf in leaves.items():
             if name in prepared.leaves and leaf.is_leaf:
@@ -130,75 +130,39 @@ class Interpreter:
     def run(self, call: Call, variation: Variation = PLAIN) -> Observation:
         seen = Observation()
         device = self.prepared.device
-        with self.model_copy.installed():
+        with self.model_copy.installed(), ExitStack() as cleanup:
             try:
                 setup = self.set_up(call, variation.convert)
                 if variation.adjust:
                     with torch.no_grad():
                         variation.adjust(setup.leaves)
-                tape = _Tape(self, call, setup, seen)
+                frame = Frame(
+                    self.fn,
+                    self.model_copy.loss,
+                    setup.arguments,
+                    call.grad_mode,
+                    setup.leaves,
+                    setup.targets,
+                    call.seed,
+                    self.cotangents,
+                    seen,
+                    cleanup,
+                )
                 seed_everything(call.seed if variation.draws is None else variation.draws)
                 untouched = devices.generator_state(device)
                 with self.context(), variation.around():
                     started = time.perf_counter()
-                    call.differentiate(tape)
+                    for step in call.steps:
+                        step.run(frame)
                     devices.synchronize(device)
                     seen.seconds = time.perf_counter() - started
                 if (drawn := devices.generator_state(device)) != untouched:
                     seen.generator_state = drawn
-                for name, tensor in {**self._state(registered_only=True), **tape.given}.items():
+                given = self.prepared.named_tensors(frame.given)
+                for name, tensor in {**self._state(registered_only=True), **given}.items():
                     seen.values[Item(ValueKind.STATE, f"{name} after the call", name)] = tensor.detach()
                 for target in setup.targets.values():
                     target.grad = None
             except Exception as error:
                 seen.error = error
         return seen
-
-
-class _Tape:
-    def __init__(self, interpreter: Interpreter, call: Call, setup: Setup, seen: Observation) -> None:
-        self._interpreter, self._call, self._setup, self._seen = interpreter, call, setup, seen
-        self.targets = setup.targets
-        self.given: dict[str, Tensor] = {}
-
-    def evaluate(self) -> Any:
-        inputs = self._setup.arguments()
-        self.given = self._interpreter.prepared.named_tensors(inputs)
-        with self._call.grad_mode():
-            result = self._interpreter.fn(*inputs.args, **inputs.kwargs)
-        self._seen.returned = True
-        return result
-
-    def forward(self) -> dict[str, Tensor]:
-        again = " of the second forward" if self._seen.returned else ""
-        result = self.evaluate()
-        results = self._show(result, "output", again)
-        if self._interpreter.model_copy.loss:
-            with self._call.grad_mode():
-                results = self._show(self._interpreter.model_copy.loss(result), "loss", again)
-        return results
-
-    def _show(self, result: Any, root: str, suffix: str) -> dict[str, Tensor]:
-        differentiable = {}
-        for name, leaf in pytree.named_leaves(result, root):
-            item = Item(ValueKind.OUTPUT, name + suffix)
-            if isinstance(leaf, Tensor):
-                self._seen.values[item] = leaf.detach().clone()
-                self._seen.requires_grad[item] = leaf.requires_grad
-                if leaf.requires_grad:
-                    differentiable[name] = leaf
-            elif isinstance(leaf, numbers.Number | str | None):
-                self._seen.values[item] = leaf
-        return differentiable
-
-    def cotangent(self, name: str, like: Tensor) -> Tensor:
-        weights = self._interpreter.cotangents.get(name)
-        if weights is None or weights.shape != like.shape:
-            weights = cotangent(self._call.seed, name, like.shape, like.dtype)
-            self._interpreter.cotangents.setdefault(name, weights)
-        weights = weights.to(like.device, like.dtype, copy=True)
-        return weights.sparse_mask(like.detach().coalesce()) if like.is_sparse else weights
-
-    def record(self, what: str, target: str, gradient: Tensor | None) -> None:
-        item = Item(ValueKind.GRADIENT, f"the {what} for {target}", target)
-        self._seen.values[item] = None if gradient is None else gradient.detach()

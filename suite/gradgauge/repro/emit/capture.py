@@ -14,11 +14,10 @@ from gradgauge.case.prepared import PreparedCase, prepare
 from gradgauge.catalog.sources import FileSource, ScenarioSource, Source, locate
 from gradgauge.errors import UsageError
 from gradgauge.probes import load_probe
-from gradgauge.probes.base import ProbeContext, Series
+from gradgauge.probes.context import ProbeContext
 from gradgauge.repro.emit import script
 from gradgauge.repro.emit.examples import ExampleWriter
-from gradgauge.repro.emit.moves import moves_of
-from gradgauge.repro.emit.spec import ArgumentSource, ReproSpec, ScriptCall, ScriptSeries, Transform
+from gradgauge.repro.emit.spec import ArgumentSource, ReproSpec, ScriptCall, ScriptSeries
 from gradgauge.repro.source.bundle import Bundle
 from gradgauge.repro.source.literals import Unwritable
 from gradgauge.repro.source.paths import Paths
@@ -34,14 +33,16 @@ def capture(
     backend = (eager_draws and backend.with_eager_draws()) or backend
     context = ProbeContext(prepared, case.warmup)
     all_series = list(load_probe(probe)(context))
-    outputs = context.outputs  # has run the case, and so every import inside its functions
+    context.try_eager(Call("first look"))  # runs every import inside the case's functions
     bundle = Bundle(script.RESERVED)
     maker = _maker(case.source, bundle)
     unplaced = prepare(prepared.case)  # holds the user's own objects, where `prepared` may hold copies
     paths = Paths(prepared.case, bundle)
     holders = _holders(unplaced, paths)
-    # The per-sample transform is written around the case's own arguments.
-    given = [prepared.inputs if s.wrap else c.inputs or prepared.inputs for s in all_series for c in s.calls]
+    # A transform is written around the case's own arguments.
+    given = [
+        prepared.inputs if s.transform else c.inputs or prepared.inputs for s in all_series for c in s.calls
+    ]
     distinct = list({id(inputs): inputs for inputs in given}.values())
     numbers = iter([next(n for n, each in enumerate(distinct) if each is inputs) for inputs in given])
     try:
@@ -51,9 +52,7 @@ def capture(
             f"No script can be written: {reason}. Make that value inside the function."
         ) from None
     series = tuple(
-        ScriptSeries(
-            tuple(_step(prepared, s, call, next(numbers), outputs) for call in s.calls), _transform(s)
-        )
+        ScriptSeries(tuple(_call(prepared, call, next(numbers)) for call in s.calls), s.transform)
         for s in all_series
     )
     recipe = _recipe(backend, backend_spec, bundle, import_path)
@@ -124,20 +123,11 @@ def _examples(
     )
 
 
-def _step(prepared: PreparedCase, series: Series, call: Call, example: int, outputs: list[str]) -> ScriptCall:
+def _call(prepared: PreparedCase, call: Call, example: int) -> ScriptCall:
     flags = prepared.leaves if call.requires_grad is None else dict.fromkeys(call.requires_grad, True)
     wanted = tuple(name for name in prepared.leaves if flags.get(name))
     targets = tuple(filter(prepared.is_chosen, wanted))
-    mode = None if call.grad_mode is torch.enable_grad else f"torch.{call.grad_mode.__name__}()"
-    moves = () if series.wrap else moves_of(call.differentiate, outputs, targets)
-    return ScriptCall(call.label, example, moves, wanted, targets, call.training, mode)
-
-
-def _transform(series: Series) -> Transform | None:
-    if series.wrap is None:
-        return None
-    options = series.wrap.keywords  # type: ignore[attr-defined]
-    return Transform(tuple(options["plan"].wanted), series.compile_wrapped, options["with_parameters"])
+    return ScriptCall(call.label, example, call.steps, wanted, targets, call.training, call.mode_source())
 
 
 def _recipe(

@@ -13,9 +13,10 @@ from gradgauge.case import Inputs
 from gradgauge.case.cloning import Clones, is_ordinary
 from gradgauge.case.prepared import PreparedCase, named_sources
 from gradgauge.objects import pytree
-from gradgauge.repro.emit.spec import ArgumentSource, Input
+from gradgauge.repro.emit.spec import ArgumentSource
 from gradgauge.repro.source.bundle import Bundle
 from gradgauge.repro.source.literals import MOST_WRITTEN_OUT, Unwritable, literal
+from gradgauge.steps.spelling import Input
 
 
 def variable(label: str, taken: Collection[str]) -> str:

@@ -1,5 +1,7 @@
 """A spec as a script. It must run on Python 3.8 and torch 1.7, wherever the user's source does."""
 
+import ast
+import inspect
 import re
 import sys
 import tempfile
@@ -17,23 +19,35 @@ from gradgauge.repro.emit.calls import ScriptWriter, numbered, sequence
 from gradgauge.repro.emit.spec import ReproSpec
 from gradgauge.repro.source.listing import Listing, binds, uses, words
 from gradgauge.repro.source.literals import literal, refuse
+from gradgauge.steps import standalone
 
 MODULE = "reproducer"
 TOLERANCE = 0.001  # for the calls of a passing cell
 SHOWS, DOES_NOT_SHOW = "The fault shows.", "The fault does not show."
 
+
+def _shared_helpers() -> str:
+    """The interpreter's own helpers, without the annotations that an old Python would refuse."""
+    tree = ast.parse(inspect.getsource(standalone))
+    for node in ast.walk(tree):
+        for field in {"annotation", "returns"} & set(node._fields):
+            setattr(node, field, None)
+    return "\n\n".join(ast.unparse(node) for node in tree.body if not isinstance(node, ast.ImportFrom))
+
+
 _TEMPLATE = (files(__package__) / "script.py.jinja").read_text(encoding="utf-8")
+_HELPERS = _shared_helpers().replace("import torch\n", "")
 _LOCALS = (
-    "model given run seen wrt out first found result args kwargs "
+    "model given run seen wrt out again first found result args kwargs "
     "held before program path holder total gradients"
 )
-_STEMS = ("inputs", "call", "compiled", "per_sample")
+_STEMS = ("inputs", "call", "compiled", "transformed")
 # Names that the user's source and inputs must leave to the script.
 RESERVED = frozenset(
     [
         *(
             name
-            for pair in re.findall(r"^(?:def|class) (\w+)|^([A-Z_]+) =", _TEMPLATE, re.M)
+            for pair in re.findall(r"^(?:def|class) (\w+)|^([A-Z_]+) =", _TEMPLATE + _HELPERS, re.M)
             for name in pair
         ),
         *_LOCALS.split(),
@@ -79,10 +93,10 @@ def _template() -> Template:
 def write(spec: ReproSpec, header: tuple[str, ...] = (), also: tuple[str, ...] = ()) -> ReproScript:
     """Each line of the header must be one line of text. `also` names helpers to keep though unused."""
     writer = ScriptWriter(spec)
-    bodies = [[tuple(writer.call(step, series)) for step in series.steps] for series in spec.series]
+    bodies = [[tuple(writer.call(call, series)) for call in series.calls] for series in spec.series]
     labels: dict[tuple[str, ...], str] = {}
-    for body, step in zip((body for each in bodies for body in each), spec.steps, strict=True):
-        labels[body] = min(labels.get(body, step.label), step.label, key=len)  # like calls share a function
+    for body, call in zip((body for each in bodies for body in each), spec.calls, strict=True):
+        labels[body] = min(labels.get(body, call.label), call.label, key=len)  # like calls share a function
     calls = {body: numbered("call", index, len(labels)) for index, body in enumerate(labels)}
     compilers = [tuple(writer.compile(series)) for series in spec.series]
     distinct = list(dict.fromkeys(compilers))
@@ -106,7 +120,7 @@ def write(spec: ReproSpec, header: tuple[str, ...] = (), also: tuple[str, ...] =
         shows=SHOWS,
         does_not_show=DOES_NOT_SHOW,
     )
-    harness = Listing.of(own).pruned({"main", *also}, effects=False)
+    harness = Listing.of(f"{own}\n{_HELPERS}").pruned({"main", *also}, effects=False)
     source = Listing.of("import sys\nimport torch") + spec.source
     source = source.pruned(binds(source.tree) | uses(source.tree))  # lays the imports out together
     top = Listing.of("".join(f"# {line}".rstrip() + "\n" for line in header)) if header else Listing()

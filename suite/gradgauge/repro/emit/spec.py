@@ -4,30 +4,16 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
-from torch import Tensor
 
 from gradgauge.backends.recipe import Recipe
 from gradgauge.repro.source.listing import Listing, words
+from gradgauge.steps.call import Transform
+from gradgauge.steps.derivatives import Step
+from gradgauge.steps.spelling import Input
 
-
-@dataclass(frozen=True, eq=False)
-class Input:
-    """A leaf tensor.
-
-    Attributes:
-        name: Its variable in the script.
-        label: Its name in sentences, and in the steps' lists; empty for memory that others share.
-        data: Its values, on the CPU.
-        made_by: An expression that stands in for writing `data` out.
-        batch_dim: Where it holds independent samples.
-    """
-
-    name: str
-    label: str
-    data: Tensor
-    device: str = "cpu"
-    made_by: str | None = None
-    batch_dim: int | None = None
+# A value in a script: its kind, which may also be `requires_grad` or `error`, and its name.
+ValueKey = tuple[str, str]
+ERROR = ("error", "error")
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,54 +36,23 @@ class ArgumentSource:
 
 
 @dataclass(frozen=True)
-class Move:
-    """One thing that a call does: `forward`, `backward`, `grad`, `collect` or `slope`.
-
-    `collect` reads `.grad`, and `slope` holds the gradient against differences of the forward.
-
-    Attributes:
-        after: For a second derivative, the earlier move whose gradients it differentiates.
-        of: The outputs to differentiate; None for all.
-        wrt: The tensors to differentiate for; None for all.
-        options: Further arguments of `autograd.grad`, as source.
-        what: The name under which its gradients are compared.
-    """
-
-    kind: str
-    after: int | None = None
-    of: tuple[str, ...] | None = None
-    wrt: tuple[str, ...] | None = None
-    options: str = ""
-    what: str = ""
-
-
-@dataclass(frozen=True)
 class ScriptCall:
     """One call. `wanted` are the tensors that require grad, and `targets` those whose gradients are taken."""
 
     label: str
     example: int
-    moves: tuple[Move, ...]
+    steps: tuple[Step, ...]
     wanted: tuple[str, ...]
     targets: tuple[str, ...]
     training: bool | None = None
-    grad_mode: str | None = None
-
-
-@dataclass(frozen=True)
-class Transform:
-    """`vmap(grad)` for these arguments, compiled `around` it or inside it."""
-
-    wanted: tuple[str, ...]
-    around: bool
-    with_parameters: bool
+    mode: str | None = None
 
 
 @dataclass(frozen=True)
 class ScriptSeries:
     """Calls to one compiled object."""
 
-    steps: tuple[ScriptCall, ...]
+    calls: tuple[ScriptCall, ...]
     transform: Transform | None = None
 
 
@@ -105,7 +60,7 @@ class ScriptSeries:
 class FailingValue:
     """The value in the last call that shows the fault, and how far it may differ."""
 
-    name: str
+    key: ValueKey
     tolerance: float
 
 
@@ -143,22 +98,22 @@ class ReproSpec:
     default_dtype: torch.dtype = torch.float32
     time_limit: float | None = None
     failing: FailingValue | None = None
-    allowed: Mapping[tuple[int, int, str], float] = field(default_factory=dict)
+    allowed: Mapping[tuple[int, int, ValueKey], float] = field(default_factory=dict)
 
     @property
-    def steps(self) -> list[ScriptCall]:
-        return [step for series in self.series for step in series.steps]
+    def calls(self) -> list[ScriptCall]:
+        return [call for series in self.series for call in series.calls]
 
     @property
     def inputs(self) -> list[Input]:
         return [each for example in self.examples for each in example.inputs]
 
-    def with_steps(self, steps: list[ScriptCall]) -> "ReproSpec":
+    def with_calls(self, calls: list[ScriptCall]) -> "ReproSpec":
         """The first series with other calls, and only the examples that they use."""
-        used = list(dict.fromkeys(step.example for step in steps))
-        renumbered = tuple(replace(step, example=used.index(step.example)) for step in steps)
+        used = list(dict.fromkeys(call.example for call in calls))
+        renumbered = tuple(replace(call, example=used.index(call.example)) for call in calls)
         examples = tuple(self.examples[index] for index in used)
-        return replace(self, examples=examples, series=(replace(self.series[0], steps=renumbered),))
+        return replace(self, examples=examples, series=(replace(self.series[0], calls=renumbered),))
 
     @property
     def needs_given(self) -> bool:

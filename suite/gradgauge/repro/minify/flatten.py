@@ -2,13 +2,15 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from typing import Any
 
 from gradgauge.repro.emit import script
 from gradgauge.repro.emit.examples import variable
-from gradgauge.repro.emit.spec import ArgumentSource, Input, ReproSpec, ScriptCall, ScriptSeries
+from gradgauge.repro.emit.spec import ArgumentSource, ReproSpec, ScriptCall, ScriptSeries
 from gradgauge.repro.minify.op_list import SLOT, Op, OpList, Part
 from gradgauge.repro.source.listing import Listing, binds
 from gradgauge.repro.source.literals import Unwritable
+from gradgauge.steps.spelling import Input
 
 
 def flattened(base: ReproSpec, program: OpList, part: Part) -> ReproSpec:
@@ -35,15 +37,22 @@ def flattened(base: ReproSpec, program: OpList, part: Part) -> ReproSpec:
         indices = [index for index, (_, fed) in enumerate(part.outputs) if not fed.isdisjoint(chosen)]
         return tuple(f"output[{index}]" if part.outputs[1:] else "output" for index in indices)
 
-    def translated(step: ScriptCall) -> ScriptCall:
-        moves = (replace(m, of=m.of and feeding(m.of), wrt=m.wrt and following(m.wrt)) for m in step.moves)
-        flags = {"wanted": following(step.wanted), "targets": following(step.targets)}
-        return replace(step, moves=tuple(moves), training=None, **flags)  # type: ignore[arg-type]
+    def renamed(step: Any) -> Any:
+        renamers = {"outputs": feeding, "wrt": following}
+        chosen = {field: getattr(step, field, None) for field in renamers}
+        return replace(step, **{field: renamers[field](names) for field, names in chosen.items() if names})
+
+    def translated(call: ScriptCall) -> ScriptCall:
+        wanted, targets = following(call.wanted), following(call.targets)
+        return replace(
+            call, steps=tuple(map(renamed, call.steps)), wanted=wanted, targets=targets, training=None
+        )
 
     (series,) = base.series
-    if transform := series.transform:
-        wanted = following([*transform.wanted, *(base.as_given if transform.with_parameters else ())])
-        transform = replace(transform, wanted=wanted, with_parameters=False)
+    if transform := series.transform:  # the parameters become arguments
+        transform = replace(
+            transform, wrt=following([*transform.wrt, *(base.as_given if transform.around else ())])
+        )
     args = tuple(names[number] + ("" if value.is_leaf else ".clone()") for number, value in values.items())
     examples = tuple(
         ArgumentSource(
@@ -62,7 +71,7 @@ def flattened(base: ReproSpec, program: OpList, part: Part) -> ReproSpec:
         has_loss=False,
         placement="",
         examples=examples,
-        series=(ScriptSeries(tuple(map(translated, series.steps)), transform),),
+        series=(ScriptSeries(tuple(map(translated, series.calls)), transform),),
         as_given=following(base.as_given),
     )
 

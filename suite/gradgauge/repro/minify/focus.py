@@ -3,31 +3,41 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from gradgauge.repro.emit.spec import FailingValue, Move, ReproSpec
+from gradgauge.repro.emit.spec import ERROR, FailingValue, ReproSpec, ValueKey
 from gradgauge.repro.minify.candidates import CandidateRunner
 from gradgauge.repro.minify.symptoms import Difference, Symptom
 from gradgauge.results import Verdict
 from gradgauge.runner.outcome import CellOutcome
+from gradgauge.steps.derivatives import Step
+from gradgauge.steps.spelling import Spelling, indented
 
-_SLOPE = "the forward's slope over the gradient's"
+_SLOPE = ("gradient", "the forward's slope over the gradient's")
 _LEAST_SLOPE_GAP = 0.01  # finite differences are no more exact
 
 
-def _up_to_the_fault(whole: ReproSpec, outcome: CellOutcome, label: str) -> Iterator[ReproSpec]:
+class _SlopeRatio(Step):
+    """Only ever printed: it holds the gradient against differences of the forward."""
+
+    def source(self, spelling: Spelling) -> list[str]:
+        forward = indented([*spelling.derived, f"return run({spelling.arguments})"])
+        return ["def forward():", *forward, f"seen[{_SLOPE!r}] = slope_ratio(forward, wrt)"]
+
+
+def _up_to_the_fault(whole: ReproSpec, outcome: CellOutcome, key: ValueKey) -> Iterator[ReproSpec]:
     """A process that died or hung did not say where, so each series is then tried whole."""
     location = outcome.location
     for series in [whole.series[location.series]] if location else whole.series:
-        steps = series.steps[: location.call + 1] if location else series.steps
-        yield replace(whole, series=(series,), failing=FailingValue(label, 0)).with_steps(list(steps))
+        calls = series.calls[: location.call + 1] if location else series.calls
+        yield replace(whole, series=(series,), failing=FailingValue(key, 0)).with_calls(list(calls))
 
 
 def focused(
     candidates: CandidateRunner, whole: ReproSpec, outcome: CellOutcome
 ) -> tuple[ReproSpec, Symptom] | None:
-    label = (outcome.location.label if outcome.location else None) or "error"
-    for spec in _up_to_the_fault(whole, outcome, label):
+    location = outcome.location
+    for spec in _up_to_the_fault(whole, outcome, (location.kind, location.label) if location else ERROR):
         found = candidates.differences(spec) or []
-        if shown := _named(found, label, outcome):
+        if shown := _showing(found, outcome):
             symptom = Symptom.of(shown, found)
             is_another_draw = outcome.other_draws and not symptom.outputs_agree and not shown.is_in_output
             if not (is_another_draw and outcome.verdict is Verdict.WRONG):
@@ -40,21 +50,26 @@ def by_own_forward(
 ) -> tuple[ReproSpec, Symptom] | None:
     """For a backend that goes wrong only with its own random numbers, where eager's values say nothing."""
     for spec in _up_to_the_fault(whole, outcome, _SLOPE):
-        *earlier, last = spec.steps
-        spec = spec.with_steps([*earlier, replace(last, label="slopes", moves=(Move("slope", what=_SLOPE),))])
+        *earlier, last = spec.calls
+        spec = spec.with_calls([*earlier, replace(last, label="slopes", steps=(_SlopeRatio(),))])
         for shown in candidates.differences(spec) or ():
-            if shown.name == _SLOPE and shown.gap > _LEAST_SLOPE_GAP:
+            if shown.key == _SLOPE and shown.gap > _LEAST_SLOPE_GAP:
                 return replace(spec, failing=shown.failing), Symptom(shown.nature, _LEAST_SLOPE_GAP, False)
     return None
 
 
-def _named(found: Sequence[Difference], label: str, outcome: CellOutcome) -> Difference | None:
-    by_name = {each.name: each for each in found}
-    if label == "error":
-        error = by_name.get(label)
-        kind = error.nature.partition(":")[0] if error else ""
-        return error if kind in outcome.detail or kind.lower() == outcome.verdict.value else None
-    flag = by_name.get(f"{label}.requires_grad") if outcome.verdict is not Verdict.WRONG else None
+def _showing(found: Sequence[Difference], outcome: CellOutcome) -> Difference | None:
+    """The difference that the judge saw."""
+    by_key, location = {each.key: each for each in found}, outcome.location
+    if location is None or location.kind == "error":
+        # A script calls the death of a process `Crash`, and a hang `Timeout`.
+        error, kind = by_key.get(ERROR), location.label if location else outcome.verdict.value.title()
+        return error if error and error.nature.startswith(kind) else None
+    flag = by_key.get(("requires_grad", location.label)) if outcome.verdict is not Verdict.WRONG else None
     # The script names an argument by its position once the call has changed it.
-    states = (each for each in found if each.nature.startswith("state") and label.endswith(" after the call"))
-    return flag or by_name.get(label) or max(states, key=lambda each: each.gap, default=None)
+    states = (each for each in found if each.key[0] == location.kind == "state")
+    return (
+        flag
+        or by_key.get((location.kind, location.label))
+        or max(states, key=lambda each: each.gap, default=None)
+    )

@@ -100,7 +100,7 @@ class Minifier:
 
     def _calls(self) -> None:
         base = self.spec
-        thinned(base.steps, lambda steps: self._offer(lambda: base.with_steps(steps)))
+        thinned(base.calls, lambda calls: self._offer(lambda: base.with_calls(calls)))
 
     def _can_share_a_process(self) -> bool:
         must_part = self.spec.reloads or self.symptom.nature.startswith(("Crash", "Timeout"))

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from gradgauge.objects.graph import leaves_under
 from gradgauge.repro.emit import script
 from gradgauge.repro.emit.live import Live
 from gradgauge.repro.emit.spec import ReproSpec
@@ -90,13 +91,9 @@ class _Recorder(TorchFunctionMode):
         return len(self.values) - 1
 
     def _lineage(self, tensor: Tensor) -> frozenset[str]:
-        leaves, nodes = [tensor], [tensor.grad_fn] if tensor.grad_fn else []
-        seen = set(nodes)
-        for node in nodes:
-            leaves.append(getattr(node, "variable", tensor))
-            nodes += (parents := {parent for parent, _ in node.next_functions if parent} - seen)
-            seen |= parents
-        return frozenset(self._labels[id(leaf)] for leaf in leaves if id(leaf) in self._labels)
+        return frozenset(
+            self._labels[key] for key in (id(tensor), *leaves_under([tensor])) if key in self._labels
+        )
 
     def _origin(self) -> str:
         frame: Any = sys._getframe()
@@ -133,8 +130,8 @@ def record(spec: ReproSpec) -> list[OpList]:
     written = script.write(spec, also=Live.HELPERS)
     transform = spec.series[0].transform
     wanted = {
-        *(name for step in spec.steps for name in step.wanted),
-        *(transform.wanted if transform else ()),
+        *(name for call in spec.calls for name in call.wanted),
+        *(transform.wrt if transform else ()),
     }
     programs = []
     with written.imported() as module, torch.compiler.set_stance("force_eager"):

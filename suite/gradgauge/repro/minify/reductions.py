@@ -8,10 +8,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gradgauge.repro.emit.spec import ArgumentSource, Input, Move, ReproSpec
+from gradgauge.repro.emit.spec import ArgumentSource, ReproSpec
 from gradgauge.repro.source import edits
 from gradgauge.repro.source.listing import Edit, Listing, uses
 from gradgauge.repro.source.literals import MOST_WRITTEN_OUT
+from gradgauge.steps.derivatives import FORWARD_AND_GRAD
+from gradgauge.steps.spelling import Input
 
 # A spec is made only when its turn comes, since most keys have been tried before.
 Offers = Iterator[tuple[Hashable, Callable[[], ReproSpec]]]
@@ -27,14 +29,11 @@ def scaffolding(spec: ReproSpec) -> Offers:
 
 
 def calls(spec: ReproSpec) -> Offers:
-    *earlier, last = spec.steps
-    if last.moves:
-        forward = Move("forward")
-        for moves in ((forward,), (forward, Move("grad", what="gradient"))):
-            if len(moves) < len(last.moves):
-                plain = replace(last, moves=moves, label="autograd.grad" if moves[1:] else "forward")
-                yield len(moves), partial(spec.with_steps, [*earlier, plain])
-    yield "alike", lambda: spec.with_steps([last] * len(spec.steps))
+    *earlier, last = spec.calls
+    for label, steps in (("forward", FORWARD_AND_GRAD[:1]), ("autograd.grad", FORWARD_AND_GRAD)):
+        if len(steps) <= len(last.steps) and not spec.series[0].transform:
+            yield label, partial(spec.with_calls, [*earlier, replace(last, steps=steps, label=label)])
+    yield "alike", lambda: spec.with_calls([last] * len(spec.calls))
 
 
 def source(spec: ReproSpec) -> Offers:

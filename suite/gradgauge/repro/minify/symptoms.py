@@ -10,7 +10,7 @@ import torch
 
 from gradgauge.errors import summarise
 from gradgauge.repro.emit.script import ReproScript
-from gradgauge.repro.emit.spec import FailingValue
+from gradgauge.repro.emit.spec import FailingValue, ValueKey
 
 _TELLING_LETTERS = 70
 
@@ -21,18 +21,18 @@ class Difference:
 
     series: int
     call: int
-    name: str
+    key: ValueKey
     gap: float
     nature: str
 
     @property
     def failing(self) -> FailingValue:
         """Well below this gap, and so as far above rounding as it can be."""
-        return FailingValue(self.name, float(f"{min(self.gap / 4, 0.1):.1g}"))
+        return FailingValue(self.key, float(f"{min(self.gap / 4, 0.1):.1g}"))
 
     @property
     def is_in_output(self) -> bool:
-        return self.nature.startswith(("output", "flag"))
+        return self.key[0] in ("output", "requires_grad")
 
 
 @dataclass(frozen=True)
@@ -59,15 +59,12 @@ def _outputs_differ(differences: Sequence[Difference], tolerance: float) -> bool
     return any(each.is_in_output and each.gap > max(tolerance, 0.02) for each in differences)
 
 
-def _nature(name: str, got: Mapping[str, Any]) -> str:
-    value = got.get(name)
-    if name == "error":
+def _nature(key: ValueKey, got: Mapping[ValueKey, Any]) -> str:
+    kind, value = key[0], got.get(key)
+    if kind == "error":
         return re.sub(r"\d+", "", summarise(Exception(value)).removeprefix("Exception: "))[:_TELLING_LETTERS]
-    if name.endswith(".requires_grad"):
-        return f"flag {value}"
-    kind = (
-        "state" if name.endswith(" after the call") else "gradient" if name.startswith("the ") else "output"
-    )
+    if kind == "requires_grad":
+        return f"requires_grad {value}"
     has_nan = isinstance(value, torch.Tensor) and not value.is_sparse and bool(value.isnan().any())
     return f"{kind} with NaN" if has_nan else kind
 
@@ -84,10 +81,8 @@ def differences(script: ReproScript) -> list[Difference]:
         ):
             sides = list(enumerate(zip(*module.both_sides(*calls), strict=True), start=1))
             for call, (wanted, got) in sides[-1:] if watches else sides:
-                gaps = {name: module.gap(wanted, got, name) for name in {**wanted, **got}}
+                gaps = {key: module.gap(wanted, got, key) for key in {**wanted, **got}}
                 found += [
-                    Difference(series, call, name, gap, _nature(name, got))
-                    for name, gap in gaps.items()
-                    if gap
+                    Difference(series, call, key, gap, _nature(key, got)) for key, gap in gaps.items() if gap
                 ]
     return found

@@ -10,7 +10,7 @@ from gradgauge.case.cloning import is_ordinary
 from gradgauge.case.prepared import PreparedCase
 from gradgauge.objects import pytree
 from gradgauge.objects.pytree import is_inexact
-from gradgauge.steps.call import seeded
+from gradgauge.steps.standalone import seeded
 
 
 def changed(prepared: PreparedCase, change: Callable[[Tensor], Tensor]) -> Inputs:

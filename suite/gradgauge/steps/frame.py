@@ -1,0 +1,91 @@
+"""The variables of one running call, which its steps read and write."""
+
+import numbers
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from gradgauge.case import Inputs
+from gradgauge.objects import pytree
+from gradgauge.objects.graph import leaves_under
+from gradgauge.steps.observation import Item, Observation, ValueKind
+from gradgauge.steps.standalone import cotangent
+
+Cotangents = dict[tuple[str, str], Tensor]
+
+
+@dataclass
+class Frame:
+    """One side of one call.
+
+    Attributes:
+        arguments: Makes the arguments for a forward.
+        mode: Surrounds each forward.
+        leaves: Every argument, parameter and buffer by name. Gradients are taken for the `targets`.
+        cotangents: By variable and result. Both sides and all replays share them, whatever their dtypes.
+        variables: Named results that require grad, for later steps to differentiate.
+        given: The arguments of the latest forward.
+        cleanup: Runs when the call has ended.
+    """
+
+    fn: Callable[..., Any]
+    loss: Callable[[Any], Any] | None
+    arguments: Callable[[], Inputs]
+    mode: Callable[[], AbstractContextManager[object]]
+    leaves: dict[str, Tensor]
+    targets: dict[str, Tensor]
+    seed: int
+    cotangents: Cotangents
+    seen: Observation
+    cleanup: ExitStack
+    variables: dict[str, dict[str, Tensor]] = field(default_factory=dict)
+    given: Inputs = field(default_factory=lambda: Inputs(()))
+
+    def evaluate(self) -> Any:
+        self.given = self.arguments()
+        with self.mode():
+            result = self.fn(*self.given.args, **self.given.kwargs)
+        self.seen.returned = True
+        return result
+
+    def show(self, result: Any, root: str, suffix: str = "") -> dict[str, Tensor]:
+        """Observe a result. Returns its tensors that require grad."""
+        differentiable = {}
+        for name, leaf in pytree.named_leaves(result, root):
+            item = Item(ValueKind.OUTPUT, name + suffix)
+            if isinstance(leaf, Tensor):
+                self.seen.values[item] = leaf.detach().clone()
+                self.seen.requires_grad[item] = leaf.requires_grad
+                if leaf.requires_grad:
+                    differentiable[name] = leaf
+            elif isinstance(leaf, numbers.Number | str | None):
+                self.seen.values[item] = leaf
+        return differentiable
+
+    def show_gradients(self, what: str, gradients: Mapping[str, Tensor | None]) -> None:
+        for target, gradient in gradients.items():
+            item = Item(ValueKind.GRADIENT, f"the {what} for {target}", target)
+            self.seen.values[item] = None if gradient is None else gradient.detach()
+
+    def protect_strays(self, results: Mapping[str, Tensor]) -> None:
+        """Note the leaves that have no name. One may be the user's own, so its `.grad` is put back."""
+        known = {*map(id, self.leaves.values()), *self.seen.strays}
+        for key, leaf in leaves_under(results.values()).items():
+            if key not in known:
+                self.seen.strays[key] = leaf
+                self.cleanup.callback(setattr, leaf, "grad", leaf.grad)
+                leaf.grad = None
+
+    def cotangents_for(self, variable: str, results: Mapping[str, Tensor]) -> list[Tensor]:
+        return [self._cotangent((variable, name), like) for name, like in results.items()]
+
+    def _cotangent(self, key: tuple[str, str], like: Tensor) -> Tensor:
+        weights = self.cotangents.get(key)
+        if weights is None or weights.shape != like.shape:
+            weights = cotangent(self.seed, key, like.shape, like.dtype)
+            self.cotangents.setdefault(key, weights)
+        weights = weights.to(like.device, like.dtype, copy=True)
+        return weights.sparse_mask(like.detach().coalesce()) if like.is_sparse else weights
