@@ -1,5 +1,6 @@
 """The private names of torch that more than one folder may use. Tried on 2.8, 2.11, 2.13 and 2.14."""
 
+import uuid
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -280,6 +281,11 @@ def example_of(size: Any) -> Any:
 
 def python_source(expr: sympy.Basic) -> str:
     return PythonPrinter().doprint(expr)
+
+
+def cold_graph_caches() -> AbstractContextManager[object]:
+    """Hide the graphs that other runs left on disk. Built kernels are found by their source, and stay."""
+    return torch.compiler.config.patch(cache_key_tag=uuid.uuid4().hex)  # type: ignore[attr-defined]
 
 
 def strict_dynamo_guards() -> AbstractContextManager[object]:

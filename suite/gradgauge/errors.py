@@ -8,11 +8,7 @@ from functools import cache
 from pathlib import Path
 
 _LONGEST_SUMMARY = 240
-_LIBRARY_FOLDERS = (
-    sysconfig.get_path("stdlib"),
-    site.getusersitepackages(),
-    *site.getsitepackages(),
-)
+_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
 _OWN_FOLDER = Path(__file__).parent
 _OWN_CASES = (str(_OWN_FOLDER / "scenarios"), str(_OWN_FOLDER / "corpus"))
 
@@ -58,9 +54,8 @@ def summarise(error: BaseException) -> str:
     if lines and "TorchScript interpreter" in lines[0]:
         lines = [line for line in lines if re.match(r"[\w.]*(Error|Exception): ", line)][-1:] or lines
     text = " ".join(lines[:2] if lines and lines[0].endswith(":") else lines[:1])
-    text = re.sub(
-        r'File "[^"]*[/\\]([^"]*)", line (\d+)', r"\1:\2", text
-    )  # results get published; paths are private
+    # Results get published, and paths are private.
+    text = re.sub(r'File "[^"]*[/\\]([^"]*)", line (\d+)', r"\1:\2", text)
     text = text.removesuffix(":")
     if len(text) > _LONGEST_SUMMARY:
         text = text[:_LONGEST_SUMMARY].rpartition(" ")[0] + " [...]"

@@ -35,8 +35,8 @@ def test_steps_survive_json(probe):
             )
 
 
-# A script draws its own samples for vmap, and `reload` makes the calls of first_order.
-@pytest.mark.parametrize("probe", sorted(set(PROBES) - {"vmap_grad", "reload"}))
+# `reload` has the same steps as first_order.
+@pytest.mark.parametrize("probe", sorted(set(PROBES) - {"reload"}))
 def test_a_script_observes_what_the_interpreter_does(probe):
     spec = capture(CASE, BackendSpec.named("eager"), probe, False, ())
     prepared, wanted = all_series(probe)

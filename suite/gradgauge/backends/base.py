@@ -93,10 +93,6 @@ class Backend:
         """A variant that draws the same random numbers as eager, for a backend that draws its own."""
         return None
 
-    def retaining(self) -> "Backend | None":
-        """A variant without the refusal that `excuse` names."""
-        return None
-
     def excuse(self, error: Exception) -> str | None:
         """A note to record in place of a verdict, for a refusal that says nothing about the gradient."""
         return None

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 import torch._dynamo
-import torch._functorch.config
 import torch._inductor.config
 
 from gradgauge.backends.base import Backend, Compiled, Evidence
@@ -122,7 +121,7 @@ class TorchCompile(Backend):
         self._backend, self._dynamic, self._fullgraph = backend, dynamic, fullgraph
         self._mode, self._options = mode, dict(options or {})
         self._own = pkgutil.resolve_name(backend) if "." in backend else None
-        self._eager_draws = self._retains = False
+        self._eager_draws = False
         self._real()  # refuses an unknown mode or option now
 
     def _real(self) -> Any:
@@ -143,8 +142,6 @@ class TorchCompile(Backend):
             stack.enter_context(patient_dynamo())
             if self._eager_draws:
                 stack.enter_context(torch._inductor.config.patch(fallback_random=True))
-            if self._retains:
-                stack.enter_context(torch._functorch.config.patch(donated_buffer=False))
             yield
 
     def compile(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Compiled:
@@ -178,11 +175,6 @@ class TorchCompile(Backend):
             return None
         variant = copy.copy(self)
         variant._eager_draws = True
-        return variant
-
-    def retaining(self) -> Backend:
-        variant = copy.copy(self)
-        variant._retains = True
         return variant
 
     def excuse(self, error: Exception) -> str | None:

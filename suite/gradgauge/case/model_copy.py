@@ -149,9 +149,8 @@ def script_copy(
             torch.jit.save(module, stream)
             duplicate = torch.jit.load(io.BytesIO(stream.getvalue()))
     if duplicate is None:
-        duplicate = copy.deepcopy(
-            module
-        )  # done in C++, which ignores the memo and makes parameters non-leaves
+        # This is done in C++, which ignores the memo and makes parameters non-leaves.
+        duplicate = copy.deepcopy(module)
     members = dict(duplicate.named_modules())
     for path, original in module.named_modules():
         for name, tensor in (
@@ -171,7 +170,6 @@ def preserved(tensors: Mapping[str, Tensor]) -> Iterator[None]:
     try:
         yield
     finally:
-        with torch.no_grad():
-            for name, value in before.items():
-                if tensors[name].shape == value.shape and not torch.equal(tensors[name], value):
-                    tensors[name].copy_(value)
+        for name, value in before.items():
+            if tensors[name].shape == value.shape and not torch.equal(tensors[name], value):
+                tensors[name].data.copy_(value)  # so that a graph which saved it can still run backward

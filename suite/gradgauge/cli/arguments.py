@@ -12,13 +12,8 @@ from gradgauge.errors import UsageError
 
 
 def add_config_dir(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--config-dir",
-        "-cd",
-        type=Path,
-        metavar="DIR",
-        help="a folder with your own scenario/ and backend/ YAML files",
-    )
+    purpose = "a folder with your own scenario/ and backend/ YAML files"
+    parser.add_argument("--config-dir", "-cd", type=Path, metavar="DIR", help=purpose)
 
 
 def catalog_of(arguments: argparse.Namespace) -> Catalog:

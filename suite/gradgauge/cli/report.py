@@ -11,20 +11,10 @@ from gradgauge.results.store import FILE_NAME
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "files",
-        nargs="+",
-        type=Path,
-        metavar="RESULTS.json",
-        help="results files or output folders, oldest first; several are merged and compared",
-    )
-    parser.add_argument(
-        "--output",
-        type=Path,
-        required=True,
-        metavar="DIR",
-        help="for index.html, figures/, report.md, cells.csv, timings.csv and junit.xml",
-    )
+    purpose = "results files or output folders, oldest first; several are merged and compared"
+    parser.add_argument("files", nargs="+", type=Path, metavar="RESULTS.json", help=purpose)
+    purpose = "for index.html, figures/, report.md, cells.csv, timings.csv and junit.xml"
+    parser.add_argument("--output", type=Path, required=True, metavar="DIR", help=purpose)
 
 
 def _names(files: list[Path]) -> list[str]:

@@ -31,12 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="Hydra overrides: scenario, backend, probe, variant, size, dtype, seed, device, experiment, "
         "output, hydra/launcher, ...",
     )
-    parser.add_argument(
-        "--multirun",
-        "-m",
-        action="store_true",
-        help="a job for each combination of values; run again with the same output, it does what is missing",
-    )
+    purpose = "a job for each combination of values; run again with the same output, it does what is missing"
+    parser.add_argument("--multirun", "-m", action="store_true", help=purpose)
     shared.add_config_dir(parser)
 
 

@@ -1,7 +1,5 @@
 """Overlapping as_strided windows get a wrong compiled gradient."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -10,6 +8,6 @@ def fn(x: Tensor) -> Tensor:
     return (x * 2).as_strided((3, 2), (1, 1))
 
 
-def case() -> tuple[Any, ...]:
+def case() -> tuple:
     torch.manual_seed(0)
     return fn, (torch.randn(4, requires_grad=True),)

@@ -1,7 +1,5 @@
 """A copy of a batch-norm buffer taken before the update is read after the update in the compiled backward."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -18,6 +16,6 @@ class Tracked(torch.nn.Module):
         return x * before
 
 
-def case() -> tuple[Any, ...]:
+def case() -> tuple:
     torch.manual_seed(0)
     return Tracked(), ((torch.randn(3, 2) * 3).requires_grad_(),)

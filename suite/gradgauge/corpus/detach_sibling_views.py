@@ -1,7 +1,5 @@
 """Returning slices of a tensor next to its detached copy makes the slices non-differentiable."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -11,6 +9,6 @@ def fn(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return h[:2], h[2:], h.detach()
 
 
-def case() -> tuple[Any, ...]:
+def case() -> tuple:
     torch.manual_seed(0)
     return fn, (torch.randn(5, requires_grad=True),)

@@ -1,7 +1,5 @@
 """The mixed second derivative of a compiled matrix product disappears without an error."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -10,6 +8,6 @@ def fn(x: Tensor, w: Tensor) -> Tensor:
     return x @ w
 
 
-def case() -> tuple[Any, ...]:
+def case() -> tuple:
     torch.manual_seed(0)
     return fn, (torch.randn(2, 3, requires_grad=True), torch.randn(3, 2, requires_grad=True))

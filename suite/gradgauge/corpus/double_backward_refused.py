@@ -1,7 +1,5 @@
 """A second derivative through a compiled cubic raises."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -10,6 +8,6 @@ def fn(x: Tensor) -> Tensor:
     return x**3
 
 
-def case() -> tuple[Any, ...]:
+def case() -> tuple:
     torch.manual_seed(0)
     return fn, (torch.randn(3, requires_grad=True),)

@@ -1,7 +1,5 @@
 """With no activation budget the compiled backward draws another dropout mask than the forward used."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,6 +12,6 @@ def fn(x: Tensor) -> Tensor:
         return F.dropout(x, 0.5)
 
 
-def case() -> tuple[Any, ...]:
+def case() -> tuple:
     torch.manual_seed(0)
     return fn, ((torch.rand(32) + 1).requires_grad_(),)

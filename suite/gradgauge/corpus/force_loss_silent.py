@@ -1,7 +1,5 @@
 """Training on forces: backward() raises, but autograd.grad for the weights silently omits the force term."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -10,6 +8,6 @@ def energy(pos: Tensor, a: Tensor, w: Tensor) -> Tensor:
     return (torch.tanh(pos.sin().sum(-1, keepdim=True) @ a) @ w).sum()
 
 
-def case() -> tuple[Any, ...]:
+def case() -> tuple:
     torch.manual_seed(0)
     return energy, tuple(torch.randn(*shape, requires_grad=True) for shape in [(4, 3), (1, 8), (8, 1)])

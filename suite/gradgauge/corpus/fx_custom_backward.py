@@ -20,6 +20,6 @@ def fn(x: Tensor) -> Tensor:
     return torch.sin(Reverse.apply(x))
 
 
-def case() -> tuple[Any, ...]:
+def case() -> tuple:
     torch.manual_seed(0)
     return fn, (torch.randn(3, requires_grad=True),)

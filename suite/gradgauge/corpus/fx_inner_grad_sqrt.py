@@ -1,7 +1,5 @@
 """A traced inner gradient of a square root replays with its saved result detached."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -11,6 +9,6 @@ def fn(x: Tensor) -> Tensor:
     return slope
 
 
-def case() -> tuple[Any, ...]:
+def case() -> tuple:
     torch.manual_seed(0)
     return fn, (torch.randn(3, requires_grad=True),)

@@ -1,7 +1,5 @@
 """A hook put on an intermediate after a graph break misses the paths compiled before it."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -18,6 +16,6 @@ def fn(x: Tensor) -> Tensor:
     return y
 
 
-def case() -> tuple[Any, ...]:
+def case() -> tuple:
     torch.manual_seed(0)
     return fn, (torch.randn(3, requires_grad=True),)

@@ -1,7 +1,5 @@
 """A gradient taken inside forward with create_graph comes back cut off from the weights."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -12,6 +10,6 @@ def fn(x: Tensor, w: Tensor) -> Tensor:
     return force.square().sum() + w.sum()
 
 
-def case() -> tuple[Any, ...]:
+def case() -> tuple:
     torch.manual_seed(0)
     return fn, (torch.randn(2, 3, requires_grad=True), torch.randn(3, 2, requires_grad=True))

@@ -1,7 +1,5 @@
 """The scripted backward of a complex magnitude fails after warm-up."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -10,6 +8,6 @@ def fn(z: Tensor) -> Tensor:
     return torch.abs(z) * 2.0
 
 
-def case() -> tuple[Any, ...]:
+def case() -> tuple:
     torch.manual_seed(0)
     return fn, (torch.randn(3, dtype=torch.complex64, requires_grad=True),)

@@ -1,7 +1,5 @@
 """After warm-up the scripted backward of a complex log forgets to conjugate."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -10,7 +8,7 @@ def fn(z: Tensor, w: Tensor) -> Tensor:
     return (torch.log(z) * w).real
 
 
-def case() -> tuple[Any, ...]:
+def case() -> tuple:
     torch.manual_seed(0)
     return fn, (
         torch.randn(3, dtype=torch.complex64, requires_grad=True),

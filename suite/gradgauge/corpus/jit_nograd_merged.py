@@ -1,7 +1,5 @@
 """The same product under no_grad and outside it is merged into one, so the result loses its graph."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -12,6 +10,6 @@ def fn(x: Tensor) -> Tensor:
     return torch.sin(x) + frozen
 
 
-def case() -> tuple[Any, ...]:
+def case() -> tuple:
     torch.manual_seed(0)
     return fn, (torch.randn(3, requires_grad=True),)

@@ -1,7 +1,5 @@
 """A no_grad result starts to require grad once the input is frozen after warm-up."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -12,6 +10,6 @@ def fn(x: Tensor) -> tuple[Tensor, Tensor]:
     return x * 3, inv
 
 
-def case() -> tuple[Any, ...]:
+def case() -> tuple:
     torch.manual_seed(0)
     return fn, (torch.randn(3, requires_grad=True),)

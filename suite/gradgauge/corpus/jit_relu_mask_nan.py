@@ -1,7 +1,5 @@
 """After warm-up relu's scripted backward multiplies an infinite gradient by zero instead of masking it."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -10,6 +8,6 @@ def fn(x: Tensor) -> Tensor:
     return torch.sqrt(torch.relu(x))
 
 
-def case() -> tuple[Any, ...]:
+def case() -> tuple:
     torch.manual_seed(0)
     return fn, (torch.tensor([-1.5, 0.25, 4.0], requires_grad=True),)

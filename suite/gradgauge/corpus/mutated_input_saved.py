@@ -1,7 +1,5 @@
 """The compiled backward keeps an input that the forward then overwrites, and raises."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -12,6 +10,6 @@ def fn(x: Tensor) -> Tensor:
     return y
 
 
-def case() -> tuple[Any, ...]:
+def case() -> tuple:
     torch.manual_seed(0)
     return fn, (torch.randn(3, requires_grad=True).clone(),)

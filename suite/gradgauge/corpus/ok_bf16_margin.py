@@ -1,7 +1,5 @@
 """Within bfloat16 rounding of the margin, the compiled gradient is the float64 one and eager's is not."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,7 +9,7 @@ def fn(a: Tensor, b: Tensor, sign: Tensor) -> Tensor:
     return F.margin_ranking_loss(a, b, sign, margin=1.2)
 
 
-def case() -> tuple[Any, ...]:
+def case() -> tuple:
     torch.manual_seed(0)
     a = torch.tensor([1.203125, 0.5], dtype=torch.bfloat16, requires_grad=True)
     return fn, (a, torch.zeros(2, dtype=torch.bfloat16), torch.ones(2, dtype=torch.bfloat16))

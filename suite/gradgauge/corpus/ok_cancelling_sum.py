@@ -1,7 +1,5 @@
 """The float32 gradient is a sum of large terms that cancel, so summation order moves it a lot."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -10,7 +8,7 @@ def fn(gain: Tensor, terms: Tensor) -> Tensor:
     return (gain * terms).sum()
 
 
-def case() -> tuple[Any, ...]:
+def case() -> tuple:
     torch.manual_seed(0)
     big = torch.randn(100) * 1e6
     terms = torch.cat([big, -big, torch.ones(3)])[torch.randperm(203)]

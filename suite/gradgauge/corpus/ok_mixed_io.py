@@ -12,7 +12,7 @@ def fn(batch: dict[str, Tensor], power: int, mode: str) -> dict[str, Any]:
     return {"value": value, "best": value.argmax(), "positive": value > 0, "count": len(value), "extra": None}
 
 
-def case() -> tuple[Any, ...]:
+def case() -> tuple:
     torch.manual_seed(0)
     batch = {
         "table": torch.randn(4, requires_grad=True),

@@ -1,7 +1,5 @@
 """Batch-norm buffers change on every call and one feeds the output, so each call has another gradient."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -17,6 +15,6 @@ class Tracked(torch.nn.Module):
         return h * self.norm.num_batches_tracked.expand(3).cumsum(0)
 
 
-def case() -> tuple[Any, ...]:
+def case() -> tuple:
     torch.manual_seed(0)
     return Tracked(), ((torch.randn(6, 3) * 3).requires_grad_(),)

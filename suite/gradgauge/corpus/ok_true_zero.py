@@ -1,7 +1,5 @@
 """A shift before layer norm has a gradient of exactly zero, so both sides return only rounding noise."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,6 +9,6 @@ def fn(x: Tensor, shift: Tensor) -> Tensor:
     return F.layer_norm(x + shift, (7,))
 
 
-def case() -> tuple[Any, ...]:
+def case() -> tuple:
     torch.manual_seed(0)
     return fn, (torch.randn(5, 7), torch.randn(5, 1, requires_grad=True))

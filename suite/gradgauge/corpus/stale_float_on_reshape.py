@@ -1,7 +1,5 @@
 """A loss threshold derived from the batch size stays at an old value from the third batch size on."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -17,6 +15,6 @@ def fn(x: Tensor) -> Tensor:
     return F.huber_loss(x * width, torch.zeros_like(x), delta=width + 0.01, reduction="none")
 
 
-def case() -> tuple[Any, ...]:
+def case() -> tuple:
     torch.manual_seed(0)
     return fn, (torch.tensor([3.0, -4.0, 0.125], requires_grad=True),)

@@ -1,7 +1,5 @@
 """Tracing a fill with a bool trips an internal assertion."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -10,6 +8,6 @@ def fn(x: Tensor) -> Tensor:
     return torch.fill(x, True) * x
 
 
-def case() -> tuple[Any, ...]:
+def case() -> tuple:
     torch.manual_seed(0)
     return fn, (torch.randn(3, requires_grad=True),)

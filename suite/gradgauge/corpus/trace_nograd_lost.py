@@ -1,7 +1,5 @@
 """Tracing forgets a no_grad block, so gradient flows through a frozen branch."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -12,6 +10,6 @@ def fn(x: Tensor) -> Tensor:
     return x / scale
 
 
-def case() -> tuple[Any, ...]:
+def case() -> tuple:
     torch.manual_seed(0)
     return fn, (torch.randn(3, requires_grad=True),)

@@ -26,6 +26,6 @@ def fn(x: Tensor) -> Tensor:
     return RoundThrough.apply(x) + 0.5 * x
 
 
-def case() -> tuple[Any, ...]:
+def case() -> tuple:
     torch.manual_seed(0)
     return fn, (torch.randn(3, requires_grad=True),)

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from gradgauge.case import Case, Inputs
+from gradgauge.case.cloning import Clones
+from gradgauge.case.model_copy import preserved
 from gradgauge.case.prepared import named_arguments, select
 from gradgauge.errors import case_failure
 from gradgauge.objects import pytree
@@ -62,16 +64,15 @@ class Example:
 
     def inputs(self) -> Inputs:
         """Copies of the arguments. One that is no leaf, and so may be written to, stays none."""
-        copies: dict[int, Tensor] = {}
+        derive = Clones(pytree.tensors(self.case.inputs)).deriver()
 
         def copied(tensor: Tensor) -> Tensor:
-            if id(tensor) in self._own or isinstance(tensor, nn.Parameter):
-                return tensor
-            if id(tensor) not in copies:
-                wanted = tensor.requires_grad or id(tensor) in self._asked
-                leaf = tensor.detach().clone().requires_grad_(wanted)
-                copies[id(tensor)] = leaf if tensor.is_leaf else leaf.clone()
-            return copies[id(tensor)]
+            is_kept = id(tensor) in self._own or isinstance(tensor, nn.Parameter)
+            return (
+                tensor
+                if is_kept
+                else derive(tensor).requires_grad_(tensor.requires_grad or id(tensor) in self._asked)
+            )
 
         return Inputs(*pytree.map_tensors(copied, (self.case.args, dict(self.case.kwargs))))
 
@@ -90,24 +91,20 @@ class Example:
     def undone(self) -> Iterator[None]:
         """Sets what `Case.wrt` asks for; afterwards puts back flags, buffers and the random state."""
         flags = [(tensor, tensor.requires_grad) for tensor in self.state.values() if tensor.is_leaf]
-        buffers = [(x, x.detach().clone()) for x in self.state.values() if not isinstance(x, nn.Parameter)]
+        buffers = {name: x for name, x in self.state.items() if not isinstance(x, nn.Parameter)}
         for name, tensor in self.state.items():
             if self._chosen is not None and tensor.is_leaf:
                 tensor.requires_grad_(name in self._chosen)
         try:
-            with torch.random.fork_rng(range(torch.cuda.device_count())), torch.enable_grad():
+            with (
+                torch.random.fork_rng(range(torch.cuda.device_count())),
+                torch.enable_grad(),
+                preserved(buffers),
+            ):
                 yield
         finally:
             for tensor, flag in flags:
                 tensor.requires_grad_(flag)
-            for tensor, before in buffers:
-                if (
-                    tensor.shape == before.shape
-                    and tensor.layout is torch.strided
-                    and not torch.equal(tensor, before)
-                ):
-                    # Through `data`, so that a graph which saved the buffer can still run backward.
-                    tensor.data.copy_(before)
 
     def call(self, fn: Callable[..., Any], inputs: Inputs | None = None) -> ExampleRun:
         inputs = inputs or self.inputs()

@@ -16,15 +16,7 @@ from gradgauge.objects.introspection import mentioned_names
 
 _SETTLED = {"torch", "numpy", "sympy", *sys.stdlib_module_names} - {"__main__", "test"}
 _SETTINGS = (bool, int, float, str, type(None), enum.Enum, Tensor, ScriptFunction)
-_BOOKKEEPING = {
-    "__init__",
-    "__dict__",
-    "__weakref__",
-    "__module__",
-    "__doc__",
-    "__annotations__",
-    "_abc_impl",
-}
+_BOOKKEEPING = ("__init__", "_abc_impl")
 
 
 def is_users(code: Any) -> bool:

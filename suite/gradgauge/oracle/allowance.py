@@ -124,13 +124,8 @@ class TensorComparison:
         if replayed is None or len(values := elements(replayed)) != len(self.eager):
             return
         work = torch.promote_types(self._work, values.dtype)
-        moved = (
-            (values.to(work) - self.eager.to(work))
-            .abs_()
-            .nan_to_num_(0, 0, 0)
-            .clamp_(max=most)
-            .to(self._work)
-        )
+        moved = (values.to(work) - self.eager.to(work)).abs_()
+        moved = moved.nan_to_num_(0, 0, 0).clamp_(max=most).to(self._work)
         self._widen(_with_rows_and_columns(moved, self._rows) if most == math.inf else moved)
 
     @property

@@ -20,9 +20,6 @@ def with_hidden_leaves(prepared: PreparedCase) -> PreparedCase:
         f"an unnamed leaf {n} of shape {list(strays[key].shape)}": strays[key]
         for n, key in enumerate(shared, 1)
     }
-    return replace(
-        prepared,
-        original=replace(prepared.original, hidden=hidden),
-        leaves={**prepared.leaves, **dict.fromkeys(hidden, True)},
-        has_unjudged_leaf=len(shared) < len(lasting),
-    )
+    original = replace(prepared.original, hidden=hidden)
+    leaves = {**prepared.leaves, **dict.fromkeys(hidden, True)}
+    return replace(prepared, original=original, leaves=leaves, has_unjudged_leaf=len(shared) < len(lasting))

@@ -93,13 +93,9 @@ def _compare(answer: Answer, seen: Observation, items: Iterable[Item], finding: 
     excesses = _settle(answer, comparisons, finding, is_large)
     if is_large:
         answer.spreads.update({item: each.spread for item, each in comparisons.items() if each.spread})
-    finding.tensors += [
-        TensorError(item.label, excess.error, excess.allowance)
-        for item, excess in excesses.items()
-        if math.isfinite(excess.allowance)
-        and excess.allowance
-        and (item.kind is not ValueKind.STATE or excess.error)
-    ]
+    for item, excess in excesses.items():
+        if 0 < excess.allowance < math.inf and (item.kind is not ValueKind.STATE or excess.error):
+            finding.tensors.append(TensorError(item.label, excess.error, excess.allowance))
     faulty = [item for item, excess in excesses.items() if excess.ratio > 1]
     if not faulty:
         return None

@@ -11,10 +11,11 @@ from gradgauge.case.cloning import Convert, is_alike
 from gradgauge.case.prepared import PreparedCase
 from gradgauge.oracle.allowance import RoundingSpread
 from gradgauge.oracle.arithmetic import CoarseRounding, Float64, Lineage, widen
-from gradgauge.steps.call import Call, Transform
+from gradgauge.steps.call import Call
 from gradgauge.steps.frame import Cotangents
 from gradgauge.steps.interpreter import PLAIN, Interpreter, Variation
 from gradgauge.steps.observation import Item, Observation, ValueKind
+from gradgauge.steps.transforms import Transform
 
 
 class Reference:
@@ -32,7 +33,11 @@ class Reference:
     def interpreter(self, convert: Convert | None = None) -> Interpreter:
         model_copy = self._model_copy.copy(convert)
         with model_copy.installed():
-            fn = self._transform.wrap(model_copy.fn, self.prepared) if self._transform else model_copy.fn
+            fn = (
+                self._transform.wrap(model_copy.fn, self.prepared, model_copy)
+                if self._transform
+                else model_copy.fn
+            )
         return Interpreter(self.prepared, model_copy, fn, cotangents=self.cotangents)
 
     def ask(self, call: Call, variation: Variation = PLAIN, *, keep_cotangents: bool = False) -> "Answer":
@@ -40,9 +45,7 @@ class Reference:
             self.cotangents.clear()
         interpreter = self.interpreter()
         seen = interpreter.run(call, variation)
-        interpreter.model_copy.share_equal_weights(
-            self._model_copy
-        )  # safe, since from now on both are only copied
+        interpreter.model_copy.share_equal_weights(self._model_copy)  # both are only copied from now on
         state = interpreter.state()
         for item in seen.of_kind(ValueKind.STATE):
             if item.leaf in state:

@@ -7,7 +7,6 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from gradgauge.case import Inputs
 from gradgauge.case.prepared import PreparedCase
 from gradgauge.objects import pytree
 from gradgauge.oracle.reference import Reference
@@ -28,21 +27,13 @@ class ProbeContext:
     prepared: PreparedCase
     warmup: int
 
-    def try_eager(self, call: Call, *, with_loss: bool = True) -> Observation:
-        interpreter = Reference(self.prepared).interpreter()
-        if not with_loss:
-            interpreter.model_copy.loss = None
-        return interpreter.run(call)
+    def try_eager(self, call: Call) -> Observation:
+        return Reference(self.prepared).interpreter().run(call)
 
     @cached_property
     def outputs(self) -> list[str]:
         """The results that are differentiated."""
         return self.try_eager(Call("first look")).differentiable
-
-    @cached_property
-    def positional_inputs(self) -> Inputs:
-        """The case's arguments as a transformed function takes them."""
-        return Inputs((*self.prepared.inputs.args, *self.prepared.inputs.kwargs.values()))
 
     def plain_arguments(self, transform: str) -> dict[str, Tensor]:
         tensors = self.prepared.named_tensors(self.prepared.inputs)

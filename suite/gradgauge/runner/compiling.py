@@ -13,6 +13,7 @@ from torch import Tensor
 from gradgauge.backends.base import Backend, Compiled
 from gradgauge.case.model_copy import preserved
 from gradgauge.case.prepared import PreparedCase
+from gradgauge.objects import pytree
 from gradgauge.steps.call import Call, Series
 from gradgauge.steps.interpreter import Interpreter, seed_everything
 
@@ -73,13 +74,15 @@ def compile_copy(
         with preserved(buffers), backend.switches(), first.grad_mode():
             started = time.perf_counter()
             if transform and transform.around:
-                compiled = backend.compile_transform(transform.wrap(model_copy.fn, prepared), example.args)
+                compiled = backend.compile_transform(
+                    transform.wrap(model_copy.fn, prepared, model_copy), tuple(pytree.tensors(example))
+                )
             else:
                 compiled = backend.compile(model_copy.fn, example.args, example.kwargs)
             seconds = time.perf_counter() - started
     compiled_copy = _compiled_copy(interpreter, backend, compiled, _aliases(state, compiled), seconds)
     if transform and not transform.around:
-        compiled_copy.interpreter.fn = transform.wrap(compiled.fn, prepared)
+        compiled_copy.interpreter.fn = transform.wrap(compiled.fn, prepared, model_copy)
     return compiled_copy
 
 

@@ -2,8 +2,8 @@
 
 import random
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -13,31 +13,21 @@ from gradgauge.errors import UsageError
 from gradgauge.runner.worker import Failed, Outcome, Refused, Returned
 
 
-@contextmanager
-def _borrowed_random_state() -> Iterator[None]:
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    try:
-        with torch.random.fork_rng(devices=list(gpus)):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-
-
 class InProcess:
     """There is no time limit, and a crash takes the caller with it."""
 
     def run(self, title: str, job: Callable[[], Any]) -> Outcome:
         with (
-            _borrowed_random_state(),
+            ExitStack() as stack,
             torch.inference_mode(False),
             torch.enable_grad(),
             warnings.catch_warnings(),
         ):
-            warnings.simplefilter(
-                "ignore"
-            )  # a caller's filter could turn a compiler's warning into a verdict
+            stack.callback(random.setstate, random.getstate())
+            stack.callback(np.random.set_state, np.random.get_state())
+            gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+            stack.enter_context(torch.random.fork_rng(list(gpus)))
+            warnings.simplefilter("ignore")  # the caller's filter could turn a warning into a verdict
             try:
                 return Returned(job())
             except UsageError as error:

@@ -74,6 +74,7 @@ def judge_cell(
     case: CaseSpec, spec: BackendSpec, probe: str, folder: Path | None, saved: bool = False
 ) -> CellOutcome | Saved:
     """`folder` carries a saved backend to the next process, where there is one."""
+    from gradgauge import compat
     from gradgauge.backends.base import Unfit
     from gradgauge.oracle.hidden_leaves import with_hidden_leaves
     from gradgauge.probes.context import NoAnswer, ProbeContext
@@ -83,7 +84,7 @@ def judge_cell(
 
     worker.announce("the case was being loaded")
     prepared, backend = with_hidden_leaves(case.prepare()), spec.build()
-    with devices.full_float32(prepared.device):
+    with devices.full_float32(prepared.device), compat.cold_graph_caches():
         try:
             all_series = list(load_probe(probe)(ProbeContext(prepared, case.warmup)))
         except NoAnswer as reason:

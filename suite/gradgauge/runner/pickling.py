@@ -96,9 +96,7 @@ class _Pickler(cloudpickle.Pickler):
         self.globals_ref.update({id(vars(module)): _ScopeOf(module) for module in _local_modules()})
 
     def reducer_override(self, thing: Any) -> Any:
-        if isinstance(
-            thing, types.CodeType
-        ):  # cloudpickle drops the file name, by which TorchScript finds source
+        if isinstance(thing, types.CodeType):  # cloudpickle drops the file name, which TorchScript needs
             return marshal.loads, (marshal.dumps(thing),)
         if isinstance(thing, torch.jit.ScriptModule):
             return _load_script, (thing.save_to_buffer(),)
@@ -107,12 +105,8 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(thing, Tensor) and not thing.is_leaf:  # pickle would make it a leaf
             base = thing._base
             if base is not None and base.dtype == thing.dtype and base.requires_grad:
-                return _view, (
-                    base,
-                    thing.shape,
-                    thing.stride(),
-                    thing.storage_offset() - base.storage_offset(),
-                )
+                offset = thing.storage_offset() - base.storage_offset()
+                return _view, (base, thing.shape, thing.stride(), offset)
             return _result_of_an_op, (thing.detach(),)
         return super().reducer_override(thing)
 

@@ -130,7 +130,7 @@ class Schedule:
                 else:
                     missing.append(probe)
             if missing:
-                # The others wait for the first, which fills the compile caches for them.
+                # The others wait for the first, which fills the cache of built kernels for them.
                 yield partial(self._judge, pairing, environment, missing[0], missing[1:])
 
     def _kept(self, like: Row, kind: type[Row]) -> list[Row]:

@@ -106,12 +106,8 @@ class Pairing:
     def identity(self, device: str) -> dict[str, Any]:
         """The fields that all its rows share."""
         case = self.case
-        params = {
-            **case.labels,
-            **({"dtype": case.dtype} if case.dtype else {}),
-            "seed": case.seed,
-            "device": device,
-        }
+        dtype = {"dtype": case.dtype} if case.dtype else {}
+        params = {**case.labels, **dtype, "seed": case.seed, "device": device}
         if self.backend.options:
             params["options"] = dict(self.backend.options)
         return {"scenario": case.source.name, "backend": self.backend.name, "params": params}

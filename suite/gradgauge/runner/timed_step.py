@@ -17,7 +17,8 @@ from gradgauge.objects import pytree
 from gradgauge.runner.compiling import compile_copy
 from gradgauge.runner.timing import Timed, race, timed
 from gradgauge.steps.call import Call
-from gradgauge.steps.interpreter import Interpreter, Setup
+from gradgauge.steps.frame import Setup
+from gradgauge.steps.interpreter import Interpreter
 from gradgauge.steps.standalone import cotangent
 from gradgauge.util import devices
 

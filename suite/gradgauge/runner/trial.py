@@ -33,14 +33,6 @@ def try_probe(
         return builder
 
     builder = run(backend, VerdictBuilder(unjudged_leaf=prepared.has_unjudged_leaf))
-    # A warm compile cache can bring a refusal that a cold one would not, and the verdict must not differ.
-    if (
-        builder.was_excused
-        and not (builder.saw_gradient or builder.silent)
-        and (willing := backend.retaining())
-    ):
-        note = "A warm compile cache refused to keep the graph, so it was compiled as a cold one would allow."
-        backend, builder = willing, run(willing, VerdictBuilder(notes=[note]))
     if builder.other_draws and not builder.silent:
         builder.notes.append(
             "The backend draws its own random numbers, so it was held against its own forward."
@@ -160,11 +152,8 @@ class _SeriesRun:
             )
 
     def _note_error(self, error: Exception, where: str, location: FaultLocation) -> None:
-        if isinstance(error, Unfit):
-            self._builder.skipped.append(str(error))
-        elif excuse := self._backend.excuse(error):
+        if excuse := str(error) if isinstance(error, Unfit) else self._backend.excuse(error):
             self._builder.skipped.append(excuse)
-            self._builder.was_excused = True
         else:
             worker.log_error(error)
             self._builder.add_error(

@@ -10,6 +10,7 @@ from gradgauge.runner.outcome import CellOutcome, FaultLocation
 
 _TENSORS_KEPT = 16
 _NOTES_KEPT = 12
+_UNNAMED_LEAF = "eager's graph reaches a leaf that has no name. Hold it in a module, or pass it in"
 
 
 @dataclass
@@ -21,7 +22,6 @@ class VerdictBuilder:
     compiled_all_series: int = 0
     saw_gradient: bool = False
     other_draws: bool = False
-    was_excused: bool = False
     unjudged_leaf: bool = False
     skipped: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -70,11 +70,7 @@ class VerdictBuilder:
         if self.loud:
             return CellOutcome(Verdict.ERROR, self.loud)
         if self.unjudged_leaf:
-            return CellOutcome(
-                Verdict.INCONCLUSIVE,
-                "Eager's graph reaches a tensor that requires grad and that could not be judged. "
-                "Hold it in a module, or pass it as an argument.",
-            )
+            return CellOutcome.unjudged(_UNNAMED_LEAF)
         if not self.saw_gradient:
             lack = "eager gives no usable gradient; an argument or parameter must require grad"
             if self.other_draws:

@@ -76,12 +76,8 @@ def cost_of_unrelated_leaves(prepared: PreparedCase, backend: Backend) -> Iterat
     extra = sum(result.nbytes for result in every(batch).values()) - sum(
         r.nbytes for r in one(batch).values()
     )
-    yield Figure(
-        "all_leaves_time",
-        cost,
-        "x",
-        f"Differentiating every float leaf takes {cost:.3g}x the time of one key.",
-    )
+    sentence = f"Differentiating every float leaf takes {cost:.3g}x the time of one key."
+    yield Figure("all_leaves_time", cost, "x", sentence)
     yield Figure(
         "all_leaves_bytes", extra, "bytes", f"It also returns {extra / 2**20:.2f} MiB of unwanted gradients."
     )

@@ -1,16 +1,14 @@
 """What a probe asks for, as data: series of calls, each made of steps."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from gradgauge.case import Inputs
-from gradgauge.case.prepared import PreparedCase
 from gradgauge.steps.derivatives import Forward, Step, Transformed
-from gradgauge.steps.spelling import Spelling
+from gradgauge.steps.transforms import Transform
 
 
 @dataclass(frozen=True)
@@ -45,25 +43,6 @@ class Call:
 
     def mode_source(self) -> str | None:
         return f"torch.{self.mode}()" if self.mode else None
-
-
-@dataclass(frozen=True)
-class Transform:
-    """A function transform. The backend compiles `around` it, or else it is applied to the compiled case.
-
-    It differentiates for the arguments in `wrt`.
-    """
-
-    around: bool
-    wrt: tuple[str, ...]
-
-    def wrap(self, fn: Callable[..., Any], prepared: PreparedCase) -> Callable[..., Any]:
-        """The result takes the case's keyword arguments by position, last, and returns a dict of tensors."""
-        raise NotImplementedError
-
-    def source(self, spelling: Spelling) -> Iterable[str]:
-        """The body of a function of `model`. It returns the same, but as a function of the inputs."""
-        raise NotImplementedError
 
 
 @dataclass(frozen=True)

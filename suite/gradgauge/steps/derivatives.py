@@ -72,7 +72,9 @@ class Backward(Step):
         if results := frame.variables[self.of]:
             torch.autograd.backward(list(results.values()), frame.cotangents_for(self.of, results))
         if not self.accumulates:
-            frame.show_gradients("gradient", {name: target.grad for name, target in frame.targets.items()})
+            frame.show_gradients(
+                "gradient", {name: target.grad for name, target in frame.setup.targets.items()}
+            )
 
     def source(self, spelling: Spelling) -> Iterator[str]:
         yield f"backward({self.of}, {self.of!r})"
@@ -97,7 +99,7 @@ class Grad(Step):
         return {name: True for name in ("create_graph", "retain_graph") if getattr(self, name)}
 
     def run(self, frame: Frame) -> None:
-        results, targets = only(frame.variables[self.of], self.outputs), only(frame.targets, self.wrt)
+        results, targets = only(frame.variables[self.of], self.outputs), only(frame.setup.targets, self.wrt)
         found = dict.fromkeys(targets)
         if results and targets:
             cotangents = frame.cotangents_for(self.of, results)
@@ -122,7 +124,7 @@ class Transformed(Step):
     what: str
 
     def run(self, frame: Frame) -> None:
-        frame.show_gradients(self.what, frame.evaluate())
+        frame.show_gradients(self.what, frame.evaluate(flat=True))
 
     def source(self, spelling: Spelling) -> list[str]:
         return within(spelling.mode, [f"show(seen, {self.what!r}, run({spelling.names}))"])

@@ -17,14 +17,21 @@ from gradgauge.steps.standalone import cotangent
 Cotangents = dict[tuple[str, str], Tensor]
 
 
+@dataclass(frozen=True)
+class Setup:
+    """A copy's tensors by name. Gradients are taken for the `targets` among the `leaves`."""
+
+    arguments: Callable[[], Inputs]
+    leaves: dict[str, Tensor]
+    targets: dict[str, Tensor]
+
+
 @dataclass
 class Frame:
     """One side of one call.
 
     Attributes:
-        arguments: Makes the arguments for a forward.
         mode: Surrounds each forward.
-        leaves: Every argument, parameter and buffer by name. Gradients are taken for the `targets`.
         cotangents: By variable and result. Both sides and all replays share them, whatever their dtypes.
         variables: Named results that require grad, for later steps to differentiate.
         given: The arguments of the latest forward.
@@ -33,10 +40,8 @@ class Frame:
 
     fn: Callable[..., Any]
     loss: Callable[[Any], Any] | None
-    arguments: Callable[[], Inputs]
+    setup: Setup
     mode: Callable[[], AbstractContextManager[object]]
-    leaves: dict[str, Tensor]
-    targets: dict[str, Tensor]
     seed: int
     cotangents: Cotangents
     seen: Observation
@@ -44,10 +49,12 @@ class Frame:
     variables: dict[str, dict[str, Tensor]] = field(default_factory=dict)
     given: Inputs = field(default_factory=lambda: Inputs(()))
 
-    def evaluate(self) -> Any:
-        self.given = self.arguments()
+    def evaluate(self, flat: bool = False) -> Any:
+        """With `flat`, the function takes only the arguments' tensors."""
+        self.given = self.setup.arguments()
+        inputs = Inputs(tuple(pytree.tensors(self.given))) if flat else self.given
         with self.mode():
-            result = self.fn(*self.given.args, **self.given.kwargs)
+            result = self.fn(*inputs.args, **inputs.kwargs)
         self.seen.returned = True
         return result
 
@@ -72,7 +79,7 @@ class Frame:
 
     def protect_strays(self, results: Mapping[str, Tensor]) -> None:
         """Note the leaves that have no name. One may be the user's own, so its `.grad` is put back."""
-        known = {*map(id, self.leaves.values()), *self.seen.strays}
+        known = {*map(id, self.setup.leaves.values()), *self.seen.strays}
         for key, leaf in leaves_under(results.values()).items():
             if key not in known:
                 self.seen.strays[key] = leaf

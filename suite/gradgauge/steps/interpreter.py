@@ -11,12 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradgauge.case import Inputs
 from gradgauge.case.cloning import Clones, Convert
 from gradgauge.case.model_copy import ModelCopy
 from gradgauge.case.prepared import PreparedCase, named_sources, state_name
 from gradgauge.steps.call import Call
-from gradgauge.steps.frame import Cotangents, Frame
+from gradgauge.steps.frame import Cotangents, Frame, Setup
 from gradgauge.steps.observation import Item, Observation, ValueKind
 from gradgauge.util import devices
 
@@ -57,15 +56,6 @@ class Variation:
 PLAIN = Variation()
 
 
-@dataclass(frozen=True)
-class Setup:
-    """A model copy's tensors, ready for one call."""
-
-    arguments: Callable[[], Inputs]
-    leaves: dict[str, Tensor]
-    targets: dict[str, Tensor]
-
-
 @dataclass
 class Interpreter:
     """A model copy, and the callable that stands for it: its own, or a compiled one.
@@ -83,9 +73,11 @@ class Interpreter:
     follow_mode: Callable[[], None] = lambda: None
     cotangents: Cotangents = field(default_factory=dict)
 
-    def state(self, *, registered_only: bool = False) -> dict[str, Tensor]:
+    def state(
+        self,
+    ) -> dict[str, Tensor]:
         with self.model_copy.installed():
-            return self._state(registered_only)
+            return self._state()
 
     def _state(self, registered_only: bool = False) -> dict[str, Tensor]:
         found = self.model_copy.reach()
@@ -136,18 +128,8 @@ class Interpreter:
                 if variation.adjust:
                     with torch.no_grad():
                         variation.adjust(setup.leaves)
-                frame = Frame(
-                    self.fn,
-                    self.model_copy.loss,
-                    setup.arguments,
-                    call.grad_mode,
-                    setup.leaves,
-                    setup.targets,
-                    call.seed,
-                    self.cotangents,
-                    seen,
-                    cleanup,
-                )
+                loss = self.model_copy.loss
+                frame = Frame(self.fn, loss, setup, call.grad_mode, call.seed, self.cotangents, seen, cleanup)
                 seed_everything(call.seed if variation.draws is None else variation.draws)
                 untouched = devices.generator_state(device)
                 with self.context(), variation.around():

@@ -4,7 +4,7 @@ The fake autograd graph of the forward stays alive, so each further derivative i
 autograd, when first asked for, without running the user's forward again.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,6 +20,7 @@ from gradgauge.joint.autograd.function import BackwardKey, GraphFunction
 from gradgauge.joint.ir.lines import as_refusal
 from gradgauge.joint.ir.sizes import Order, ShapeGuard, is_laid_out, laid_out, order_of
 from gradgauge.joint.record.recorder import Recorder
+from gradgauge.objects.graph import leaves_under
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class TracedGraph:
     backwards: dict[BackwardKey, "TracedGraph"] = field(default_factory=dict)
 
     def reached(self) -> list[GradLeaf]:
-        leaves = _leaves_under(self.outputs)
+        leaves = leaves_under(self.outputs)
         return [source for source in self.sources if id(source.leaf) in leaves and source.leaf.requires_grad]
 
     def groups(self) -> list[list[int]]:
@@ -63,17 +64,6 @@ class TracedGraph:
     def default_request(self) -> BackwardKey:
         cotangents = tuple(False if output.requires_grad else None for output in self.outputs)
         return BackwardKey(cotangents, (True,) * len(self.groups()), create_graph=False)
-
-
-def _leaves_under(outputs: Iterable[Tensor]) -> set[int]:
-    found = set(map(id, outputs))
-    waiting, seen = [output.grad_fn for output in outputs], set()
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [parent for parent, _ in node.next_functions]
-            found.add(id(getattr(node, "variable", None)))
-    return found
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Whether a program's results are another's, as far as rounding can tell."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 
 import torch
@@ -22,15 +22,9 @@ def generators(tensors: Iterable[Tensor]) -> list[torch.Generator]:
     return [torch.default_generator, *(torch.cuda.default_generators[index] for index in gpus)]
 
 
-@contextmanager
-def same_draws(tensors: Iterable[Tensor]) -> Iterator[None]:
+def same_draws(tensors: Iterable[Tensor]) -> AbstractContextManager[object]:
     """Put the random generators back afterwards."""
-    states = [(generator, generator.get_state()) for generator in generators(tensors)]
-    try:
-        yield
-    finally:
-        for generator, state in states:
-            generator.set_state(state)
+    return torch.random.fork_rng(sorted({tensor.device.index for tensor in tensors if tensor.is_cuda}))
 
 
 def _wide(tensor: Tensor) -> Tensor:

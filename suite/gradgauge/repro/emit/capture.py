@@ -39,10 +39,7 @@ def capture(
     unplaced = prepare(prepared.case)  # holds the user's own objects, where `prepared` may hold copies
     paths = Paths(prepared.case, bundle)
     holders = _holders(unplaced, paths)
-    # A transform is written around the case's own arguments.
-    given = [
-        prepared.inputs if s.transform else c.inputs or prepared.inputs for s in all_series for c in s.calls
-    ]
+    given = [c.inputs or prepared.inputs for s in all_series for c in s.calls]
     distinct = list({id(inputs): inputs for inputs in given}.values())
     numbers = iter([next(n for n, each in enumerate(distinct) if each is inputs) for inputs in given])
     try:

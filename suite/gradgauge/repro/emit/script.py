@@ -37,26 +37,12 @@ def _shared_helpers() -> str:
 
 _TEMPLATE = (files(__package__) / "script.py.jinja").read_text(encoding="utf-8")
 _HELPERS = _shared_helpers().replace("import torch\n", "")
-_LOCALS = (
-    "model given run seen wrt out again first found result args kwargs "
-    "held before program path holder total gradients"
-)
+_LOCALS = "model given run seen wrt out again first found result args kwargs held before program path flat"
 _STEMS = ("inputs", "call", "compiled", "transformed")
+_DEFINED = re.findall(r"^(?:def |class |(?=[A-Z_]+ =))(\w+)", _TEMPLATE + _HELPERS, re.M)
+_NUMBERED = [f"{stem}_{number}" for stem in _STEMS for number in range(100)]
 # Names that the user's source and inputs must leave to the script.
-RESERVED = frozenset(
-    [
-        *(
-            name
-            for pair in re.findall(r"^(?:def|class) (\w+)|^([A-Z_]+) =", _TEMPLATE + _HELPERS, re.M)
-            for name in pair
-        ),
-        *_LOCALS.split(),
-        *_STEMS,
-        *(f"{stem}_{number}" for stem in _STEMS for number in range(100)),
-        "sys",
-        "torch",
-    ]
-)
+RESERVED = frozenset([*_DEFINED, *_LOCALS.split(), *_STEMS, *_NUMBERED, "sys", "torch"])
 
 
 @dataclass(frozen=True)

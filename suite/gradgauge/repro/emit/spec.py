@@ -7,9 +7,9 @@ import torch
 
 from gradgauge.backends.recipe import Recipe
 from gradgauge.repro.source.listing import Listing, words
-from gradgauge.steps.call import Transform
 from gradgauge.steps.derivatives import Step
 from gradgauge.steps.spelling import Input
+from gradgauge.steps.transforms import Transform
 
 # A value in a script: its kind, which may also be `requires_grad` or `error`, and its name.
 ValueKey = tuple[str, str]

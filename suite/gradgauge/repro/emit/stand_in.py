@@ -23,11 +23,6 @@ class ReproSource:
         live = Live(spec, module)
         examples = [Inputs(*live.arguments(index, spec.as_given)[:2]) for index in range(len(spec.examples))]
         dims = {each.label: each.batch_dim for each in spec.examples[0].inputs if each.batch_dim is not None}
-        return Case(
-            live.model,
-            examples[0].args,
-            examples[0].kwargs,
-            more_inputs=examples[1:],
-            batch_dims=dims or None,
-            loss=module.given.loss if spec.has_loss else None,
-        )
+        first, *others = examples
+        loss = module.given.loss if spec.has_loss else None
+        return Case(live.model, first.args, first.kwargs, None, others, dims or None, loss)

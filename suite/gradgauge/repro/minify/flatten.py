@@ -54,12 +54,10 @@ def flattened(base: ReproSpec, program: OpList, part: Part) -> ReproSpec:
             transform, wrt=following([*transform.wrt, *(base.as_given if transform.around else ())])
         )
     args = tuple(names[number] + ("" if value.is_leaf else ".clone()") for number, value in values.items())
-    examples = tuple(
-        ArgumentSource(
-            tuple(Input(names[n], labels[n], v.data[index], v.device) for n, v in values.items()), args
-        )
-        for index in range(len(base.examples))
-    )
+    examples = []
+    for index in range(len(base.examples)):
+        inputs = (Input(names[n], labels[n], v.data[index], v.device) for n, v in values.items())
+        examples.append(ArgumentSource(tuple(inputs), args))
     lines, origins = zip(*_function(function, part, names), strict=True)
     return replace(
         base,
@@ -70,7 +68,7 @@ def flattened(base: ReproSpec, program: OpList, part: Part) -> ReproSpec:
         holders={},
         has_loss=False,
         placement="",
-        examples=examples,
+        examples=tuple(examples),
         series=(ScriptSeries(tuple(map(translated, series.calls)), transform),),
         as_given=following(base.as_given),
     )

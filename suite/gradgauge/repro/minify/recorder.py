@@ -129,10 +129,7 @@ def record(spec: ReproSpec) -> list[OpList]:
     _keep_functions_whole(active)
     written = script.write(spec, also=Live.HELPERS)
     transform = spec.series[0].transform
-    wanted = {
-        *(name for call in spec.calls for name in call.wanted),
-        *(transform.wrt if transform else ()),
-    }
+    wanted = {name for call in spec.calls for name in call.wanted}.union(transform.wrt if transform else ())
     programs = []
     with written.imported() as module, torch.compiler.set_stance("force_eager"):
         for index in range(len(spec.examples)):

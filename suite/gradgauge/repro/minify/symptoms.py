@@ -1,13 +1,13 @@
 """How the two sides of a script differ, and whether that is still the fault that we began with."""
 
 import re
-import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from gradgauge import compat
 from gradgauge.errors import summarise
 from gradgauge.repro.emit.script import ReproScript
 from gradgauge.repro.emit.spec import FailingValue, ValueKey
@@ -71,10 +71,8 @@ def _nature(key: ValueKey, got: Mapping[ValueKey, Any]) -> str:
 
 def differences(script: ReproScript) -> list[Difference]:
     """Run a script, in a worker. Of one that watches a value, only the last call counts."""
-    # A graph that an earlier spec left in the compile caches must not be what shows the fault.
-    torch.compiler.config.cache_key_tag = uuid.uuid4().hex
     found = []
-    with script.imported() as module:
+    with compat.cold_graph_caches(), script.imported() as module:
         watches = hasattr(module, "WATCHED")
         for series, calls in enumerate(
             [(module.compiled, module.CALLS)] if watches else module.SERIES, start=1

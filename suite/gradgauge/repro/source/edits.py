@@ -116,12 +116,8 @@ def _parts(node: ast.AST) -> list[ast.expr]:
         parts = [node.value]
     elif isinstance(node, ast.Call):
         owner = node.func.value if isinstance(node.func, ast.Attribute) else None
-        is_library = owner is None or ast.unparse(owner).partition(".")[0] in (
-            "torch",
-            "F",
-            "nn",
-            "functional",
-        )
+        head = ast.unparse(owner).partition(".")[0] if owner else "torch"
+        is_library = head in ("torch", "F", "nn", "functional")
         is_tensor = owner is not None and not (is_library and isinstance(owner, ast.Name | ast.Attribute))
         parts = [*([owner] if owner and is_tensor else []), *node.args[:2]]
     return [part for part in parts if not isinstance(part, ast.Constant | ast.Starred | ast.Tuple)]
