@@ -22,6 +22,7 @@ class Setup:
     """A copy's tensors by name. Gradients are taken for the `targets` among the `leaves`."""
 
     arguments: Callable[[], Inputs]
+    name_tensors: Callable[[Inputs], dict[str, Tensor]]
     leaves: dict[str, Tensor]
     targets: dict[str, Tensor]
 
@@ -34,8 +35,7 @@ class Frame:
         mode: Surrounds each forward.
         cotangents: By variable and result. Both sides and all replays share them, whatever their dtypes.
         variables: Named results that require grad, for later steps to differentiate.
-        given: The arguments of the latest forward.
-        cleanup: Runs when the call has ended.
+        given: The argument tensors of the latest forward.
     """
 
     fn: Callable[..., Any]
@@ -47,12 +47,13 @@ class Frame:
     seen: Observation
     cleanup: ExitStack
     variables: dict[str, dict[str, Tensor]] = field(default_factory=dict)
-    given: Inputs = field(default_factory=lambda: Inputs(()))
+    given: dict[str, Tensor] = field(default_factory=dict)
 
     def evaluate(self, flat: bool = False) -> Any:
         """With `flat`, the function takes only the arguments' tensors."""
-        self.given = self.setup.arguments()
-        inputs = Inputs(tuple(pytree.tensors(self.given))) if flat else self.given
+        inputs = self.setup.arguments()
+        self.given = self.setup.name_tensors(inputs)
+        inputs = Inputs(tuple(self.given.values())) if flat else inputs
         with self.mode():
             result = self.fn(*inputs.args, **inputs.kwargs)
         self.seen.returned = True

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -103,9 +104,8 @@ class Interpreter:
                 leaf.requires_grad_(wanted).grad = None
                 if wanted and prepared.is_chosen(name):
                     targets[name] = leaf
-        return Setup(
-            lambda: prepared.arguments_for(self.model_copy, inputs, clones.deriver()), leaves, targets
-        )
+        make = partial(prepared.arguments_for, self.model_copy, inputs)
+        return Setup(lambda: make(clones.deriver()), prepared.named_tensors, leaves, targets)
 
     def _set_mode(self, training: bool | None) -> None:
         found = self.model_copy.reach()
@@ -140,8 +140,7 @@ class Interpreter:
                     seen.seconds = time.perf_counter() - started
                 if (drawn := devices.generator_state(device)) != untouched:
                     seen.generator_state = drawn
-                given = self.prepared.named_tensors(frame.given)
-                for name, tensor in {**self._state(registered_only=True), **given}.items():
+                for name, tensor in {**self._state(registered_only=True), **frame.given}.items():
                     seen.values[Item(ValueKind.STATE, f"{name} after the call", name)] = tensor.detach()
                 for target in setup.targets.values():
                     target.grad = None
