@@ -50,7 +50,8 @@ def known_remedy(error: BaseException) -> str | None:
 
 def summarise(error: BaseException) -> str:
     """The error's type and the telling part of its message, on one line."""
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    message = str(error).encode(errors="backslashreplace").decode()  # no file can hold a lone surrogate
+    lines = [line.strip() for line in message.splitlines() if line.strip()]
     if lines and "TorchScript interpreter" in lines[0]:
         lines = [line for line in lines if re.match(r"[\w.]*(Error|Exception): ", line)][-1:] or lines
     text = " ".join(lines[:2] if lines and lines[0].endswith(":") else lines[:1])
