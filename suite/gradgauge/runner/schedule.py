@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -49,7 +49,6 @@ class Schedule:
     Attributes:
         workers: How many cells run at once; with 0, all run on the calling thread.
         earlier: Rows that need not be found again.
-        results: What is known so far, also after an interruption.
     """
 
     executor: Executor
@@ -57,10 +56,28 @@ class Schedule:
     timing_seconds: float = 1.0
     listener: Listener = field(default_factory=Listener)
     earlier: Results | None = None
-    results: Results = field(default_factory=lambda: Results({}))
     _ready: list[tuple[Pairing, dict[str, Any]]] = field(default_factory=list)
 
+    _pairings: Sequence[Pairing] = ()
+    _environment: dict[str, Any] = field(default_factory=dict)
+    _found: dict[tuple[str, ...], list[Row]] = field(default_factory=dict)  # by pair, like `_earlier`
+
+    @property
+    def results(self) -> Results:
+        """What is known so far, also after an interruption."""
+        rows = (row for alike in self._found.values() for row in alike)
+        return _in_order(Results(self._environment).with_rows(rows), self._pairings)
+
+    @cached_property
+    def _earlier(self) -> dict[tuple[str, ...], list[Row]]:
+        by_pair: dict[tuple[str, ...], list[Row]] = {}
+        if earlier := self.earlier:
+            for row in (*earlier.cells, *earlier.timings, *earlier.measurements):
+                by_pair.setdefault(row.pair, []).append(replace(row, environment=earlier.environment_of(row)))
+        return by_pair
+
     def run(self, pairings: Sequence[Pairing]) -> Results:
+        self._pairings = pairings
         self.listener.planned(sum(len(p.probes) + p.timed + bool(p.studies) for p in pairings))
         by_case: dict[int, list[Pairing]] = {}
         for pairing in pairings:
@@ -73,8 +90,6 @@ class Schedule:
         except BaseException:
             self.executor.stop()
             raise
-        finally:
-            self.results = _in_order(self.results, pairings)
         return self.results
 
     def _drain(self, tasks: list[Task]) -> None:
@@ -97,7 +112,10 @@ class Schedule:
         self, title: str, environment: dict[str, Any], rows: Sequence[Row], *, is_new: bool = True
     ) -> None:
         found = Results(environment).with_rows(rows)
-        self.results = self.results.merged(found) if self.results.environment else found
+        self._environment = self._environment or environment
+        carried = Results(self._environment).merged(found)
+        for row in (*carried.cells, *carried.timings, *carried.measurements):
+            self._found.setdefault(row.pair, []).append(row)
         self.listener.advanced(title, found if rows and is_new else None)
 
     def _look(self, group: list[Pairing]) -> Callable[[], Iterable[Task]]:
@@ -135,12 +153,8 @@ class Schedule:
 
     def _kept(self, like: Row, kind: type[Row]) -> list[Row]:
         """The earlier rows that stand for this one."""
-        if self.earlier is None:
-            return []
-        rows = (*self.earlier.cells, *self.earlier.timings, *self.earlier.measurements)
-        same = [row for row in rows if isinstance(row, kind) and row.scenario == like.scenario]
-        same = [row for row in same if row.key[: len(like.key)] == like.key]
-        return [replace(row, environment=self.earlier.environment_of(row)) for row in same]
+        alike = self._earlier.get(like.pair, ())
+        return [row for row in alike if isinstance(row, kind) and row.key[: len(like.key)] == like.key]
 
     def _judge(
         self, pairing: Pairing, environment: dict[str, Any], probe: str, waiting: Sequence[str] = ()
@@ -158,7 +172,7 @@ class Schedule:
     def _measure(self, pairing: Pairing, environment: dict[str, Any]) -> None:
         identity = pairing.identity(environment["device"])
         like = Row(**identity)
-        cells = [cell for cell in self.results.cells if cell.pair == like.pair]
+        cells = [row for row in self._found.get(like.pair, ()) if isinstance(row, Cell)]
         cells.sort(key=lambda cell: pairing.probes.index(cell.probe))
         runs = not cells or any(cell.call_seconds or cell.verdict is Verdict.INCONCLUSIVE for cell in cells)
         runs = runs and not any(cell.probe == "first_order" and cell.verdict.is_loud_fault for cell in cells)
@@ -215,13 +229,12 @@ def _cell(pairing: Pairing, environment: dict[str, Any], probe: str, outcome: Ce
 
 
 def _in_order(results: Results, pairings: Sequence[Pairing]) -> Results:
-    """Cells in the order of the plan, and not in the order in which they happened to finish."""
-    devices = {cell.params["device"] for cell in results.cells}
-    keys = (
-        (*Row(**pairing.identity(device)).pair, probe)
-        for pairing in pairings
-        for device in devices
-        for probe in pairing.probes
-    )
+    """Rows in the order of the plan, and not in the order in which they happened to finish."""
+    rows = (*results.cells, *results.timings, *results.measurements)
+    devices = {row.params["device"] for row in rows}
+    pairs = [(Row(**each.identity(device)).pair, each.probes) for each in pairings for device in devices]
+    keys = (key for pair, probes in pairs for key in (pair, *((*pair, probe) for probe in probes)))
     rank: dict[tuple[str, ...], int] = {key: index for index, key in enumerate(keys)}
-    return replace(results, cells=tuple(sorted(results.cells, key=lambda cell: rank[cell.key])))
+    return Results(results.environment).with_rows(
+        sorted(rows, key=lambda row: rank[row.key if isinstance(row, Cell) else row.pair])
+    )
