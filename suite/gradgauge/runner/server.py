@@ -3,6 +3,8 @@
 It never runs an op and never touches CUDA, so a fork is always safe. It ends when its caller's end
 of the socket closes, however the caller died. multiprocessing's own server would import the caller's
 main script again in every worker.
+
+The server is two processes, so that if either is killed, the other ends whatever a job has started.
 """
 
 import gc
@@ -141,6 +143,10 @@ def _kill_descendants(pid: int) -> None:
             kill(pid, signal.SIGKILL)
     with suppress(ChildProcessError):
         os.waitpid(pid, 0)
+    _kill_orphans()
+
+
+def _kill_orphans() -> None:
     with suppress(ChildProcessError):  # raised once no child is left
         while True:
             if not os.waitpid(-1, os.WNOHANG)[0]:
@@ -150,7 +156,19 @@ def _kill_descendants(pid: int) -> None:
 
 
 def serve(caller: Connection) -> None:
+    worker.adopt_orphans()
+    if server := os.fork():
+        caller.close()
+        os.waitpid(server, 0)
+        _kill_orphans()
+    else:
+        _fork_workers(caller)
+
+
+def _fork_workers(caller: Connection) -> None:
+    os.setsid()  # a signal to the process group must not reach both halves
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    worker.on_death_of_parent(signal.SIGTERM)
     worker.adopt_orphans()
     for module in _PRELOADED:
         import_module(module)

@@ -112,13 +112,17 @@ def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
+def on_death_of_parent(received: signal.Signals) -> None:
+    _prctl(_PR_SET_PDEATHSIG, received)
+
+
 def work(request: WorkerRequest, to_server: Connection, output: int) -> NoReturn:
     """Runs in the forked child."""
     global _to_server
     try:
         _to_server = to_server
         os.setsid()
-        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        on_death_of_parent(signal.SIGKILL)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
             score.write("1000")  # out of memory, the kernel should take this process and no other
