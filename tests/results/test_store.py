@@ -1,4 +1,7 @@
 import json
+import resource
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -6,7 +9,7 @@ import pytest
 
 from gradgauge import load_results
 from gradgauge.errors import UsageError
-from gradgauge.results import Cell, Results, TensorError, Timing, Verdict, dumps, store
+from gradgauge.results import Cell, Results, TensorError, Timing, Verdict, dumps, parsing, store
 
 FORMAT_1 = Path(__file__).with_name("format_1.json")
 
@@ -43,15 +46,39 @@ def test_an_infinite_error_is_stored_as_strict_json(tmp_path):
         ('{"format": 2, "cells": []}', "Upgrade gradgauge"),
         ('{"name": "package"}', "holds no gradgauge results"),
         ('{"format": 1, "environment": {}, "cells": [{"scenario": "s"}]}', "cells.0.backend"),
+        ('{"format": 1' + "0" * 5000 + "}", "an integer of 5,001 digits"),
+        ('{"format": 1, "cells": [], "environment": {"cores": 1' + "0" * 400 + "}}", "401 digits"),
         (" " * (2**20 + 1), "larger than"),
     ],
     ids=lambda text: text[:20],
 )
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, monkeypatch, content, cause):
-    monkeypatch.setattr(store, "LARGEST_FILE_MIB", 1)
+    monkeypatch.setattr(parsing, "LARGEST_FILE_MIB", 1)
     (tmp_path / "r.json").write_text(content)
     with pytest.raises(UsageError, match=cause):
         load_results(tmp_path / "r.json")
+
+
+_CELL = '{"scenario": "s", "backend": "b", "probe": "p", "verdict": "ok", "tensors": [%s]}'
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on address space")
+@pytest.mark.parametrize(
+    ("around", "count", "cause"),
+    [("%s", 10**6, "cells.0.scenario"), (_CELL, 10**6, "tensors.0.name"), ("%s", 10**7, "8,000,000 values")],
+    ids=["cells", "tensors", "too many"],
+)
+def test_a_file_of_empty_objects_is_refused_in_little_memory(tmp_path, around, count, cause):
+    file = tmp_path / "results.json"
+    file.write_text('{"format": 1, "environment": {}, "cells": [' + around % ("{}," * count + "{}") + "]}")
+    done = subprocess.run(
+        [sys.executable, "-m", "gradgauge", "compare", file, file],
+        capture_output=True,
+        text=True,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (500 << 20,) * 2),
+    )
+    assert (done.returncode, len(done.stderr.splitlines())) == (2, 1)
+    assert cause in done.stderr
 
 
 def rows(backend, verdict, speedup, interval):

@@ -1,5 +1,6 @@
 """A cell that misbehaves, or a run that is stopped, costs no finished cell and leaves no process."""
 
+import json
 import os
 import resource
 import signal
@@ -12,9 +13,11 @@ import pytest
 
 import gradgauge
 from commands import check_json, write_case
+from gradgauge.results import Cell, Results, Verdict
+from gradgauge.runner.output import OutputFolder
 
 BACKENDS = """
-import ctypes, os, subprocess, sys, time
+import ctypes, os, psutil, subprocess, sys, time
 
 def note(pid):
     with open(os.path.join(os.path.dirname(__file__), "pids"), "a") as pids:
@@ -36,10 +39,21 @@ def hang(fn):
     note(os.getppid())
     time.sleep(600)
 
+def kill_server(fn):
+    litter(fn)
+    note(subprocess.Popen(["sleep", "600"], env={"PATH": os.defpath}).pid)
+    server = psutil.Process().parents()[int(os.environ["GENERATIONS_UP"]) - 1]
+    assert "gradgauge.runner.server" in server.cmdline()
+    server.kill()
+    time.sleep(600)
+
 def flood(fn):
     for _ in range(50_000):
         print("x" * 1000)
     return fn
+
+def garble(fn):
+    raise ValueError("no file caf" + chr(0xDCE9))
 
 def gorge(fn):
     hoard = []
@@ -54,7 +68,7 @@ def gorge(fn):
 def folder(tmp_path):
     (tmp_path / "misbehaving.py").write_text(BACKENDS)
     (tmp_path / "backend").mkdir()
-    for name in ("segfault", "leave", "litter", "hang", "flood", "gorge"):
+    for name in ("segfault", "leave", "litter", "hang", "kill_server", "flood", "garble", "gorge"):
         (tmp_path / "backend" / f"{name}.yaml").write_text(f"_target_: misbehaving.{name}")
     write_case(tmp_path, "def case():\n    return torch.sin, (torch.ones(3, requires_grad=True),)")
     return tmp_path
@@ -115,6 +129,19 @@ def test_a_finished_cell_leaves_no_children(folder, capsys):
     assert [is_gone(pid) for pid in noted_pids(folder)] == [True]
 
 
+@pytest.mark.parametrize("generations", ["1", "2"])
+def test_a_cells_children_end_when_the_fork_server_is_killed(folder, capsys, monkeypatch, generations):
+    monkeypatch.setenv("GENERATIONS_UP", generations)
+    _, cells = check_json(capsys, folder / "model.py", *flags(folder, "kill_server"))
+    assert cells["kill_server"]["detail"] == "The fork server died during this cell."
+    assert [is_gone(pid) for pid in noted_pids(folder)] == [True, True]
+
+
+def test_an_error_with_a_lone_surrogate_gives_text_that_any_file_can_hold(folder, capsys):
+    _, cells = check_json(capsys, folder / "model.py", *flags(folder, "garble"))
+    assert b"ValueError: no file caf\\udce9" in cells["garble"]["detail"].encode()
+
+
 def test_a_flood_of_output_is_cut_short_in_the_log(folder, capsys):
     assert check_json(capsys, folder / "model.py", *flags(folder, "flood"))[0] == 0
     log = (folder / "out" / "compiler.log").read_text()
@@ -127,6 +154,17 @@ def test_a_cell_that_exhausts_memory_is_stopped(folder, capsys, monkeypatch):
     _, cells = check_json(capsys, folder / "model.py", *flags(folder, "gorge,eager"))
     assert (cells["gorge"]["verdict"], cells["eager"]["verdict"]) == ("crash", "ok")
     assert "memory" in cells["gorge"]["detail"]
+
+
+def test_an_interrupted_run_leaves_a_large_file_whole(folder):
+    filler = Cell(scenario="earlier", backend="eager", probe="switch", verdict=Verdict.OK, detail="x" * 2**19)
+    OutputFolder(folder / "out").add(Results({"torch": "1"}, (filler,)))
+    run = subprocess.Popen(command(folder, "eager,hang"), stderr=subprocess.DEVNULL)
+    eventually(lambda: len(gradgauge.load_results(folder / "out").cells) == 2)
+    run.terminate()
+    assert run.wait() == 128 + signal.SIGTERM
+    document = json.loads((folder / "out" / "results.json").read_bytes())
+    assert [cell["scenario"] for cell in document["cells"]] == ["earlier", "model"]
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

@@ -92,7 +92,7 @@ def _sweep(typed: list[str], catalog: Catalog) -> int:
     resume = f"To do only what is missing, run it again with output={output.folder}"
     reports, trouble = [], []
     try:
-        with sweep_progress(sweep, output, aside):
+        with output, sweep_progress(sweep, output, aside):
             reports = sweep.launch(output)
     except KeyboardInterrupt:
         aside.print(terminal.text(f"Interrupted. {resume}"), soft_wrap=True)

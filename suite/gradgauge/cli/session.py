@@ -1,6 +1,7 @@
 """What `run` and `check` share: running pairings with a progress bar, into an output folder."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -70,7 +71,7 @@ def run_pairings(
     earlier = output.stored() if output and resume else None
     schedule = Schedule(isolation, workers, limits.timing_seconds, progress, earlier)
     try:
-        with progress.bar:
+        with output or nullcontext(), progress.bar:
             isolation.warm_up(min(workers, sum(len(pairing.probes) for pairing in pairings)))
             results = schedule.run(pairings)
         if output:

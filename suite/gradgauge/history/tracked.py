@@ -100,7 +100,9 @@ class Tracked:
             found = Results({}, tuple(Cell(**fields, probe=probe) for probe in pairing.probes))
         if pairing.timed:
             timing_tried.touch()
-        return output.add(found)
+        with output:
+            output.add(found)
+        return stored.merged(found) if stored else found
 
 
 def _percent_left_in_torch(case: CaseSpec, engine: str) -> float:

@@ -1,36 +1,34 @@
-"""The results file: strict JSON, written whole or not at all."""
+"""The results file, which is strict JSON and is written whole or not at all, and its journal.
+
+The journal lies beside a large file while a run adds to it. Each of its lines is a small results document.
+"""
 
 import dataclasses
+import io
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
-
 from gradgauge.errors import UsageError
+from gradgauge.results.parsing import FILE_NAME, FORMAT, parse, read
 from gradgauge.results.rows import Results
 from gradgauge.util.files import replace_file
 
-FORMAT = 1
-FILE_NAME = "results.json"
-LARGEST_FILE_MIB = 128
-DEEPEST_NESTING = 32
-
-_SCHEMA = TypeAdapter(Results)
 _LEFT_OUT_IF_NONE = ("environment", "sway")  # so that a file without them is written back as it was
 
 
-def dumps(results: Results) -> str:
+def dumps(results: Results, indent: int | None = 1) -> str:
     document = {"format": FORMAT, **_plain(results)}
     for rows in ("cells", "timings", "measurements"):
         for row in document[rows]:
             for key in _LEFT_OUT_IF_NONE:
                 if key in row and row[key] is None:
                     del row[key]
-    return json.dumps(document, allow_nan=False, indent=1) + "\n"
+    return json.dumps(document, allow_nan=False, indent=indent) + "\n"
 
 
 def _plain(value: Any) -> Any:
@@ -45,9 +43,14 @@ def _plain(value: Any) -> Any:
     return value
 
 
-def save_results(results: Results, path: Path) -> None:
+def journal_of(file: Path) -> Path:
+    return file.with_name(f"{file.name}.journal")
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
     try:
-        replace_file(path, dumps(results).encode(), durable=True)
+        yield
     except OSError as error:
         raise UsageError(
             f"Cannot write {path}: {error.strerror}. What was written before is intact. "
@@ -55,51 +58,41 @@ def save_results(results: Results, path: Path) -> None:
         ) from error
 
 
+def save_results(results: Results, path: Path) -> None:
+    """Replace the file, and with it its journal."""
+    with _writing(path):
+        replace_file(path, dumps(results).encode(), durable=True)
+        journal_of(path).unlink(missing_ok=True)
+
+
+def append_results(results: Results, path: Path) -> None:
+    """Add rows to an existing file through its journal, at a cost that does not depend on its size."""
+    journal = journal_of(path)
+    with _writing(journal), journal.open("a+b") as stream:
+        stream.seek(max(0, stream.tell() - 1))
+        if stream.read(1) not in (b"", b"\n"):  # a writer died in the middle of its line
+            stream.seek(0)
+            stream.truncate(stream.read().rfind(b"\n") + 1)
+        stream.write(dumps(results, indent=None).encode())
+        stream.flush()
+        os.fsync(stream.fileno())
+
+
 def load_results(path: str | os.PathLike[str]) -> Results:
     """Read a results file, or the one in an output folder."""
     file = Path(path).expanduser()
-    if file.is_dir():
+    if os.path.isdir(file):
         file /= FILE_NAME
-    document = _parse(file)
-    version = document.get("format") if isinstance(document, dict) else None
-    if type(version) is not int or version < 1 or "cells" not in document:
-        raise UsageError(
-            f"{file} holds no gradgauge results. Give a {FILE_NAME} from `gradgauge run` or `check`."
-        )
-    if version > FORMAT:
-        raise UsageError(
-            f"{file} has format {version}, and this release reads up to {FORMAT}. Upgrade gradgauge."
-        )
-    try:
-        return _SCHEMA.validate_python(document)
-    except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"]))
-        raise UsageError(f"{file} is damaged at {where}: {first['msg']}. Mend it, or run again.") from None
-
-
-def _parse(file: Path) -> Any:
-    too_deep = UsageError(f"{file} nests deeper than {DEEPEST_NESTING} levels, so it is no results file.")
-    try:
-        with file.open("rb") as stream:
-            raw = stream.read((LARGEST_FILE_MIB << 20) + 1)
-        if len(raw) > LARGEST_FILE_MIB << 20:
-            raise UsageError(
-                f"{file} is larger than {LARGEST_FILE_MIB} MiB. Split the sweep into several runs."
-            )
-        document = json.loads(raw)  # from bytes, json recognises a BOM and UTF-16
-    except OSError as error:
-        raise UsageError(f"Cannot read {file}: {error.strerror}. Give the path of a {FILE_NAME}.") from None
-    except RecursionError:
-        raise too_deep from None
-    except (json.JSONDecodeError, UnicodeDecodeError) as error:
-        raise UsageError(
-            f"{file} is cut short or is not JSON ({error}). Copy it again, or run again."
-        ) from None
-    level = [document]
-    for _ in range(DEEPEST_NESTING):
-        containers = (node for node in level if isinstance(node, dict | list))
-        level = [item for node in containers for item in (node.values() if isinstance(node, dict) else node)]
-    if level:
-        raise too_deep
-    return document
+    journal = journal_of(file)
+    # The journal is read first: if a run folds it into the file meanwhile, its rows are only seen twice.
+    lines = io.BytesIO(read(journal, missing_ok=True))
+    results = parse(read(file), str(file))
+    whole = (line for line in lines if line.endswith(b"\n"))
+    added = [parse(line, f"Line {number} of {journal}") for number, line in enumerate(whole, start=1)]
+    if not added:
+        return results
+    empty = Results(results.environment)
+    parts = map(empty.merged, added)
+    return results.with_rows(
+        row for part in parts for row in (*part.cells, *part.timings, *part.measurements)
+    )

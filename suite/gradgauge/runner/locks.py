@@ -8,15 +8,31 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from gradgauge.errors import UsageError
 from gradgauge.util import machine
+
+
+@contextmanager
+def locked(file: Path) -> Iterator[None]:
+    lock = FileLock(file)
+    try:
+        file.parent.mkdir(exist_ok=True)
+        lock.acquire()
+    except OSError as error:
+        raise UsageError(
+            f"Cannot open the lock {file}: {error.strerror or error}. "
+            f"If no run is using it, remove {error.filename or file}; or make it writable."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _lock_folder() -> Path:
     # Schedulers give each job a TMPDIR of its own, where no other job would see its locks.
     shared = "/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()
-    folder = Path(shared) / f"gradgauge-locks-{os.getuid() if hasattr(os, 'getuid') else 0}"
-    folder.mkdir(exist_ok=True)
-    return folder
+    return Path(shared) / f"gradgauge-locks-{os.getuid() if hasattr(os, 'getuid') else 0}"
 
 
 @contextmanager
@@ -30,5 +46,5 @@ def timing_turn(device: str) -> Iterator[None]:
     folder = _lock_folder()
     with ExitStack() as stack:
         for resource in resources:  # always in one order, so that two runs cannot wait for each other
-            stack.enter_context(FileLock(folder / resource))
+            stack.enter_context(locked(folder / resource))
         yield
