@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from gradgauge.compat import tree_map
+from gradgauge.dry_run.outside import OutsideOps
 from gradgauge.dry_run.segment import Segment
 from gradgauge.dry_run.sources import lines_of
 from gradgauge.engines.segmented import SegmentedEngine
@@ -32,13 +34,33 @@ class MissingConverter:
 
 
 class Recording:
-    """`graph` says which of `GRAPHS` is running, and is None once the dry run is over."""
+    """`graph` says which of `GRAPHS` is running, and is None once the dry run is over.
+
+    `outside` watches for the ops between segments, during the one call that it is set for.
+    """
 
     def __init__(self, engine: SegmentedEngine) -> None:
         self.engine = engine
         self.graph: str | None = GRAPHS[0]
         self.segments: dict[str, list[Segment]] = {name: [] for name in GRAPHS}
         self.splits: list[Split] = []
+        self.outside: OutsideOps | None = None
+
+    @property
+    def all_segments(self) -> list[Segment]:
+        return [segment for segments in self.segments.values() for segment in segments]
+
+    def restart(self) -> None:
+        """Forget the last call, so that the next is noted in its place."""
+        for segment in self.all_segments:
+            segment.name = ""
+        self.graph, self.segments, self.splits = GRAPHS[0], {name: [] for name in GRAPHS}, []
+
+    def add(self, segment: Segment) -> None:
+        assert self.graph
+        earlier = self.segments[self.graph]
+        segment.name = f"{self.graph}_{len(earlier)}_{segment.target}"
+        earlier.append(segment)
 
     def chained(self, split: Split, carriers: Collection[Node]) -> Run:
         """Runs every block in PyTorch. A gradient passes through the nodes in `carriers`."""
@@ -67,12 +89,11 @@ class Recording:
 
     def watched(self, segment: Segment) -> Run:
         def run(inputs: list[Any]) -> Sequence[Any]:
-            if self.graph and not segment.name:
-                earlier = self.segments[self.graph]
-                segment.name = f"{self.graph}_{len(earlier)}_{segment.target}"
-                segment.example_inputs = tree_map(_kept, tuple(inputs))
-                earlier.append(segment)
-            return segment.run(inputs)
+            with self.outside.paused() if self.outside else nullcontext():
+                if self.graph and not segment.name:
+                    self.add(segment)
+                    segment.example_inputs = tree_map(_kept, tuple(inputs))
+                return segment.run(inputs)
 
         return run
 

@@ -5,17 +5,15 @@ from typing import Any
 
 import torch
 
-from gradgauge import joint
 from gradgauge.case import Case
-from gradgauge.compat import CaptureError
 from gradgauge.dry_run.example import Example, ExampleRun
 from gradgauge.dry_run.recording import Recording
 from gradgauge.dry_run.result import Partition
-from gradgauge.dry_run.split_only import SplitOnlyEngine, SplitOnlyHybrid, autograd_backward
+from gradgauge.dry_run.split_only import SplitOnlyHybrid
 from gradgauge.dry_run.stock import LostGradient, Stock, Untraceable
+from gradgauge.dry_run.traced import HybridRoute, JointRoute
 from gradgauge.engines import find_engine
 from gradgauge.engines.segmented import SegmentedEngine
-from gradgauge.errors import UsageError, summarise, user_line
 from gradgauge.objects.pytree import is_inexact
 from gradgauge.util.names import resolve
 
@@ -61,10 +59,11 @@ def partition(
         notes.append(
             f"The stock route cannot trace this model, so every gradient counts as lost: {error.cause}."
         )
-    if route == "joint":
-        run, call = _joint(example, eager, recording)
-    elif route == "hybrid":
-        run, call = _hybrid(example, recording)
+    if route != "stock":
+        is_joint = route == "joint"
+        traced = JointRoute(example, recording, eager) if is_joint else HybridRoute(example, recording)
+        run, (call, gaps) = traced.run, traced.record()
+        notes += gaps
     else:
         assert stock is not None
         run = stock.module(recording)
@@ -82,46 +81,13 @@ def partition(
         "torch_executed_ops": list(used.torch_executed_ops),
     }
     if isinstance(run, SplitOnlyHybrid) and run.graphs != 1:
-        notes.append(f"Dynamo captured {run.graphs} graphs. What runs outside them is in no segment.")
+        notes.append(f"Dynamo captured {run.graphs} graphs. What it did not capture stays in PyTorch.")
     notes += _remarks(route, recording, eager, call)
     lost = stock.lost_gradients() if stock else [LostGradient.of(name, example) for name in eager.leaves]
     result = Partition(run, example.case.fn, settings, recording.segments, lost, missing, notes)
     if build:
         result.build()
     return result
-
-
-def _joint(
-    example: Example, eager: ExampleRun, recording: Recording
-) -> tuple[Callable[..., Any], ExampleRun]:
-    engine = SplitOnlyEngine(recording)
-    run = joint.compile(example.case.fn, engine=engine)
-    inputs = example.inputs()
-    tensors = {**example.named(inputs), **example.state}
-    engine.trained = [tensors[name] for name in eager.leaves]
-    with example.undone():
-        call = example.call(run, inputs)
-        recording.graph = "backward"
-        if call.leaves:
-            call.gradients(call.cotangents())
-    return run, call
-
-
-def _hybrid(example: Example, recording: Recording) -> tuple[Callable[..., Any], ExampleRun]:
-    run = SplitOnlyHybrid(example.case.fn, recording)
-    with example.undone():
-        try:
-            call = example.call(run)
-        except CaptureError as error:
-            where = f" at {line}" if (line := user_line(error)) else ""
-            raise UsageError(
-                f"The hybrid route cannot trace this model: {summarise(error).rstrip('.')}{where}. "
-                "Move that step out of the model, or use the joint route."
-            ) from error
-        recording.graph = "backward"
-        if call.leaves:
-            autograd_backward(call, recording)
-    return run, call
 
 
 def _remarks(route: str, recording: Recording, eager: ExampleRun, call: ExampleRun) -> Iterator[str]:
@@ -138,7 +104,7 @@ def _remarks(route: str, recording: Recording, eager: ExampleRun, call: ExampleR
     if recording.engine.name == "tensorrt" and any(getattr(x, "dtype", None) is torch.float64 for x in taken):
         yield "An engine takes float64, which TensorRT does not have. It would fail, or compute in float32."
     forced = recording.engine.torch_executed_ops
-    seen = {op for segments in recording.segments.values() for segment in segments for op in segment.ops}
+    seen = {op for segment in recording.all_segments for op in segment.ops}
     for op in sorted(
         set(map(_without_overload, forced)) - set(map(_without_overload, seen.intersection(forced)))
     ):

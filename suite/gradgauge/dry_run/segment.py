@@ -21,7 +21,7 @@ class Segment:
     Attributes:
         name: Its method on the partition.
         block: The partitioner's name for it, as in Torch-TensorRT's own dry run.
-        module: Its ops as a PyTorch graph. None for a backward that is left to autograd.
+        module: Its ops as a PyTorch graph. None for autograd's backward and for ops outside the graphs.
         engine: The engine that would run it, or None if it stays in PyTorch.
         ops: Its ATen ops, in order.
         reason: Why it stays in PyTorch.
