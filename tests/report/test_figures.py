@@ -9,6 +9,7 @@ from matplotlib.text import Text
 
 from gradgauge.report import figures
 from gradgauge.report.figures.scaling import scaling
+from gradgauge.report.figures.timings import speedups
 from gradgauge.report.runs import Run, merged
 from gradgauge.report.summary import Summary
 from gradgauge.results import TensorError
@@ -43,6 +44,17 @@ def test_a_faster_backend_timed_under_load_still_scales_below_eager(results):
     (figure,) = scaling(Summary.of(replace(results, timings=tuple(timings))))
     eager, inductor, _ = (line.get_ydata() for line in figure.axes[0].lines)
     assert [a / b for a, b in zip(eager, inductor, strict=True)] == pytest.approx([2, 2])
+
+
+@pytest.mark.parametrize(("outlier", "arrow"), [(0.001, "<"), (5000.0, ">")])
+@pytest.mark.parametrize("others", [2, 6])
+def test_one_outlier_goes_to_the_end_of_the_axis(results, outlier, arrow, others):
+    odd = replace(results.timings[-1], speedup=outlier, speedup_interval=(outlier, outlier))
+    (figure,) = speedups(Summary.of(replace(results, timings=(*results.timings[:others], odd))))
+    low, high = figure.axes[0].get_xlim()
+    assert 0.5 < low < 1 and max(each.speedup for each in results.timings[:others]) < high < 20
+    (point,) = [line for line in figure.axes[0].lines if line.get_marker() == arrow]
+    assert point.get_xdata()[0] in (low, high)
 
 
 def test_a_name_is_neither_mathematics_nor_markup(folder):

@@ -1,3 +1,5 @@
+import pytest
+
 from gradgauge.report.summary import Summary
 from gradgauge.results import Cell, Results, Timing, Verdict
 
@@ -8,3 +10,38 @@ def test_a_pick_that_eager_would_beat_says_so():
     timing = Timing(**row, seconds=1, speedup=0.3, speedup_interval=(0.2, 0.4), compile_seconds=1)
     summary = Summary.of(Results({}, (cell,), (timing,)))
     assert summary.pick(summary.blocks[0]) == "aot_eager, slower than eager"
+
+
+def rows(scenario, backend, *verdicts, timed=True):
+    row = {"scenario": scenario, "backend": backend}
+    cells = [Cell(**row, probe=str(n), verdict=Verdict(verdict)) for n, verdict in enumerate(verdicts)]
+    return cells + [Timing(**row, seconds=1, speedup=1, speedup_interval=(1, 1), compile_seconds=1)] * timed
+
+
+@pytest.mark.parametrize(
+    ("verdicts", "timed", "untried"),
+    [
+        ((), False, ["inductor"]),
+        ((), True, ["inductor"]),
+        (("ok",), False, ["inductor"]),
+        (("inconclusive",), True, ["inductor"]),
+        (("ok", "inconclusive"), True, []),
+        (("ok", "error"), False, []),
+        (("not_compiled",), True, []),
+        (("unavailable",), False, []),
+    ],
+)
+def test_a_backend_counts_as_tried_only_if_it_is_known_whether_it_wins(verdicts, timed, untried):
+    found = rows("forces", "eager", "ok") + rows("forces", "inductor", *verdicts, timed=timed)
+    forces, other = Summary.of(Results({}).with_rows(found + rows("other", "inductor", "ok"))).blocks
+    assert (forces.untried, other.untried) == (untried, ["eager"])
+    assert ("fastest" in forces.claim) == (not untried)
+
+
+@pytest.mark.parametrize(
+    "verdicts",
+    [("error", "wrong"), ("not_compiled", "crash"), ("ok", "not_compiled"), ("inconclusive", "ok")],
+)
+def test_a_square_shows_the_gravest_verdict(verdicts):
+    (block,) = Summary.of(Results({}).with_rows(rows("forces", "inductor", *verdicts))).blocks
+    assert block.lines[0].gravest.verdict == verdicts[1]

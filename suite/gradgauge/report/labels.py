@@ -89,6 +89,12 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
+def times(timing: Timing) -> str:
+    """The speed-up in few characters."""
+    form = ".1g" if timing.speedup < 0.1 else ".2f" if timing.speedup < 10 else ".3g"
+    return f"{timing.speedup:{form}}x"
+
+
 def speedup(timing: Timing) -> str:
     low, high = timing.speedup_interval
     return f"{timing.speedup:.3g}x ({low:.3g} to {high:.3g})"

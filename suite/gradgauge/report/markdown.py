@@ -44,6 +44,7 @@ def markdown(summary: Summary) -> str:
             summary.pick(block),
             speedup(block.best) if block.best and block.best.backend != BASELINE else "",
             ", ".join(backend for backend, _ in block.silently_wrong),
+            ", ".join(block.untried),
         )
         for block in summary.blocks
     )
@@ -61,7 +62,9 @@ def markdown(summary: Summary) -> str:
         [
             "## Gradients through compilation\n",
             f"**{summary.headline}** Measured with {_text('; '.join(summary.machines))}.\n",
-            *_table(("Scenario", "Fastest backend that is right", "Speed-up (95%)", "Silently wrong"), picks),
+            *_table(
+                ("Scenario", "Best of those tried", "Speed-up (95%)", "Silently wrong", "Not tried"), picks
+            ),
             *_faults("Silent faults", summary.silent_faults, summary),
             *_faults("Loud faults", summary.loud_faults, summary),
             "### Verdicts\n",

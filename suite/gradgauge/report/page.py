@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from gradgauge.report.changes import Changes
 from gradgauge.report.commands import repro_command
 from gradgauge.report.figures.canvas import Picture
-from gradgauge.report.labels import grouped, kind, machine, marked, speedup
-from gradgauge.report.runs import Run, changed_verdicts
+from gradgauge.report.labels import grouped, kind, machine, marked, speedup, times
+from gradgauge.report.runs import Run
 from gradgauge.report.summary import Summary, speed
 from gradgauge.report.terminal import duration
 from gradgauge.results.rows import BASELINE
@@ -44,14 +45,15 @@ def page(summary: Summary, pictures: Sequence[Picture], runs: Sequence[Run]) -> 
         "repro_command": repro_command,
         "speed": speed,
         "speedup": speedup,
+        "times": times,
     }
+    environment.globals["baseline"] = BASELINE
     return environment.get_template("page.html.jinja").render(
         summary=summary,
         results=summary.results,
         labels=summary.labels,
-        baseline=BASELINE,
         numbers={cell.key: number for number, cell in enumerate(summary.results.cells)},
         figures=grouped(pictures, lambda picture: picture.topic),
         runs=runs,
-        changes=changed_verdicts(runs),
+        changes=Changes.of(runs),
     )

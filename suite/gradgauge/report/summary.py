@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from gradgauge.report.labels import Labels, against_eager, counted, grouped, kind, machine, probes_of, speedup
-from gradgauge.results import Cell, Results, Standing, Timing
+from gradgauge.results import Cell, Results, Standing, Timing, Verdict
 from gradgauge.results.rows import BASELINE
 
 _KINDS = {"pass": "ok", "silent": "silently wrong", "loud": "failed aloud", "unjudged": "not judged"}
@@ -20,20 +20,59 @@ class BackendSummary:
     cells: Mapping[str, Cell]
     standing: Standing | None
 
+    @property
+    def gravest_first(self) -> list[Cell]:
+        """Faults, then fallbacks to eager, then passes, and last the cells that say nothing."""
+
+        def rank(cell: Cell) -> tuple[bool, ...]:
+            verdict = cell.verdict
+            order = verdict.is_silent_fault, verdict.is_fault, verdict is Verdict.NOT_COMPILED
+            return (*order, verdict is Verdict.OK)
+
+        return sorted(self.cells.values(), key=rank, reverse=True)
+
+    @property
+    def gravest(self) -> Cell | None:
+        return next(iter(self.gravest_first), None)
+
+    @property
+    def is_faster(self) -> bool:
+        if self.standing is None or self.standing.objection:
+            return False
+        return self.standing.timing.backend != BASELINE and self.standing.timing.speedup_interval[0] > 1
+
+    @property
+    def was_tried(self) -> bool:
+        """Whether its speed is known, or else why it cannot win on this machine."""
+        verdict = self.gravest.verdict if self.gravest else Verdict.INCONCLUSIVE
+        return self.standing is not None if verdict is Verdict.OK else verdict is not Verdict.INCONCLUSIVE
+
 
 @dataclass(frozen=True)
 class CaseSummary:
     """One case: a scenario at one set of params.
 
     Attributes:
-        best: The fastest backend that is right, if any such was timed.
+        best: The fastest backend that is right among those that were timed, if there is one.
         right: Every backend that is right.
+        untried: The backends in these results that might beat `best`, for all that is known.
     """
 
     case: str
     lines: list[BackendSummary]
     best: Timing | None
     right: list[str]
+    untried: list[str]
+
+    def line_of(self, backend: str) -> BackendSummary | None:
+        return next((line for line in self.lines if line.backend == backend), None)
+
+    @property
+    def claim(self) -> str:
+        """What may be said of `best`."""
+        if self.untried:
+            return f"The best of the backends tried. Not tried: {', '.join(self.untried)}."
+        return f"The fastest that is right, of {counted(len(self.lines), 'backend')}."
 
     @property
     def silently_wrong(self) -> list[tuple[str, Cell]]:
@@ -48,6 +87,7 @@ class CaseSummary:
 class Summary:
     results: Results
     labels: Labels
+    backends: list[str]
     blocks: list[CaseSummary]
 
     @classmethod
@@ -55,15 +95,19 @@ class Summary:
         labels = Labels(results)
         standings = {standing.timing.pair: standing for standing in results.standings()}
         best = {labels.case(timing): timing for timing in results.fastest_right()}
+        all_rows = (*results.cells, *results.timings)
+        backends = sorted(set(map(labels.backend, all_rows)), key=lambda name: (name != BASELINE, name))
         blocks = []
-        for case, rows in grouped((*results.cells, *results.timings), labels.case).items():
+        for case, rows in grouped(all_rows, labels.case).items():
             lines, right = [], []
             for pair, alike in grouped(rows, lambda row: row.pair).items():
                 cells = {row.probe: row for row in alike if isinstance(row, Cell)}
                 lines.append(BackendSummary(labels.backend(alike[0]), cells, standings.get(pair)))
                 right += [lines[-1].backend] if results.objection(alike[0]) is None else []
-            blocks.append(CaseSummary(case, lines, best.get(case), right))
-        return cls(results, labels, blocks)
+            tried = {line.backend for line in lines if line.was_tried}
+            untried = [backend for backend in backends if backend not in tried]
+            blocks.append(CaseSummary(case, lines, best.get(case), right, untried))
+        return cls(results, labels, backends, blocks)
 
     @property
     def headline(self) -> str:

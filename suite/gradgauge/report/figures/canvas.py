@@ -22,6 +22,7 @@ Thing = TypeVar("Thing")
 
 WIDTH = 10.5
 FONT_SIZE = 9
+_NEAREST_OUTLIER = 10.0  # a factor; values that are all much alike would otherwise make outliers of the rest
 INK, QUIET, RULE, BLUE, RED = "#1c2430", "#5a6572", "#dde2e8", "#0b5fa5", "#b3261e"
 # Series differ in marker as well as in colour.
 _COLOURS = (INK, BLUE, "#d55e00", "#008a63", "#b04e8c", "#b07c00", "#3f9bd0")
@@ -109,6 +110,17 @@ def pages(things: Sequence[Thing], most: int) -> list[Sequence[Thing]]:
 def is_drawable(*values: float | None) -> bool:
     """Whether a logarithmic axis has a place for each."""
     return all(value is not None and 1e-100 < value < 1e100 for value in values)
+
+
+def without_outliers(values: Sequence[float], reference: float | None = None) -> list[float]:
+    """Those within reach of the middle half and the reference: Tukey's fences, on a logarithmic axis."""
+    anchors = [reference] if reference else []
+    ordered = sorted([*values, *anchors])
+    outer = max(1, len(ordered) // 4) if len(ordered) > 2 else 0
+    middle = [ordered[outer], ordered[-1 - outer], *anchors]
+    low, high = min(middle), max(middle)
+    reach = max(_NEAREST_OUTLIER, (high / low) ** 1.5)
+    return [value for value in ordered if low / reach <= value <= high * reach]
 
 
 def log_limits(values: Sequence[float]) -> tuple[float, float]:

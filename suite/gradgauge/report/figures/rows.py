@@ -4,7 +4,7 @@ Every row has its own height and every column its own width, so labels cannot co
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -61,10 +61,23 @@ def row_charts(title: str, scale: Scale, entries: Sequence[Entry]) -> Iterator[F
     """As many figures as the rows need, all on one scale."""
     values = [x for entry in entries for x in (*(x for _, x in entry.points), *(entry.span or ()))]
     if values := [x for x in values if canvas.is_drawable(x)]:
-        limits = canvas.log_limits([*values, scale.reference or values[0]])
-        parts = _paged(grouped(entries, lambda entry: entry.case))
+        limits = canvas.log_limits(canvas.without_outliers(values, scale.reference))
+        parts = _paged(grouped((_within(limits, each) for each in entries), lambda entry: entry.case))
         for number, part in enumerate(parts, start=1):
             yield _chart(f"{title} ({number} of {len(parts)})" if parts[1:] else title, scale, limits, part)
+
+
+def _within(limits: tuple[float, float], entry: Entry) -> Entry:
+    """A point beyond the axis becomes an arrowhead at its end."""
+
+    def placed(mark: Mark, x: float) -> tuple[Mark, float]:
+        if limits[0] <= x <= limits[1] or not canvas.is_drawable(x):
+            return mark, x
+        is_below = x < limits[0]
+        beyond = replace(mark, meaning="off the scale", marker="<" if is_below else ">")
+        return beyond, limits[0] if is_below else limits[1]
+
+    return replace(entry, points=[placed(*point) for point in entry.points])
 
 
 def _paged(cases: Mapping[str, list[Entry]]) -> list[list[str | Entry]]:
@@ -126,6 +139,7 @@ def _chart(title: str, scale: Scale, limits: tuple[float, float], rows: list[str
             color=mark.colour,
             markerfacecolor="none" if mark.hollow else mark.colour,
             zorder=3,
+            clip_on=False,
         )
     if handles:
         corner = (0, 1 - 0.3 / height)

@@ -29,7 +29,7 @@ MEMORY = Topic(
     "What ONNX Runtime or TensorRT allocates for itself is not seen.",
 )
 
-_BEST = Mark("fastest that is right", "D", BLUE)
+_BEST = Mark("best of those tried", "D", BLUE)
 _RIGHT = Mark("right", "o", BLUE, hollow=True)
 _NO_WIN = Mark("no win: not shown to be right", "x", RED)
 _EAGER = Mark("eager", "|", INK)

@@ -1,0 +1,36 @@
+from gradgauge.report.changes import Changes
+from gradgauge.report.runs import Run
+from gradgauge.results import Cell, Results, Timing, Verdict
+
+
+def run(torch, scenario, verdict, speedup=2.0):
+    row = {"scenario": scenario, "backend": "inductor"}
+    cell = Cell(**row, probe="switch", verdict=Verdict(verdict))
+    timing = Timing(**row, seconds=1, speedup=speedup, speedup_interval=(speedup, speedup), compile_seconds=1)
+    return Run(f"{scenario}-{verdict}", Results({"torch": torch}, (cell,), (timing,)))
+
+
+def test_files_of_one_torch_version_share_a_column_and_what_got_worse_comes_first():
+    runs = [
+        run("2.8", "a", "error"),
+        run("2.8", "b", "ok"),
+        run("2.13", "a", "ok"),
+        run("2.13", "b", "wrong"),
+    ]
+    changes = Changes.of(runs)
+    assert changes.versions == ["torch 2.8", "torch 2.13"]
+    assert [(cell.latest.scenario, cell.direction) for cell in changes.cells] == [
+        ("b", "worse"),
+        ("a", "better"),
+    ]
+
+
+def test_files_that_repeat_a_cell_under_one_version_keep_their_own_columns():
+    changes = Changes.of([run("2.8", "a", "ok"), run("2.13", "a", "wrong"), run("2.13", "a", "error")])
+    assert (changes.by_torch, changes.versions) == (False, ["a-ok", "a-wrong", "a-error"])
+
+
+def test_a_changed_speed_is_listed_only_for_a_backend_that_is_right():
+    ((_, _, change),) = Changes.of([run("2.8", "a", "ok"), run("2.13", "a", "ok", 1.0)]).speeds
+    assert change.factor == 2
+    assert Changes.of([run("2.8", "a", "ok"), run("2.13", "a", "wrong", 9.0)]).speeds == []
