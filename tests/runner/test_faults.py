@@ -13,6 +13,7 @@ import pytest
 
 import gradgauge
 from commands import check_json, write_case
+from gradgauge.cli import main
 from gradgauge.results import Cell, Results, Verdict
 from gradgauge.runner.output import OutputFolder
 
@@ -137,9 +138,10 @@ def test_a_cells_children_end_when_the_fork_server_is_killed(folder, capsys, mon
     assert [is_gone(pid) for pid in noted_pids(folder)] == [True, True]
 
 
-def test_an_error_with_a_lone_surrogate_gives_text_that_any_file_can_hold(folder, capsys):
-    _, cells = check_json(capsys, folder / "model.py", *flags(folder, "garble"))
-    assert b"ValueError: no file caf\\udce9" in cells["garble"]["detail"].encode()
+def test_an_error_with_a_lone_surrogate_gets_its_reproducer(folder):
+    cell = ["--config-dir", str(folder), "--backend", "garble", "--probe", "first_order"]
+    assert main(["repro", str(folder / "model.py"), *cell, "--output", str(folder / "script.py")]) == 0
+    assert b"ValueError: no file caf\\udce9" in (folder / "script.py").read_bytes()
 
 
 def test_a_flood_of_output_is_cut_short_in_the_log(folder, capsys):
