@@ -75,6 +75,7 @@ def test_every_backend_and_probe_fit_the_screens_width(page, results, screen):
     rows = [replace(cell, backend=backend, probe=probe) for backend in backends for probe in probes]
     wide = replace(results, cells=tuple(rows), timings=tuple(replace(timing, backend=b) for b in backends))
     page.set_viewport_size(screen)
+    page.goto("about:blank")  # or the first page's script would still hold its names
     page.set_content(render(Summary.of(wide), [], [Run("wide", wide)]))
     assert page_width(page) == screen["width"]
     edges = page.locator(".square").evaluate_all("all => all.map(each => each.getBoundingClientRect().right)")
