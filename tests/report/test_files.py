@@ -39,9 +39,26 @@ def test_csv_holds_every_row_and_no_formula(folder, results):
     assert timings["inductor"]["no_win_because"] == ""
 
 
+# What junit-10.xsd, the schema of Jenkins' xUnit plugin, allows: each element's children and attributes.
+JUNIT = {
+    "testsuites": ("testsuite", "name time tests failures errors"),
+    "testsuite": ("testcase", "name tests failures errors time skipped timestamp hostname id package"),
+    "testcase": ("skipped error failure", "name time classname group"),
+    **dict.fromkeys(("skipped", "error", "failure"), ("", "type message")),
+}
+
+
+def test_junit_has_only_what_its_schema_allows(folder):
+    for element in ElementTree.parse(folder / "junit.xml").iter():
+        children, attributes = (set(names.split()) for names in JUNIT[element.tag])
+        assert {child.tag for child in element} <= children
+        assert set(element.attrib) <= attributes
+
+
 def test_in_junit_only_ok_is_a_pass(folder):
     root = ElementTree.parse(folder / "junit.xml").getroot()
-    assert [root.get(name) for name in ("tests", "failures", "errors", "skipped")] == ["8", "2", "1", "1"]
+    assert [root.get(name) for name in ("tests", "failures", "errors")] == ["8", "2", "1"]
+    assert sum(int(suite.get("skipped")) for suite in root) == 1
     assert sum(len(case) == 0 for case in root.iter("testcase")) == 4
     assert "</div><script>" in root.find(".//error").get("message")
 

@@ -19,6 +19,7 @@ def _counts(cells: Iterable[Cell]) -> dict[str, str]:
 def junit(results: Results) -> str:
     labels = Labels(results)
     root = Element("testsuites", _counts(results.cells), name="gradgauge")
+    del root.attrib["skipped"]  # the schema has it only on each suite, and a strict server rejects the file
     for case, cells in grouped(results.cells, labels.case).items():
         suite = SubElement(root, "testsuite", _counts(cells), name=writable(case))
         for cell in cells:
