@@ -78,6 +78,17 @@ def test_a_launchers_jobs_merge_and_a_departure_in_one_fails_the_sweep(words, tm
     }
 
 
+def test_a_job_under_submitit_local_sees_the_gpus_that_the_sweep_sees(words, tmp_path, monkeypatch):
+    (tmp_path / "configs/backend/telling.yaml").write_text("_target_: telling_module.tell")
+    (tmp_path / "configs/telling_module.py").write_text(
+        "import os\ndef tell(fn):\n    raise ValueError(f\"GPUs: {os.getenv('CUDA_VISIBLE_DEVICES')}\")\n"
+    )
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    typed = "-m scenario=tiny backend=telling device=cpu hydra/launcher=submitit_local"
+    subprocess.run(command(words(typed)), capture_output=True)
+    assert "GPUs: 1." in load_results("out").cells[0].detail
+
+
 def test_a_job_that_its_launcher_loses_fails_the_sweep(words, tmp_path):
     (tmp_path / "configs/backend/fatal.yaml").write_text("_target_: fatal_module.kill_the_job")
     (tmp_path / "configs/fatal_module.py").write_text(

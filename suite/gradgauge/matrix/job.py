@@ -1,6 +1,7 @@
 """One job of a sweep. A launcher may pickle it, and run it on another machine."""
 
 import json
+import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from gradgauge.results import Results
 from gradgauge.runner.isolation import Isolation, share_cores
 from gradgauge.runner.output import OutputFolder
 from gradgauge.runner.schedule import Listener, Schedule
+
+VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 
 
 @dataclass(frozen=True)
@@ -46,13 +49,20 @@ class Job:
     Attributes:
         folder: The sweep's output folder.
         workers: Cells at once, where the settings leave that open.
+        visible_gpus: The sweep's own `CUDA_VISIBLE_DEVICES`, or None if it has none.
+        restores_gpus: Whether the launcher replaces that variable without being asked to.
     """
 
     catalog: Catalog
     folder: Path
     workers: int | None
+    visible_gpus: str | None = None
+    restores_gpus: bool = False
 
     def __call__(self, config: DictConfig) -> JobReport:
+        if self.restores_gpus:
+            os.environ.pop(VISIBLE_GPUS, None)
+            os.environ.update({} if self.visible_gpus is None else {VISIBLE_GPUS: self.visible_gpus})
         settings, output = Settings.of(config), OutputFolder(self.folder)
         workers, threads = share_cores(settings.workers or self.workers, settings.threads)
         isolation = Isolation(settings.timeout, threads, output.log, self.catalog.import_path)

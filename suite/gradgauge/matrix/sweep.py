@@ -1,6 +1,7 @@
 """A Hydra sweep: the jobs that it asks for, checked before any starts, and their launch."""
 
 import itertools
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -11,7 +12,7 @@ from omegaconf import DictConfig
 from gradgauge.catalog import Catalog
 from gradgauge.errors import UsageError
 from gradgauge.matrix.composition import composer, settings_of
-from gradgauge.matrix.job import Job, JobReport
+from gradgauge.matrix.job import VISIBLE_GPUS, Job, JobReport
 from gradgauge.matrix.overrides import for_hydra, quoted
 from gradgauge.matrix.plan import plan
 from gradgauge.matrix.settings import Settings
@@ -74,7 +75,10 @@ class Sweep:
             added.append(f"hydra.launcher.n_jobs={crowd}")
         if self.launcher == "submitit_local" and self.config.hydra.sweeper.max_batch_size is None:
             added.append(f"hydra.sweeper.max_batch_size={crowd}")
-        job = Job(self.catalog, folder, 1 if shares_machine and len(self.jobs) > 1 else None)
+        # submitit's local executor shows a job `gpus_per_node` GPUs, and so by default none.
+        hides_gpus = self.launcher == "submitit_local" and self.config.hydra.launcher.gpus_per_node is None
+        workers = 1 if shares_machine and len(self.jobs) > 1 else None
+        job = Job(self.catalog, folder, workers, os.environ.get(VISIBLE_GPUS), hides_gpus)
         with composer(self.catalog) as hydra:
             return hydra.multirun([*self.overrides, *added], job)
 
