@@ -27,11 +27,16 @@ jobs:
           python-version: ${{ matrix.python }}
           cache: pip
       - name: Install
-        run: python -m pip install torch==2.13.0 --editable ".[dev,history,onnx,sweep]"
+        # With tensorrt-rtx the tests build TensorRT engines, and with torch's Triton they compile GPU kernels.
+        run: python -m pip install torch==2.13.0 --editable ".[dev,history,onnx,sweep,tensorrt-rtx]"
+      - name: TensorRT builds here
+        # Without the library those tests would be skipped, and the job would still pass.
+        run: gradgauge partition forces --build
       - name: Lint
         run: |
           ruff check
           ruff format --check
+          lint-imports
       - name: Types
         if: matrix.python == '3.13'
         run: mypy
