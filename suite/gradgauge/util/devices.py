@@ -30,7 +30,9 @@ def synchronize(device: torch.device) -> None:
 
 
 def generator_state(device: torch.device) -> bytes:
-    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+    """Of the CPU and, for any CUDA device, of every GPU: a case need not draw on the current one."""
+    gpus = range(torch.cuda.device_count() if device.type == "cuda" else 0)
+    states = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)]
     return b"".join(state.numpy().tobytes() for state in states)
 
 
@@ -73,6 +75,19 @@ def full_float32(device: torch.device) -> Iterator[None]:
         for switch, _ in reduced:
             switch.fp32_precision = "ieee"
         yield
+
+
+@contextmanager
+def tf32_allowed() -> Iterator[None]:
+    """For matrix products and convolutions alike. Enter it inside `full_float32`, which undoes the rest."""
+    before = torch.backends.cudnn.allow_tf32
+    torch.set_float32_matmul_precision("high")
+    torch.backends.cudnn.allow_tf32 = True
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision("highest")
+        torch.backends.cudnn.allow_tf32 = before
 
 
 def peak_bytes(step: Callable[[], object], device: torch.device) -> int:
