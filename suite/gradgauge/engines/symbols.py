@@ -8,6 +8,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from gradgauge.compat import example_of, expression, python_source
 
@@ -50,6 +51,15 @@ def frozen(number: Any) -> Any:
         return number
     expr = expression(number)
     return Size(expr) if expr.free_symbols else example_of(number)
+
+
+def upper_bound(size: Any) -> int:
+    """A fixed size itself, or the least power of two that a symbolic one is known not to exceed.
+
+    A symbolic size that has no bound is fixed at its present value.
+    """
+    powers = (1 << exponent for exponent in range(32) if isinstance(frozen(size), Size))
+    return next((power for power in powers if statically_known_true(size <= power)), None) or int(size)
 
 
 def at(sizes: Sizes, number: Any) -> Any:

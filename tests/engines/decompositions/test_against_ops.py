@@ -365,8 +365,30 @@ def _matrix_vector(draw, name):
     }
 
 
+CUDAS_OWN = EFFICIENT, EFFICIENT_BACKWARD, CUDNN = (
+    aten._scaled_dot_product_efficient_attention.default,
+    aten._scaled_dot_product_efficient_attention_backward.default,
+    aten._scaled_dot_product_cudnn_attention.default,
+)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_rules_for_cudas_attention_give_what_attention_gives(device, causal):
+    grad, *tensors = (x.requires_grad_() for x in torch.randn(4, 2, 2, 5, 8, device=device).unbind())
+    bias = None if causal else torch.randn(2, 2, 5, 5, device=device, requires_grad=True)
+    expected = torch.nn.functional.scaled_dot_product_attention(*tensors, bias, is_causal=causal)
+    gradients = torch.autograd.grad(expected, [x for x in (*tensors, bias) if x is not None], grad)
+    made = RULES[EFFICIENT](*tensors, bias, True, 0.0, causal)
+    got = RULES[EFFICIENT_BACKWARD](grad, *tensors, bias, *made, 0.0, [True] * 4, causal)
+    inferred = RULES[CUDNN](*tensors, bias, False, 0.0, causal)
+    torch.testing.assert_close(
+        [made[0], inferred[0], *got[: len(gradients)]], [expected, expected, *gradients], rtol=1e-4, atol=1e-4
+    )
+
+
 def test_every_decomposition_has_arguments_to_be_tested_on():
-    assert set(CALLS) == set(RULES)
+    assert {*CALLS, *CUDAS_OWN} == set(RULES)
 
 
 @pytest.mark.parametrize("op", CALLS, ids=str)

@@ -12,10 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradgauge.engines.symbols import upper_bound
+
 aten = torch.ops.aten
 
 # TensorRT sorts at most 3,840 values at once.
 LONGEST_SORT = 2048
+# Each step that TensorRT's builder may fuse with the one before doubles its time.
+_FUSED_STEPS = 4
 
 
 def ascending(keys: Tensor, ceiling: int, run: int = LONGEST_SORT) -> Tensor:
@@ -39,29 +43,40 @@ def ascending(keys: Tensor, ceiling: int, run: int = LONGEST_SORT) -> Tensor:
         merged *= 2
 
 
+def _unfused(x: Tensor) -> Tensor:
+    """The same values, through a scatter, which ends a fused kernel."""
+    return x.scatter(0, x.new_zeros((1,) * x.dim(), dtype=torch.long), x[(slice(1),) * x.dim()])
+
+
 def row_sums(values: Tensor, rows: Tensor, row_count: int) -> Tensor:
     """For each row number, the sum of the `values` along dimension 0 that `rows` sends there."""
-    count = len(rows)
-    keys = ascending(rows.long() * count + torch.arange(count, device=rows.device), row_count * count)
-    row = torch.div(keys, count, rounding_mode="floor")
-    entry = keys - row * count
+    count = rows.shape[0]
+    most = upper_bound(count)
+    keys = rows.long() * most + torch.arange(count, device=rows.device)
+    ceiling = upper_bound(row_count) * most
+    if isinstance(count, int):
+        keys = ascending(keys, ceiling)
+    else:  # the steps of a sort depend on its length, so that is fixed
+        keys = ascending(torch.cat([keys, keys.new_full((most,), ceiling)])[:most], ceiling)[:count]
+    row = torch.div(keys, most, rounding_mode="floor")
+    entry = keys - row * most
     # Entry number `count` ends every chain: it holds zeros and is linked to itself.
     end, no_row = (
-        rows.new_full((1,), count, dtype=torch.long),
-        rows.new_full((1,), row_count, dtype=torch.long),
+        torch.scalar_tensor(number, dtype=torch.long, device=rows.device).reshape(1)
+        for number in (count, row_count)
     )
-    follows = row == torch.cat([no_row, row[:-1]])
-    is_last = row != torch.cat([row[1:], no_row])
-    before = torch.where(follows, torch.cat([end, entry[:-1]]), end)
-    link = end.new_full((count + 1,), count).scatter(0, entry, before)
+    follows = row == torch.cat([no_row, row])[:count]
+    is_last = row != torch.cat([row, no_row])[1:]
+    before = torch.where(follows, torch.cat([end, entry])[:count], end)
+    link = end.expand(count + 1).scatter(0, entry, before)
     # TensorRT refuses a scatter with more indices than places.
-    last = end.new_full((max(row_count + 1, count),), count).scatter(
-        0, torch.where(is_last, row, no_row), entry
-    )
+    last = end.expand(row_count + count).scatter(0, torch.where(is_last, row, no_row), entry)
     sums = torch.cat([values, values.new_zeros((1, *values.shape[1:]))])
-    for _ in range((count - 1).bit_length()):
+    for steps_left in reversed(range((most - 1).bit_length())):
         sums = sums + sums.index_select(0, link)
         link = link.index_select(0, link)
+        if not steps_left % _FUSED_STEPS:
+            sums, link = _unfused(sums), _unfused(link)
     return sums.index_select(0, last[:row_count])
 
 
@@ -108,7 +123,7 @@ def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: floa
     if not index.numel():
         return x
     if dim == 0 and alpha == 1 and index.dim() == 1:
-        return x + row_sums(source, index, len(x))
+        return x + row_sums(source, index, x.shape[0])
     # The one form that an engine needs a kernel for.
     return x.movedim(dim, 0).index_add(0, index.reshape(-1), source.movedim(dim, 0)).movedim(0, dim)
 

@@ -103,11 +103,18 @@ def stack(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 
 def constant_pad(x: Tensor, pad: Sequence[int], value: float = 0) -> Any:
-    """Negative padding is a slice."""
+    """Negative padding is a slice. Symbolic padding is a `cat`, since converters take only plain numbers."""
     if not any(pad):
         return x
-    if min(pad) >= 0:
-        return NotImplemented
+    if all(amount >= 0 for amount in pad):
+        if all(isinstance(amount, int) for amount in pad):
+            return NotImplemented
+        for dim, amounts in zip(
+            reversed(range(x.dim())), zip(pad[::2], pad[1::2], strict=True), strict=False
+        ):
+            head, tail = (x.new_full((*x.shape[:dim], n, *x.shape[dim + 1 :]), value) for n in amounts)
+            x = torch.cat([head, x, tail], dim)
+        return x
     x = aten.constant_pad_nd(x, [max(amount, 0) for amount in pad], value)
     for index, (before, after) in enumerate(zip(pad[::2], pad[1::2], strict=True)):
         dim = x.dim() - 1 - index
