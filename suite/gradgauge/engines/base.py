@@ -39,7 +39,8 @@ class Engine:
     Attributes:
         name: What users call it.
         symbolic: Whether it takes symbolic sizes. If so, inputs may also be integers, and
-            nodes may do arithmetic on them. If not, each new size is built anew.
+            nodes may do arithmetic on them. If not, each new size is built anew. A build serves the sizes
+            that the graph's shape environment allows afterwards; if it raises, fixed sizes are tried.
         fuses: Whether recomputing a cheap op in the backward costs less than saving its result.
     """
 
@@ -49,6 +50,10 @@ class Engine:
 
     def unavailable(self, device: torch.device) -> str | None:
         """Why this machine cannot run the engine on `device`, with the remedy."""
+        return None
+
+    def uses_tf32(self) -> bool | None:
+        """Whether its float32 products may round to TF32. None if it follows torch's own switches."""
         return None
 
     def decompositions(self) -> Decompositions:

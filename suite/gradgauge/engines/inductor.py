@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from gradgauge.engines.alignment import aligned
 from gradgauge.engines.base import Built, Decompositions, Engine
 from gradgauge.engines.stitching import stitch
 from gradgauge.util.devices import matmul_precision
@@ -129,9 +130,7 @@ def _aligning(call: Callable[[list[Any]], Sequence[Any]]) -> Callable[[list[Any]
     """GPU kernels assume aligned inputs; a fresh build comes with a like wrapper of Inductor's."""
 
     def run(inputs: list[Any]) -> Sequence[Any]:
-        inputs[:] = [
-            x.clone() if isinstance(x, Tensor) and x.data_ptr() % _GPU_ALIGNMENT else x for x in inputs
-        ]
+        inputs[:] = [aligned(x, _GPU_ALIGNMENT) if isinstance(x, Tensor) else x for x in inputs]
         return call(inputs)
 
     return run

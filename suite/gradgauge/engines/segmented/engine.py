@@ -33,7 +33,7 @@ from gradgauge.engines.segmented.nodes import (
     placeholders,
     values_around,
 )
-from gradgauge.engines.segmented.plan import BuildError, Plan
+from gradgauge.engines.segmented.plan import BuildError, NeedsFixedSizes, Plan
 from gradgauge.errors import UsageError, summarise
 from gradgauge.util.names import resolve
 
@@ -108,6 +108,9 @@ class SegmentedEngine(Engine):
         """
         raise NotImplementedError
 
+    def uses_tf32(self) -> bool | None:
+        return False
+
     def own_decompositions(self) -> dict[Any, Rule]:
         return {}
 
@@ -172,6 +175,10 @@ class SegmentedEngine(Engine):
         with blocks.draws_in_order(lowered) if self.keeps_draws_in_order else nullcontext():
             return Split(lowered, self.blocks(lowered, lambda node: node not in refusals), refusals)
 
+    def settings_for(self, lowered: GraphModule) -> dict[str, Any]:
+        """The settings that follow from the whole graph, for each of its segments."""
+        return {}
+
     def plan(self, segment: GraphModule, **settings: Any) -> Plan:
         """Build one segment and check its inputs and outputs. A `BuildError` names the op to blame."""
         attempt = partial(self._checked, {**self.settings, **settings})
@@ -188,13 +195,14 @@ class SegmentedEngine(Engine):
         with self.library():
             lowered = self.lower(graph)
             done: dict[tuple[Node, ...], Plan] = {}
+            settings = self.settings_for(lowered)
             for retries_left in reversed(range(_MOST_RETRIES + 1)):
                 split = self.split(lowered)
                 pieces = [cut_out(lowered, block.nodes) for block in split.blocks]
                 try:
                     for block, piece in zip(split.blocks, pieces, strict=True):
                         if block.in_engine and block.nodes not in done:
-                            done[block.nodes] = self.plan(piece.graph)
+                            done[block.nodes] = self.plan(piece.graph, **settings)
                     break
                 except BuildError as error:
                     if not retries_left:
@@ -229,7 +237,7 @@ class SegmentedEngine(Engine):
         try:
             with self.library(), torch.no_grad():
                 plan = self.convert(segment, settings)
-        except (BuildError, UsageError):
+        except (BuildError, NeedsFixedSizes, UsageError):
             raise
         except Exception as error:
             raise BuildError(summarise(error)) from error

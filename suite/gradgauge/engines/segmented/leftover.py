@@ -10,6 +10,7 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.node import map_aggregate
 
 from gradgauge.compat import OpOverload
+from gradgauge.engines.alignment import aligning_bias
 from gradgauge.engines.segmented.chain import Run
 from gradgauge.engines.segmented.nodes import constant, find_ops
 from gradgauge.engines.symbols import Size
@@ -58,7 +59,7 @@ class Leftover:
                 made[name] = given[target]
                 continue
             if kind == "call_function" and isinstance(target, str):
-                [target] = find_ops(target)
+                [target] = map(aligning_bias, find_ops(target))
             args, kwargs = map_aggregate(
                 arguments, lambda leaf: made[leaf.name] if isinstance(leaf, _Name) else leaf
             )

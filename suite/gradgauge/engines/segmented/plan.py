@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
@@ -23,6 +23,10 @@ class BuildError(RuntimeError):
         self.node = node
 
 
+class NeedsFixedSizes(RuntimeError):
+    """The engine would run more of this graph if its sizes were not symbolic."""
+
+
 @dataclass(frozen=True)
 class TensorSpec:
     shape: tuple[Any, ...]
@@ -39,6 +43,14 @@ class TensorSpec:
         return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
 
 
+class SizeRanges(NamedTuple):
+    """The values of the symbolic sizes at the three points of an optimisation profile."""
+
+    smallest: Sizes
+    usual: Sizes
+    largest: Sizes
+
+
 @dataclass(frozen=True)
 class Plan:
     """A serialised engine.
@@ -49,6 +61,9 @@ class Plan:
         outputs: What it gives, likewise.
         settings: What it was built with.
         formulas: The numbers that it takes besides, which follow from symbolic sizes.
+        ranges: The sizes that it serves, if they are symbolic and bounded.
+        profile: Each varying input's smallest, usual and largest shape, as the library reports them.
+        device: Where the graph has its results, for a call whose inputs do not show it.
     """
 
     blob: bytes = field(repr=False)
@@ -56,6 +71,9 @@ class Plan:
     outputs: Mapping[str, TensorSpec]
     settings: Mapping[str, Any]
     formulas: Mapping[str, Size] = field(default_factory=dict)
+    ranges: SizeRanges | None = None
+    profile: Mapping[str, tuple[tuple[int, ...], ...]] | None = None
+    device: torch.device | None = None
 
     def check_against(self, graph: GraphModule) -> None:
         """Raise unless the engine takes and gives exactly what the graph does."""
@@ -70,3 +88,9 @@ class Plan:
                         f"the engine has {spec} among its {side} where the graph has {TensorSpec.of(node)}",
                         node.name if side == "outputs" else None,
                     )
+        for name, node in zip(self.inputs, tensors, strict=True) if self.ranges else ():
+            spec = TensorSpec.of(node)
+            wanted = tuple(spec.at(sizes).shape for sizes in self.ranges or ())
+            given = (self.profile or {}).get(name, (spec.shape,) * len(wanted))
+            if given != wanted:
+                raise BuildError(f"the engine's profile has {given} for {name} where the graph has {wanted}")

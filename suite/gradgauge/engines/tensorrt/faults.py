@@ -7,7 +7,14 @@ decomposed, or else stays in PyTorch.
 import torch
 from torch.fx import Node
 
-from gradgauge.engines.segmented.nodes import argument, dtypes_around, is_item, is_static, values_around
+from gradgauge.engines.segmented.nodes import (
+    argument,
+    dtypes_around,
+    is_item,
+    is_size,
+    is_sized,
+    values_around,
+)
 
 aten = torch.ops.aten
 
@@ -18,6 +25,12 @@ FAULTY_DECOMPOSITIONS = {
     aten.instance_norm,  # drops the update of running statistics
     aten.empty_permuted,  # these two move to the GPU
     aten.empty_strided,
+}
+
+# Each default of `CompilationSettings` that departs from eager's values, but for TF32, which is an option.
+FAITHFUL_SETTINGS = {
+    "attn_bias_is_causal": False,  # the default replaces any mask by a causal one
+    "use_fp32_acc": True,  # eager sums the products of float16 matrices in float32
 }
 
 _DTYPES = {torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.int8, torch.bool}
@@ -35,17 +48,22 @@ _ATTENTION = {
     aten._scaled_dot_product_efficient_attention,
     aten._scaled_dot_product_cudnn_attention,
 }
+# Other converters take a symbolic number for a plain one.
+_READ_SIZES = {aten.reshape, aten.expand, aten.full, aten.arange, aten.scalar_tensor, aten.slice}
+FIXED_SIZES_ONLY = "the converter needs fixed sizes"
 
 
 def known_fault(node: Node) -> str | None:
     if lacking := dtypes_around(node) - _DTYPES:
         return f"TensorRT has no {min(map(str, lacking)).removeprefix('torch.')}"
-    if any(is_static(value) and value.dim() > _MOST_DIMENSIONS for value in values_around(node)):
+    if any(is_sized(value) and value.dim() > _MOST_DIMENSIONS for value in values_around(node)):
         return f"TensorRT has at most {_MOST_DIMENSIONS} dimensions"
     op = getattr(node.target, "overloadpacket", None)
     extras = any(is_item(user) and user.args[1] != 0 for user in node.users)
     if extras and (op in _NORMS or op in _ATTENTION):
         return "the converter leaves out the statistics that the backward needs"
+    if op in _ATTENTION and argument(node, "attn_bias") is not None:
+        return "the converter has no rule for a row that is masked throughout, where eager gives zeros"
     if op in _NORMS and any(read.op != "get_attr" for read in node.all_input_nodes[1:]):
         return "the converter needs weights that are constants"
     if op is aten.softplus:
@@ -56,4 +74,6 @@ def known_fault(node: Node) -> str | None:
         return "the converter ignores alpha"
     if op is aten.convolution and node.meta["val"].dim() == 3 and argument(node, "weight").op != "get_attr":
         return "the converter needs weights that are constants"
+    if op not in _READ_SIZES and any(map(is_size, node.all_input_nodes)):
+        return FIXED_SIZES_ONLY
     return None
