@@ -4,6 +4,9 @@ import pytest
 import torch
 from torch import nn
 
+from gradgauge.engines import Built
+from gradgauge.engines.eager import EagerEngine
+from gradgauge.errors import UsageError
 from gradgauge.hybrid import Hybrid
 
 pytest.importorskip("onnxruntime")
@@ -110,3 +113,24 @@ def test_nothing_counts_as_compiled_where_a_gradient_passes_through_everything()
     hybrid = Hybrid(nn.Sequential(nn.Linear(4, 4), nn.Tanh()))
     hybrid(torch.randn(3, 4))
     assert hybrid.engine_runs == 0
+
+
+class SlightlyOff(EagerEngine):
+    def build(self, graph, inputs):
+        run = super().build(graph, inputs).run
+        return Built(lambda inputs: [made * 1.01 for made in run(inputs)])
+
+
+def test_an_engine_whose_first_results_differ_from_pytorchs_is_refused_on_every_call():
+    hybrid = Hybrid(Tuned(), SlightlyOff())
+    for _ in range(2):
+        with pytest.raises(UsageError, match="differs from eager's"):
+            hybrid(torch.randn(5, 4))
+    assert hybrid.engine_runs == 0
+
+
+def test_a_sum_that_cancels_is_not_held_against_the_engine():
+    head = nn.Linear(1, 1)
+    hybrid = Hybrid(lambda x: head((x - x.mean(1, keepdim=True)).sum(1, keepdim=True)))
+    hybrid(torch.randn(3, 1000) + 100)
+    assert hybrid.engine_runs == 1

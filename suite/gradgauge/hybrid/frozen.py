@@ -19,7 +19,9 @@ from gradgauge.engines.segmented.blocks import Piece
 from gradgauge.engines.segmented.chain import Run
 from gradgauge.engines.segmented.layout import is_dense
 from gradgauge.errors import summarise
+from gradgauge.hybrid.first_run import check_first_run
 from gradgauge.hybrid.weight_guard import WeightGuard
+from gradgauge.joint.ir.agreement import same_draws
 
 
 @dataclass(frozen=True)
@@ -116,22 +118,28 @@ class Frozen:
         free = tuple(at for at in range(len(inputs)) if at not in watches)
         examples = [watches[at].value if at in watches else x.detach() for at, x in enumerate(inputs)]
         graph = _flat(self._program, examples, free)
-        self._ready = _Ready(self._engine.build(graph, [examples[at] for at in free]), free, watches)
+        built = self._engine.build(graph, [examples[at] for at in free])
+        with same_draws(examples):
+            made = built.run([examples[at] for at in free])
+        check_first_run(self._engine, self._program.graph_module, _arguments(self._program, examples), made)
+        self._ready = _Ready(built, free, watches)
         self.builds += 1
         return self._ready
 
 
+def _arguments(program: ExportedProgram, inputs: Sequence[Tensor]) -> list[Any]:
+    """What the program's graph takes: these inputs, among the constants that export lifted."""
+    held, given = {**program.state_dict, **program.constants}, iter(inputs)
+    specs = program.graph_signature.input_specs
+    return [next(given) if spec.kind is InputKind.USER_INPUT else held[str(spec.target)] for spec in specs]
+
+
 def _flat(program: ExportedProgram, inputs: Sequence[Tensor], free: Collection[int]) -> GraphModule:
     """The program as an ATen graph of the free inputs, which gives what it writes and then its outputs."""
-    held = {**program.state_dict, **program.constants}
-    specs = program.graph_signature.input_specs
 
     def run(*given: Tensor) -> Any:
         chosen = dict(zip(free, given, strict=True))
-        values = (chosen.get(at, x) for at, x in enumerate(inputs))
-        args = [
-            next(values) if spec.kind is InputKind.USER_INPUT else held[str(spec.target)] for spec in specs
-        ]
+        args = _arguments(program, [chosen.get(at, x) for at, x in enumerate(inputs)])
         return tuple(Interpreter(program.graph_module).run(*args))
 
     with preserve_node_meta():
