@@ -6,3 +6,8 @@ default_cells:
   eager: [first_order]
   jit_trace: [first_order]
   hybrid_onnxruntime: [first_order]
+cuda_cells:
+  tensorrt: [first_order]
+  tensorrt_aot: [first_order]
+  hybrid_tensorrt: [first_order]
+  inductor_cudagraphs: [first_order]

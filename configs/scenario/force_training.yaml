@@ -9,3 +9,5 @@ default_cells:
   aot_eager: [first_order]
   make_fx: [first_order]
   joint_inductor: [first_order]
+cuda_cells:
+  joint_tensorrt: [first_order]

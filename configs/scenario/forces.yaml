@@ -8,3 +8,7 @@ default_cells:
   jit_script: [first_order, reshape, reload]
   aot_eager: [first_order, reshape]
   joint_onnxruntime: [first_order]
+cuda_cells:
+  tensorrt: [first_order]
+  tensorrt_aot: [first_order]
+  joint_tensorrt: [first_order, reshape]

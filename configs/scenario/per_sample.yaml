@@ -6,6 +6,8 @@ default_cells:
   eager: [first_order, reshape]
   aot_eager: [first_order]
   inductor: [first_order]
+cuda_cells:
+  inductor_cudagraphs: [first_order]
 studies:
   - _target_: gradgauge.scenarios.per_sample.against_a_loop
     backends: [eager, inductor]

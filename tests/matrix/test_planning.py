@@ -35,6 +35,17 @@ def test_an_output_folder_may_have_any_name(folder):
     assert settings(f"output={folder}").output == Path(folder)
 
 
+def test_a_gpu_adds_tensorrt_and_cuda_graphs_to_the_default_run():
+    on_cpu, on_gpu = (
+        {(each.case.source.name, each.backend.name) for each in plan(settings(f"device={device}"), Catalog())}
+        for device in ("cpu", "cuda:1")
+    )
+    added = {"tensorrt", "tensorrt_aot", "hybrid_tensorrt", "joint_tensorrt", "inductor_cudagraphs"}
+    assert on_cpu < on_gpu
+    assert {backend for _, backend in on_gpu - on_cpu} == added
+    assert {("forces", "tensorrt"), ("forces", "joint_tensorrt")} <= on_gpu
+
+
 def test_all_becomes_a_job_for_each_backend():
     assert [job.backends for job in jobs("scenario=pinn backend=all")] == list(Catalog().files("backend"))
 

@@ -71,6 +71,7 @@ class Scenario:
         probes: The probes that suit it.
         default_cells: The probes for each backend, where the user chooses no backend.
         variant_cells: The `default_cells` of those variants that have their own.
+        cuda_cells: What a GPU adds to the scenario's own `default_cells`.
         studies: Functions that take further measurements, each with its `_target_` and its `backends`.
         warmup: The calls before a switch.
         report: The public report of a known fault.
@@ -92,6 +93,7 @@ class Scenario:
     by_default: bool = True
     timed: bool = True
     keeps_dtype: bool = False
+    cuda_cells: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, name: str, config: Mapping[str, Any]) -> "Scenario":
@@ -109,6 +111,7 @@ class Scenario:
                 variants=variants,
                 probes=probes,
                 default_cells=_resolve_cells(cells),
+                cuda_cells=_resolve_cells(call.pop("cuda_cells", None) or {}),
                 variant_cells={variant: _resolve_cells(own) for variant, own in own_cells.items()},
                 studies=tuple(_with_target("study of", name, study) for study in call.pop("studies", ())),
                 **_take_plain_keys(name, call),
@@ -118,8 +121,8 @@ class Scenario:
             raise
         except (AttributeError, TypeError, ValueError):
             raise UsageError(
-                f"The scenario {name!r} is malformed. Give sizes, variants and default_cells as mappings, "
-                "and probes and studies as lists."
+                f"The scenario {name!r} is malformed. Give sizes, variants, default_cells and cuda_cells as "
+                "mappings, and probes and studies as lists."
             ) from None
 
 

@@ -9,6 +9,7 @@ from functools import partial
 from gradgauge.catalog import Catalog, Scenario, listed, resolve_all, resolve_probes
 from gradgauge.catalog.sources import ScenarioSource
 from gradgauge.errors import UsageError
+from gradgauge.matrix.gpu import means_cuda
 from gradgauge.matrix.settings import Settings
 from gradgauge.results.rows import BASELINE
 from gradgauge.runner.specs import DEFAULT_WARMUP, DTYPES, BackendSpec, CaseSpec, Pairing
@@ -59,6 +60,8 @@ def _cells(
         cells = dict.fromkeys(
             resolve_all("backend", settings.backends, catalog.files("backend")), scenario.probes
         )
+    elif scenario.cuda_cells and variant not in scenario.variant_cells and means_cuda(settings.device):
+        cells = {**cells, **scenario.cuda_cells}
     return cells if settings.probes is None else dict.fromkeys(cells, resolve_probes(settings.probes))
 
 
