@@ -124,13 +124,13 @@ FAITHFUL |= dict.fromkeys(("enable_autocast", "sparse_weights", "strip_engine_we
 FAITHFUL |= dict.fromkeys(("truncate_double", "assume_dynamic_shape_support"), False)
 FAITHFUL |= dict.fromkeys(("enable_experimental_decompositions", "decompose_attention"), False)
 # These choose how and where to build, or apply only under a setting that is off.
-HARMLESS = """autocast_ cache_built_engines cpu_memory_budget device dla_ dryrun dynamically_allocate_resources
+HARMLESS = """autocast_ cache_built_engines cpu_memory_budget device dla_ dynamically_allocate_resources
     enable_cross_compile_for_windows enable_resource_partitioning enable_weight_streaming engine_capability
     fallback_data_dependent_ops hardware_compatible immutable_weights l2_limit_for_tiling lazy_engine_init
     max_aux_streams min_block_size num_avg_timing_iters offload_module_to_cpu optimization_level
     pass_through_build_failures refit_identical_engine_weights require_full_compilation reuse_cached_engines
     tiling_optimization_level timing_cache_path torch_executed_ops use_distributed_mode_trace
-    use_fast_partitioner version_compatible workspace_size"""
+    dryrun use_fast_partitioner version_compatible workspace_size"""
 
 
 def test_every_setting_of_the_library_is_known_to_keep_eagers_values():
