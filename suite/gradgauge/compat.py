@@ -1,10 +1,12 @@
 """The private names of torch that more than one folder may use. Tried on 2.8, 2.11, 2.13 and 2.14."""
 
+import sys
+import traceback
 import uuid
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +77,98 @@ def saves_its_result(tensor: Tensor) -> bool:
 
 def has_hooks(tensor: Any) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def requested_edges() -> set[tuple[Any, int]] | None:
+    """The non-leaf tensors whose gradients the running backward pass returns. None if that is unknown.
+
+    The engine keeps them to itself, so they are read from the call that started it, on whichever thread.
+    """
+    if torch.autograd._is_checkpoint_valid():
+        return set()
+    start = torch.autograd.graph._engine_run_backward.__code__
+    stacks = (traceback.walk_stack(top) for top in sys._current_frames().values())
+    calls = [frame.f_locals["args"] for stack in stacks for frame, _ in stack if frame.f_code is start]
+    if not calls or any(len(args) < 4 for args in calls):
+        return None
+    inputs = [x for args in calls for x in args[3] or ()]
+    return {(x.grad_fn if isinstance(x, Tensor) else x.node, x.output_nr) for x in inputs}
+
+
+def is_fake_attribute(name: str) -> bool:
+    """Whether a fake tensor may gain this attribute by itself."""
+    return "_memo" in name or name in ("binding", "constant", "_wrapped_number")
+
+
+def may_have_tangent(tensor: Tensor) -> bool:
+    if not in_forward_mode() or not (tensor.is_floating_point() or tensor.is_complex()):
+        return False
+    return len(layers(tensor)) > 1 or _forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def node_number(node: Any) -> int:
+    """Larger for an autograd node that its thread made later."""
+    return node._sequence_nr()
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def module_backward_hooks(module: Any) -> Any:
+    """What `Module.__call__` sets up for its full backward hooks."""
+    hooks = module._get_backward_hooks()[0], module._get_backward_pre_hooks()
+    return torch.utils.hooks.BackwardHook(module, *hooks)
+
+
+def initialise_lazy_module(module: Any, args: Any, kwargs: Any) -> None:
+    module._infer_parameters(module, args, kwargs)
+
+
+def forward_mode_depth() -> int:
+    """How many forward-mode derivatives are being taken, one inside another."""
+    stack = _C._functorch.get_interpreter_stack() or ()
+    return sum(layer.key() == _C._functorch.TransformType.Jvp for layer in stack) or int(in_forward_mode())
+
+
+def under_legacy_vmap(fn: Callable[..., Any], tensors: Sequence[Any]) -> Any:
+    """`fn` of tensors that `is_grads_batched` has batched, run through `torch.vmap`. Some may be None."""
+    level = _C._vmapmode_decrement_nesting() + 1
+    try:
+        dims = tuple(0 if x is not None and is_legacy_batched(x) else None for x in tensors)
+        plain = [
+            x if d is None else torch._remove_batch_dim(x, level, 1, 0)
+            for x, d in zip(tensors, dims, strict=True)
+        ]
+        absent: list[bool] = []
+
+        def present(*some: Any) -> list[Tensor]:
+            made = fn(some)
+            absent.extend(y is None for y in made)
+            return [y for y in made if y is not None]
+
+        batched = iter(torch.vmap(present, dims)(*plain))
+        return [None if gone else torch._add_batch_dim(next(batched), 0, level) for gone in absent]
+    finally:
+        _C._vmapmode_increment_nesting()
+
+
+@contextmanager
+def eager_composites() -> Iterator[None]:
+    """Under the Python dispatcher, idle dropout copies its input. Eager's returns the input itself."""
+    op = torch.ops.aten.dropout.default
+    kernels = dict(op.py_kernels)
+
+    def dropout(kernel: Callable[..., Tensor], x: Tensor, p: float, train: bool) -> Tensor:
+        return kernel(x, p, train) if train and p else x
+
+    op.py_kernels.update({key: partial(dropout, kernel) for key, kernel in kernels.items()})
+    op._dispatch_cache.clear()
+    try:
+        yield
+    finally:
+        op.py_kernels.update(kernels)
+        op._dispatch_cache.clear()
 
 
 def global_module_hooks() -> tuple[Any, ...]:
@@ -209,6 +303,22 @@ def assumptions(mode: Any) -> list[sympy.Basic]:
     return found
 
 
+@contextmanager
+def noting_size_guards(mode: Any, note: Callable[[sympy.Basic], None]) -> Iterator[None]:
+    """Call `note` with each guard on symbolic sizes, at the moment when it is added."""
+
+    class Guards(list[Any]):
+        def append(self, guard: Any) -> None:
+            note(guard.expr)
+            super().append(guard)
+
+    mode.shape_env.guards = Guards(mode.shape_env.guards)
+    try:
+        yield
+    finally:
+        mode.shape_env.guards = list(mode.shape_env.guards)
+
+
 class _Arithmetic(PythonReferenceAnalysis):
     @staticmethod
     def int_truediv(a: Any, b: Any) -> Any:
@@ -247,6 +357,31 @@ def compiler_cache() -> Path:
     from torch._inductor.runtime.cache_dir_utils import cache_dir
 
     return Path(cache_dir())
+
+
+def inductor_codecache() -> Any:
+    """It also imports the lowerings, which Inductor's decompositions use without importing them."""
+    import torch._inductor.lowering  # noqa: F401
+    from torch._inductor import codecache
+
+    return codecache
+
+
+def has_fake_kernel(op: OpOverload) -> bool:
+    return _C._dispatch_has_kernel_for_dispatch_key(op.name(), "Meta")
+
+
+@contextmanager
+def native_rnn_kernels() -> Iterator[None]:
+    """Without cuDNN, and without oneDNN where gradients are on: its fake kernel has no backward."""
+    before = _C._get_cudnn_enabled(), _C._get_mkldnn_enabled()
+    _C._set_cudnn_enabled(False)
+    _C._set_mkldnn_enabled(before[1] and not torch.is_grad_enabled())
+    try:
+        yield
+    finally:
+        _C._set_cudnn_enabled(before[0])
+        _C._set_mkldnn_enabled(before[1])
 
 
 def fake_tensor(mode: FakeTensorMode, shell: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor, fx
 from gradgauge import compat
 from gradgauge.compat import symbol_of
 from gradgauge.engines.symbols import Size, Sizes, all_of
+from gradgauge.joint.ir import fake_kernels
 from gradgauge.joint.ir.program import VIEW, Instruction, Program, Ref, find_op
 from gradgauge.joint.ir.sizes import dense_strides, mapped
 
@@ -70,6 +71,7 @@ def _value(argument: Any) -> Any:
 class _Builder(fx.proxy.GraphAppendingTracer):
     def __init__(self, sizes: Sizes) -> None:
         super().__init__(fx.Graph())
+        fake_kernels.register()
         self.mode = compat.new_fake_mode()
         self.sizes = sizes
         self.nodes: dict[int, fx.Node] = {}
