@@ -1,9 +1,12 @@
-"""The user's line behind an op or a refusal."""
+"""The line and the submodule behind an op or a refusal."""
 
 import linecache
+import re
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
@@ -13,50 +16,85 @@ import torch
 from gradgauge.errors import UsageError, is_user_file, summarise
 
 _PACKAGE = Path(__file__).parents[2]
-COMPILER_FOLDERS = tuple(str(_PACKAGE / part) for part in ("joint", "objects", "compat.py"))
-_PLUMBING = (str(Path(torch.__file__).parent) + "/", *COMPILER_FOLDERS, "<")
+_TORCH = Path(torch.__file__).parent
+COMPILER_FOLDERS = tuple(str(_PACKAGE / part) for part in ("joint", "objects", "engines", "compat.py"))
+_PLUMBING = (f"{_TORCH}/", str(Path(traceback.__file__).with_name("contextlib.py")), *COMPILER_FOLDERS, "<")
+_LAYERS = (str(_TORCH / "nn" / "modules"), str(_TORCH / "nn" / "utils"), str(_TORCH / "optim"))
+_MODULE_CALLS = str(_TORCH / "nn" / "modules" / "module.py")
 _SUBSTITUTE = str(_PACKAGE / "joint" / "frontend" / "substitute.py")
+_NEEDS_DATA = re.compile(r"DataDependent|data pointer|data is not allocated|\.numpy\(\)|meta tensor")
+_submodules: ContextVar[Mapping[int, str]] = ContextVar("submodules")
 
 
 @dataclass(frozen=True)
 class SourceLine:
+    """`submodule` is the innermost one that was running, and `inner` the library's line, if there is one."""
+
     file: str
     number: int
     function: str
+    submodule: str = ""
+    inner: str = ""
 
     def __str__(self) -> str:
         return f"{Path(self.file).name}:{self.number}"
 
+    @property
+    def source(self) -> str:
+        return linecache.getline(self.file, self.number).strip()
+
+    def described(self) -> str:
+        parts = [self.submodule and f"in submodule {self.submodule}", self.inner and f"at {self.inner}"]
+        return f"{self} ({', '.join(filter(None, parts))})" if any(parts) else str(self)
+
     def as_traceback(self) -> str:
-        source = linecache.getline(self.file, self.number).strip()
-        return f'  File "{self.file}", line {self.number}, in {self.function}\n    {source}\n'
+        return f'  File "{self.file}", line {self.number}, in {self.function}\n    {self.source}\n'
 
 
 class Refusal(UsageError):
     """The function does something that a graph cannot reproduce."""
 
 
+@contextmanager
+def naming(submodules: Mapping[int, str]) -> Iterator[None]:
+    """Lines found meanwhile name these submodules, which are given by id."""
+    token = _submodules.set(submodules)
+    try:
+        yield
+    finally:
+        _submodules.reset(token)
+
+
 def _telling(frames: Iterable[tuple[FrameType, int]]) -> SourceLine | None:
     """The innermost line of the user's, or failing that of a model from a library."""
-    fallback = None
+    user, library, submodule, names = None, None, None, _submodules.get({})
     for frame, number in frames:
-        code = frame.f_code
-        if code.co_filename == _SUBSTITUTE:  # beyond it are the callers of the compiled function
+        file = frame.f_code.co_filename
+        if file == _SUBSTITUTE or (user and submodule is not None):  # beyond it are the function's callers
             break
-        if is_user_file(code.co_filename):
-            return SourceLine(code.co_filename, number, code.co_name)
-        if fallback is None and not code.co_filename.startswith(_PLUMBING):
-            fallback = SourceLine(code.co_filename, number, code.co_name)
-    return fallback
+        if file == _MODULE_CALLS:
+            submodule = names.get(id(frame.f_locals.get("self"))) if submodule is None else submodule
+        elif not user and is_user_file(file):
+            user = (file, number, frame.f_code.co_name)
+        elif not (user or library) and (file.startswith(_LAYERS) or not file.startswith(_PLUMBING)):
+            library = (file, number, frame.f_code.co_name)
+    if (main := user or library) is None:
+        return None
+    return SourceLine(*main, submodule or "", str(SourceLine(*library)) if user and library else "")
 
 
 def current_line() -> SourceLine | None:
     return _telling(traceback.walk_stack(sys._getframe(1)))
 
 
+def located(line: SourceLine | None) -> str:
+    """The end of a sentence: ` at model.py:12`, or nothing."""
+    return f" at {line.described()}" if line else ""
+
+
 def refusal(cause: str, remedy: str, line: SourceLine | None = None) -> Refusal:
     line = line or current_line()
-    return Refusal(f"Cannot compile{f' {line}' if line else ''}: {cause}. {remedy}.")
+    return Refusal(f"Cannot compile{f' {line.described()}' if line else ''}: {cause}. {remedy}.")
 
 
 def as_refusal(error: Exception) -> Refusal:
@@ -64,5 +102,8 @@ def as_refusal(error: Exception) -> Refusal:
     if isinstance(error, Refusal):
         return error
     line = _telling(reversed(list(traceback.walk_tb(error.__traceback__))))
-    cause = f"it cannot be traced without real data ({summarise(error).rstrip('.')})"
-    return refusal(cause, "Move that step out of the compiled function, or write it with tensor ops", line)
+    summary = summarise(error).rstrip(".")
+    needs_data = _NEEDS_DATA.search(summary)
+    cause = "it cannot be traced without real data" if needs_data else "it fails on fake tensors"
+    remedy = "Move that step out of the compiled function, or write it with other tensor ops"
+    return refusal(f"{cause} ({summary})", remedy, line)
