@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import forward_ad
 from torch.func import functional_call, grad, jacrev, vmap
 from torch.utils.checkpoint import checkpoint
 
@@ -202,18 +203,127 @@ def test_forces_come_back_under_no_grad():
         torch.testing.assert_close(compile(forces, "eager")(x), x.cos())
 
 
-@pytest.mark.parametrize("keep", [torch.zeros(2).add_, [].append], ids=["buffer", "list"])
-def test_a_backward_with_effects_of_its_own_is_refused(keep):
-    def fn(x):
-        h = x.sin()
-        h.register_hook(lambda g: (keep(g), g)[1])
-        return h * 2
+def test_a_custom_backward_with_effects_of_its_own_is_refused():
+    seen = []
 
-    y = compile(fn, "eager")(leaf(2))
+    class Logged(Reverse):
+        @staticmethod
+        def backward(ctx, g):
+            seen.append(g)
+            return g
+
+    y = compile(lambda x: Logged.apply(x) * len(seen), "eager")(leaf(2))
     with pytest.raises(UsageError, match="backward"):
         y.sum().backward()
 
 
-def test_forward_mode_from_outside_is_refused():
-    with pytest.raises(UsageError, match="forward-mode"):
-        torch.func.jvp(compile(torch.sin, "eager"), (torch.ones(2),), (torch.ones(2),))
+def dual_result(f, x):
+    with forward_ad.dual_level():
+        return tuple(forward_ad.unpack_dual(f(forward_ad.make_dual(x.detach(), x.detach().cos()))))
+
+
+def forward_over_reverse(f, x):
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, x.detach().cos())
+        return forward_ad.unpack_dual(torch.autograd.grad(f(dual).square().sum(), dual)[0]).tangent
+
+
+def jvp_of(f, x):
+    return torch.func.jvp(f, (x,), (x.cos(),))
+
+
+def batched(f, x):
+    y = f(x)
+    return torch.autograd.grad(y, x, torch.arange(24.0).view(3, *y.shape), is_grads_batched=True)
+
+
+@pytest.mark.filterwarnings("error:gradgauge")
+@pytest.mark.parametrize(
+    "derivative",
+    [
+        dual_result,
+        forward_over_reverse,
+        jvp_of,
+        torch.no_grad()(jvp_of),
+        lambda f, x: torch.autograd.grad(jvp_of(f, x)[1].square().sum(), x),
+        lambda f, x: torch.func.jacfwd(f)(x),
+        lambda f, x: torch.func.hessian(lambda x: f(x).square().sum())(x),
+        batched,
+        lambda f, x: torch.autograd.functional.hessian(lambda x: f(x).square().sum(), x, vectorize=True),
+    ],
+    ids=[
+        "dual",
+        "over_reverse",
+        "jvp",
+        "no_grad",
+        "grad_of_jvp",
+        "jacfwd",
+        "hessian",
+        "is_grads_batched",
+        "vectorised_hessian",
+    ],
+)
+def test_forward_mode_and_batched_gradients_run_in_graphs(derivative):
+    model, x = mlp(), leaf(4, 3)
+    compiled = compile(model, "eager")
+    torch.testing.assert_close(derivative(compiled, x), derivative(model, x))
+    assert compiled.stats.backward_runs and not compiled.stats.eager_runs
+
+
+class StraightThrough(torch.autograd.Function):
+    forward = staticmethod(lambda x: x.round())
+    setup_context = staticmethod(lambda ctx, inputs, output: None)
+    backward = staticmethod(lambda ctx, g: g)
+    jvp = staticmethod(lambda ctx, tangent: 3 * tangent)
+
+
+@pytest.mark.parametrize(
+    ("fn", "derivative"),
+    [
+        (lambda x: StraightThrough.apply(x) * x, jvp_of),
+        (lambda x: partly_frozen(x)[0], jvp_of),
+        (torch.sin, lambda f, x: torch.func.jacfwd(torch.func.jacfwd(f))(x)),
+    ],
+    ids=["custom_jvp", "no_grad", "nested"],
+)
+def test_forward_mode_that_does_not_follow_from_the_backward_runs_in_eager_and_says_so(fn, derivative):
+    compiled, x = compile(fn, "eager"), torch.randn(3)
+    with pytest.warns(RuntimeWarning, match="no compiled forward mode") as caught:
+        for _ in range(2):
+            torch.testing.assert_close(derivative(compiled, x), derivative(fn, x))
+    assert len([w for w in caught if "gradgauge" in str(w.message)]) == 1
+    assert (compiled.stats.eager_runs, compiled.stats.forward_runs) == (2, 0)
+
+
+def test_a_reentrant_checkpoint_is_traced_through():
+    model, x = mlp(), leaf(2, 3)
+
+    def fn(x):
+        return checkpoint(model, x, use_reentrant=True).sin()
+
+    found = []
+    for f in (compile(fn, "eager"), fn):
+        model.zero_grad()
+        f(x).sum().backward()
+        found.append([p.grad for p in model.parameters()])
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("reparametrised", [False, True])
+def test_a_rollout_differentiates_through_its_own_forces(reparametrised):
+    net = mlp()
+    weight = net[0].weight
+
+    def force(x, velocity):
+        return -torch.autograd.grad(net(x).sum(), x, create_graph=True)[0] - 0.1 * velocity
+
+    def rollout(f):
+        if reparametrised:
+            del net[0].weight
+            net[0].weight = weight.tanh()
+        x, velocity = torch.ones(5, 3, requires_grad=True), torch.zeros(5, 3)
+        for _ in range(4):
+            x, velocity = x + 0.1 * velocity, velocity + 0.1 * f(x, velocity)
+        return torch.autograd.grad(x.sum(), weight)
+
+    torch.testing.assert_close(rollout(compile(force, "eager")), rollout(force))

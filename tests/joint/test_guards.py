@@ -1,10 +1,11 @@
 import contextvars
 import dataclasses
 import functools
-import itertools
+import math
 import os
 import random
 import threading
+import time
 import types
 
 import numpy as np
@@ -117,11 +118,12 @@ def test_the_same_tensor_twice_is_not_two_tensors(agrees):
     ("fn", "traces"),
     [
         (lambda x: x.sin().mean(0) / x.shape[0] ** 0.5, 2),
-        (lambda x: x * (1.0 / len(x)), 4),
+        (lambda x: x * (1.0 / len(x)), 2),
+        (lambda x: sum(x[n] for n in range(len(x))), 4),
         (lambda x: x.sin() if x.shape[0] > 6 else x.cos(), 3),
-        (lambda x: x.cos() if isinstance(x.shape[0], int) else x.sin(), 4),
+        (lambda x: x.cos() if type(x.shape[0]) is int else x.sin(), 4),
     ],
-    ids=["symbolic", "fixed_by_len", "branch_on_size", "tells_symbols_apart"],
+    ids=["symbolic", "len", "fixed_by_range", "branch_on_size", "tells_symbols_apart"],
 )
 def test_a_size_is_symbolic_only_as_far_as_the_function_allows(agrees, fn, traces):
     calls = [(torch.randn(rows, 2, requires_grad=True),) for rows in (5, 7, 9, 1)]
@@ -236,8 +238,10 @@ def test_an_attribute_is_guarded_again_once_it_is_read():
 
 
 def test_endless_retracing_warns_with_its_cause():
-    compiled = compile(lambda x, rate: x * rate, "eager")
-    with pytest.warns(RuntimeWarning, match="rate changed"):
+    compiled = compile(lambda x, rate: x * len(range(rate)), "eager")
+    with pytest.warns(
+        RuntimeWarning, match=r"rate changed, and Python needs its value at test_guards.py:\d+"
+    ):
         for rate in range(12):
             assert compiled(torch.ones(()), rate) == rate
 
@@ -250,13 +254,13 @@ def assigns_data(x):
     ("fn", "cause"),
     [
         (lambda x: x[torch.rand(3) > 0.5], "depends on a random draw"),
-        (lambda x: x * float(x.sum()), "float that changes"),
+        (lambda x: x * math.gamma(x.sum()), "float that changes"),
         (lambda x: x * random.random(), "Python or NumPy"),
         (lambda x: x + np.random.rand(), "Python or NumPy"),
         (lambda x: torch.from_numpy(x.numpy()), "real data"),
         (lambda x: torch.rand(3, generator=torch.Generator()), "generator of its own"),
         (lambda x: torch.manual_seed(3) and torch.rand(3), "seeds"),
-        (lambda x, clock=itertools.count(2): x * next(clock), "differs from eager"),  # noqa: B008
+        (lambda x: x * (time.perf_counter_ns() % 10007), "differs from eager"),
         (assigns_data, r"\.data"),
     ],
 )

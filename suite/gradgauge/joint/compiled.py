@@ -51,7 +51,7 @@ class CompiledCallable(Wrapper):
         """A copy is compiled afresh."""
         trace_cache = self._trace_cache
         return functools.partial(compile, dynamic=trace_cache.dynamic), (
-            trace_cache.fn,
+            self.__wrapped__,
             trace_cache.build_cache.engine,
         )
 
@@ -71,11 +71,16 @@ class CompiledFunction(CompiledCallable):
 class CompiledModule(CompiledCallable, nn.Module):
     """Shares the original's attributes, so either may be trained, moved, hooked or loaded into."""
 
-    __slots__ = ("_trace_cache",)
+    __slots__ = ("_original", "_trace_cache")
 
-    def __init__(self, trace_cache: TraceCache) -> None:
+    def __init__(self, trace_cache: TraceCache, original: nn.Module) -> None:
         object.__setattr__(self, "_trace_cache", trace_cache)
-        object.__setattr__(self, "__dict__", vars(trace_cache.fn))
+        object.__setattr__(self, "_original", original)
+        object.__setattr__(self, "__dict__", vars(original))
+
+    @property
+    def __wrapped__(self) -> Any:
+        return object.__getattribute__(self, "_original")
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -86,7 +91,7 @@ class CompiledModule(CompiledCallable, nn.Module):
         return self
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_trace_cache").fn, name)
+        return getattr(object.__getattribute__(self, "_original"), name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self.__wrapped__, name, value)
@@ -107,6 +112,20 @@ class CompiledModule(CompiledCallable, nn.Module):
 
     def __repr__(self) -> str:
         return f"Compiled({self.__wrapped__!r})"
+
+
+class CompiledParallel(CompiledModule):
+    """DDP's own code runs on every call, around the compiled module."""
+
+    __slots__ = ()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        parallel, inner = self.__wrapped__, self._trace_cache.fn
+        parallel.module = CompiledModule(self._trace_cache, inner)  # type: ignore[arg-type]
+        try:
+            return parallel(*args, **kwargs)
+        finally:
+            parallel.module = inner
 
 
 def compile(
@@ -133,5 +152,12 @@ def compile(
     if not isinstance(dynamic, bool | None):
         raise UsageError(f"dynamic is {dynamic!r}. Give True, False or None.")
     original = fn.__wrapped__ if isinstance(fn, CompiledCallable) else fn
-    trace_cache = TraceCache(original, BuildCache(find_engine(engine, **options)), dynamic)
-    return CompiledModule(trace_cache) if isinstance(original, nn.Module) else CompiledFunction(trace_cache)
+    build_cache = BuildCache(find_engine(engine, **options))
+    if isinstance(original, nn.parallel.DistributedDataParallel):
+        return CompiledParallel(TraceCache(original.module, build_cache, dynamic), original)
+    trace_cache = TraceCache(original, build_cache, dynamic)
+    return (
+        CompiledModule(trace_cache, original)
+        if isinstance(original, nn.Module)
+        else CompiledFunction(trace_cache)
+    )

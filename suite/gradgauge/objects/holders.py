@@ -1,6 +1,7 @@
 """The places where Python keeps values, behind one way to read and to write them."""
 
 import types
+from array import array
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -57,23 +58,46 @@ class Polled(Fields):
 
 
 class Reading(Polled):
-    """The content of a context variable or of a buffer of bytes. It is watched, never written."""
+    """The content of a context variable or of a buffer of bytes."""
 
     def values(self) -> list[Any]:
         return [self.owner.get(Absent) if isinstance(self.owner, ContextVar) else bytes(self.owner)]
 
     def set(self, name: str, value: Any) -> None:
-        pass
+        if not isinstance(self.owner, ContextVar):
+            self.owner[:] = value if isinstance(self.owner, bytearray) else array(self.owner.typecode, value)
+        elif value is not Absent:
+            self.owner.set(value)
+
+
+class _ListCopy(tuple[Any, ...]):
+    pass
+
+
+class _DictCopy(tuple[Any, ...]):
+    pass
+
+
+def _as_tuples(value: Any) -> Any:
+    if type(value) is dict:
+        return _DictCopy(map(_as_tuples, value.items()))
+    kinds: dict[type, Any] = {list: _ListCopy, tuple: tuple}
+    return kinds[type(value)](map(_as_tuples, value)) if type(value) in kinds else value
+
+
+def _as_given(value: Any) -> Any:
+    kinds: dict[type, Any] = {_ListCopy: list, _DictCopy: dict, tuple: tuple}
+    return kinds[type(value)](map(_as_given, value)) if type(value) in kinds else value
 
 
 class ScriptFields(Polled):
-    """Attributes that a TorchScript module keeps in C++."""
+    """Attributes that a TorchScript module keeps in C++. Lists and dicts come as copies, so as tuples."""
 
     def values(self) -> list[Any]:
-        return [self.owner.getattr(name) for name in self.names]
+        return [_as_tuples(self.owner.getattr(name)) for name in self.names]
 
     def set(self, name: str, value: Any) -> None:
-        self.owner.setattr(name, value)
+        self.owner.setattr(name, _as_given(value))
 
 
 def _base(holder: Any) -> Any:

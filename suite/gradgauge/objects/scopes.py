@@ -29,9 +29,13 @@ def is_users(code: Any) -> bool:
     return is_user_file(file) if file else scope.get("__name__", "").partition(".")[0] not in _SETTLED
 
 
-def _is_settled(name: str | None) -> bool:
+def is_settled(name: str | None) -> bool:
     """Whether a module is Python's or PyTorch's own, whose variables no user turns."""
     return (name or "").partition(".")[0] in _SETTLED and not is_users(sys.modules.get(name or ""))
+
+
+def is_setting(value: Any) -> bool:
+    return isinstance(value, _SETTINGS)
 
 
 def of_function(function: types.FunctionType) -> Iterator[Any]:
@@ -40,7 +44,7 @@ def of_function(function: types.FunctionType) -> Iterator[Any]:
     for cell in function.__closure__ or ():
         yield Fields(cell, ("cell_contents",))
     if not is_user_file(code.co_filename):
-        if not _is_settled(scope.get("__name__")):
+        if not is_settled(scope.get("__name__")):
             yield Fields(
                 scope, [n for n in mentioned_names(code, "GLOBAL") if isinstance(scope.get(n, ()), _SETTINGS)]
             )
@@ -54,7 +58,7 @@ def of_function(function: types.FunctionType) -> Iterator[Any]:
     modules = [scope.get(name) for name in mentioned_names(code, "GLOBAL")]
     modules += [sys.modules.get(name) for name in mentioned_names(code, "IMPORT_NAME")]
     for module in modules:  # grows, to follow `package.module.setting`
-        if isinstance(module, types.ModuleType) and not _is_settled(module.__name__):
+        if isinstance(module, types.ModuleType) and not is_settled(module.__name__):
             held = {name: vars(module)[name] for name in mentioned if name in vars(module)}
             modules += [v for v in held.values() if isinstance(v, types.ModuleType) and v not in modules]
             yield Fields(vars(module), list(held))
@@ -68,7 +72,7 @@ def of_module(module: types.ModuleType) -> Iterator[Any]:
 
 def of_class(kind: type, all_methods: bool = False) -> Iterator[Any]:
     """Of a library's module class, only the settings and `forward` count, unless `all_methods` is given."""
-    if _is_settled(kind.__module__) or issubclass(kind, enum.Enum):
+    if is_settled(kind.__module__) or issubclass(kind, enum.Enum):
         return
     stored = vars(kind)
     if is_users(kind):
@@ -84,4 +88,4 @@ def of_class(kind: type, all_methods: bool = False) -> Iterator[Any]:
 
 
 def is_worth_following(kind: type) -> bool:
-    return not _is_settled(kind.__module__)
+    return not is_settled(kind.__module__)

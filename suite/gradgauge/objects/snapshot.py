@@ -1,11 +1,15 @@
 """Everything that a call can read, found by walking from the function or from its arguments."""
 
 import array
+import enum
+import functools
+import operator
 import random
 import threading
 import types
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -23,6 +27,10 @@ _UNSPOKEN = ("_parameters", "_buffers", "_modules", "_python_modules", "_c", "ce
 _IMMUTABLE = (tuple, frozenset)
 Path = tuple[Any, ...]
 ROOT: Path = ("root",)
+_NUMBERS = frozenset({int, float, np.float64, np.float32, np.int64, np.int32})
+_STATELESS = """logging threading _thread typing dataclasses pathlib fractions decimal datetime re enum
+numpy sympy operator _operator functools types abc _abc unittest _pytest torch gradgauge pybind11_builtins"""
+_HOLD_DATA = ("dict_keys", "dict_values", "dict_items", "memoryview", "Reducer")
 
 
 class Same:
@@ -46,6 +54,40 @@ def token(atom: Any) -> Any:
     return kind, repr(atom) if kind in (float, complex) else atom
 
 
+def is_number(value: Any) -> bool:
+    return type(value) in _NUMBERS
+
+
+@dataclass
+class Slot:
+    """A place whose value keeps changing, and so is no part of the tokens. `inner` leads into tuples."""
+
+    holder: Any
+    key: Any
+    inner: tuple[int, ...]
+    name: str
+    value: Any
+
+
+@functools.cache
+def _hides_state(kind: Any) -> bool:
+    """Whether objects of this type can change in ways that a walk does not see."""
+    if kind.__name__ in _HOLD_DATA:
+        return True
+    written_in_c = [
+        base for base in kind.__mro__ if type(vars(base).get("__new__")) is types.BuiltinFunctionType
+    ]
+    if issubclass(kind, (*holders.CONTAINERS, BaseException, *GENERATORS, torch.nn.Module)):
+        return False
+    has_fields = kind.__dictoffset__ or "__slots__" in vars(kind)
+    if has_fields and written_in_c == [object] and not is_opaque(kind):
+        return False
+    home = (written_in_c[0] if has_fields and not is_opaque(kind) else kind).__module__.partition(".")[0]
+    return issubclass(kind, Iterator) or not (
+        home in (*_STATELESS.split(), "builtins") or issubclass(kind, enum.Enum)
+    )
+
+
 class Snapshot:
     """What was found. Two snapshots with equal `tokens` differ in nothing but their tensors.
 
@@ -57,15 +99,19 @@ class Snapshot:
         holders: Each place that holds values; `holder_paths` says how each was reached.
         arrays: NumPy arrays, whose contents count as plain values.
         generators: Random generators that are not PyTorch's.
+        slots: The places with a name in `changing`. Only the type of their value is a token.
+        unguarded: Objects whose state cannot be seen, such as an iterator, each with its path.
+        summaries: If it explains itself, what each name holds, in a form that can be compared.
     """
 
     def __init__(
-        self, root: Any, known: "Snapshot | None" = None, explain: bool = False, unread: Collection[str] = ()
+        self,
+        root: Any,
+        known: "Snapshot | None" = None,
+        explain: bool = False,
+        changing: Collection[str] = (),
     ) -> None:
-        """Whatever `known` has found is only referred to, and attributes and globals in `unread` are skipped.
-
-        `explain` keeps the path of each token.
-        """
+        """Whatever `known` has found is only referred to. `explain` keeps the path of each token."""
         self.tokens: list[Any] = []
         self.tensors: list[Tensor] = []
         self.paths: list[Path] = []
@@ -78,7 +124,11 @@ class Snapshot:
         self.token_paths: list[Path] | None = [] if explain else None
         self._known = known.places if known else {}
         self.root = [root]
-        self._unread = unread
+        self.slots: list[Slot] = []
+        self.unguarded: list[tuple[Any, Path]] = []
+        self.summaries: dict[str, Any] = {}
+        self._changing = changing
+        self._by_name = explain or bool(changing)
         try:
             self._visit(self.root, ROOT)
         except RecursionError:
@@ -88,6 +138,19 @@ class Snapshot:
 
     def add(self, thing: Any, name: str) -> None:
         self._visit(thing, ((), name))
+
+    def add_variables(self, scope: dict[str, Any], names: list[str]) -> None:
+        self._scope(Fields(scope, names), ((), scope.get("__name__", "")))
+
+    def variables(self) -> list[tuple[int, str]]:
+        """The globals that it covers, each as the id of its module's namespace and its name."""
+        return [(id(x.owner), name) for x in self.holders if isinstance(x, Fields) for name in x.names]
+
+    def submodules(self) -> dict[int, str]:
+        """The name of each module, by id."""
+        paths = {id(holder): path for holder, path in zip(self.holders, self.holder_paths, strict=True)}
+        modules = [x for x in self.objects if isinstance(x, torch.nn.Module)]
+        return {id(module): name_of(paths.get(id(vars(module)), ())) for module in modules}
 
     def explained(self) -> list[Path]:
         """The path of each token, if the snapshot was asked to explain."""
@@ -125,12 +188,12 @@ class Snapshot:
             else:
                 self._object(thing, path)
 
-    def _enter(self, holder: Any, path: Path, variables: bool = False) -> None:
+    def _enter(self, holder: Any, path: Path) -> None:
         self.holders.append(holder)
         self.holder_paths.append(path)
         held = holder.items() if type(holder) is dict else holders.items(holder)
-        if variables and self._unread:
-            held = [(key, value) for key, value in held if key not in self._unread]
+        if self._by_name and not isinstance(holder, holders.Polled | set):
+            held = [(key, self._masked(value, (path, key), holder, key)) for key, value in held]
         self.tokens.append(len(held))
         for key, value in held:
             if type(key) is str or type(key) is int:
@@ -138,6 +201,23 @@ class Snapshot:
             else:
                 self._visit(key, (path, ...))
             self._visit(value, (path, key))
+
+    def _masked(self, value: Any, path: Path, holder: Any, key: Any, *inner: int) -> Any:
+        """The value, with a token for its type in place of each part that is a slot."""
+        kind = type(value)
+        if value is None or kind is bool or isinstance(value, Tensor) or _is_registry(key):
+            return value
+        if isinstance(value, tuple) and kind not in ATOMS:
+            olds = holders.tuple_parts(value)
+            parts = [self._masked(part, (path, n), holder, key, *inner, n) for n, part in enumerate(olds)]
+            return value if all(map(operator.is_, parts, olds)) else holders.rebuilt_tuple(kind, parts)
+        name = name_of(path)
+        if name in self._changing and value is not holders.Absent:
+            self.slots.append(Slot(holder, key, inner, name, value))
+            return f"\0{kind.__module__}.{kind.__qualname__}"
+        if self.token_paths is not None and name and (summary := _summary(value)) is not None:
+            self.summaries[name] = summary
+        return value
 
     def _object(self, thing: Any, path: Path) -> None:
         kind: Any = type(thing)
@@ -178,6 +258,11 @@ class Snapshot:
             tokens.append(kind)
             for part in fixed.values():
                 self._visit(part, path)
+        elif _hides_state(kind):
+            tokens.append(Same(thing))
+            self.unguarded.append((thing, path))
+            for holder in () if is_opaque(kind) else holders.holders_of(thing):
+                self._enter(holder, path)
         elif is_opaque(kind) or isinstance(thing, GENERATORS) or not (held := holders.holders_of(thing)):
             tokens.append(thing if kind.__module__ in ("pathlib", "fractions", "decimal") else Same(thing))
             self.generators += [thing] if isinstance(thing, GENERATORS) else []
@@ -188,7 +273,7 @@ class Snapshot:
             if scopes.is_worth_following(kind):
                 self._visit(kind, path)
             for holder in held:
-                self._enter(holder, path, variables=holder is not thing)
+                self._enter(holder, path)
 
     def _scope(self, holder: Any, path: Path) -> None:
         """As `_enter`, but a Python module is known by identity: the code says which names it reads."""
@@ -197,11 +282,30 @@ class Snapshot:
                 self.places[id(value)] = len(self.objects)
                 self.objects.append(value)
                 self.tokens.append(value)
-        self._enter(holder, path, variables=isinstance(holder, Fields) and type(holder.owner) is dict)
+        self._enter(holder, path)
 
 
 def _is_plain(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_plain, value))
     return type(value) in ATOMS or isinstance(value, Tensor)
+
+
+def _is_registry(key: Any) -> bool:
+    """Whether a module keeps its parameters, submodules or hooks under this key."""
+    return type(key) is str and (key in _UNSPOKEN[:4] or (key[:1] == "_" and "_hooks" in key))
+
+
+def _summary(value: Any) -> Any:
+    """Enough to see that a value has changed, for those that may be left without a guard."""
+    kind: Any = type(value)
+    if kind in (int, float, str, bytes):
+        return token(value)
+    if isinstance(value, np.ndarray | np.generic):
+        return kind, value.tobytes()
+    if isinstance(value, holders.CONTAINERS):
+        return kind, len(holders.items(value))
+    return (kind, Same(value)) if _hides_state(kind) else None
 
 
 def keys_of(path: Path) -> list[Any]:

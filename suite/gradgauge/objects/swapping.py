@@ -1,6 +1,7 @@
 """Putting other values into the places that a snapshot found, and taking them out again."""
 
 import functools
+import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,13 +11,17 @@ from torch import Tensor
 
 from gradgauge.objects import holders
 from gradgauge.objects.holders import Items
-from gradgauge.objects.snapshot import token
+from gradgauge.objects.snapshot import Slot, token
 from gradgauge.objects.walk import ATOMS
 
+_METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
 
-def _replaced(thing: Any, stand_ins: dict[int, Tensor]) -> Any:
-    if isinstance(thing, Tensor):
-        return stand_ins.get(id(thing), thing)
+
+def _replaced(thing: Any, stand_ins: dict[int, Any]) -> Any:
+    if id(thing) in stand_ins:
+        return stand_ins[id(thing)]
+    if type(thing) in _METHODS and id(thing.__self__) in stand_ins and not isinstance(thing.__self__, Tensor):
+        return stand_ins[id(thing.__self__)]  # such a stand-in notices any use, a call too
     if isinstance(thing, tuple | frozenset):
         olds = holders.tuple_parts(thing)
         parts = [_replaced(part, stand_ins) for part in olds]
@@ -31,17 +36,33 @@ def _replaced(thing: Any, stand_ins: dict[int, Tensor]) -> Any:
     return thing
 
 
-def with_stand_ins(places: Sequence[Any], stand_ins: dict[int, Tensor]) -> list[Items]:
-    """What each holder would hold with its tensors replaced."""
+def with_stand_ins(places: Sequence[Any], stand_ins: dict[int, Any]) -> list[Items]:
+    """What each holder would hold with the objects that have a stand-in, by id, replaced."""
     replace: Callable[[Any], Any] = functools.partial(_replaced, stand_ins=stand_ins)
     return [[(replace(key), replace(value)) for key, value in holders.items(holder)] for holder in places]
+
+
+def put(held: Items, slot: Slot, new: Any) -> Items:
+    """A holder's items, with another value in one of its slots."""
+
+    def within(value: Any, inner: Sequence[int]) -> Any:
+        if not inner:
+            return new
+        parts = holders.tuple_parts(value)
+        parts[inner[0]] = within(parts[inner[0]], inner[1:])
+        return holders.rebuilt_tuple(type(value), parts)
+
+    def is_the_slot(key: Any) -> bool:
+        return key is slot.key or (type(key) in ATOMS and token(key) == token(slot.key))
+
+    return [(key, within(value, slot.inner) if is_the_slot(key) else value) for key, value in held]
 
 
 def differ(these: Items, those: Items) -> bool:
     def same(this: Any, that: Any) -> bool:
         if this is that or type(this) is not type(that):
             return this is that
-        if isinstance(this, tuple):
+        if issubclass(type(this), tuple):
             mine, theirs = holders.tuple_parts(this), holders.tuple_parts(that)
             return len(mine) == len(theirs) and all(map(same, mine, theirs))
         return type(this) in ATOMS and token(this) == token(that)

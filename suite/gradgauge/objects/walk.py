@@ -95,7 +95,7 @@ def parts(thing: Any) -> dict[str, Any] | None:
         return {".__wrapped__": thing.__wrapped__}
     if isinstance(thing, types.MethodType):
         return {".__self__": thing.__self__, ".__func__": thing.__func__}
-    if isinstance(thing, types.BuiltinMethodType):
+    if isinstance(thing, types.BuiltinMethodType | types.MethodWrapperType):
         return {".__qualname__": thing.__qualname__, ".__self__": thing.__self__}
     if isinstance(thing, functools.partial):
         return {".func": thing.func, ".args": thing.args, ".keywords": thing.keywords}

@@ -64,7 +64,7 @@ class BatchedRun(torch.autograd.Function):
 
     @staticmethod
     def forward(job: BatchedProgram, *inputs: Tensor) -> tuple[Tensor, ...]:
-        final, feed, _ = job.restated(inputs, job.executable.build_cache.engine.decompositions())
+        final, feed, _ = job.restated(inputs, job.executable.build_cache.decompositions())
         dense = [inputs[n] if is_laid_out(inputs[n], None) else laid_out(inputs[n], None) for n in feed]
         return tuple(final.executable(dense, {}))
 

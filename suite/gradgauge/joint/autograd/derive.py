@@ -4,13 +4,15 @@ The fake autograd graph of the forward stays alive, so each further derivative i
 autograd, when first asked for, without running the user's forward again.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 
 from gradgauge import compat
 from gradgauge.engines.symbols import Sizes, all_of
@@ -18,18 +20,26 @@ from gradgauge.joint.autograd import partitioner
 from gradgauge.joint.autograd.executable import LOCK, BuildCache
 from gradgauge.joint.autograd.function import BackwardKey, GraphFunction
 from gradgauge.joint.ir.lines import as_refusal
+from gradgauge.joint.ir.program import Scalar
 from gradgauge.joint.ir.sizes import Order, ShapeGuard, is_laid_out, laid_out, order_of
 from gradgauge.joint.record.recorder import Recorder
-from gradgauge.objects.graph import leaves_under
+
+Edge = tuple[Any, int]
+"""A node of an autograd graph, and which of its outputs."""
 
 
 @dataclass(frozen=True)
 class GradLeaf:
-    """A fake leaf on which a gradient arrives, the number of its value, and its group."""
+    """A fake tensor on which a gradient arrives, the number of its value, and its group.
+
+    A result of the forward that is no leaf has an `edge` and no group.
+    """
 
     leaf: Tensor
     number: int
     group: int
+    edge: Edge | None = None
+    hooked: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,6 +50,7 @@ class TracedGraph:
         inputs: The values that it is given besides its parent's.
         outputs: The fake results, in the fake autograd graph. `numbers` are their values.
         drawn: The random values that it draws.
+        kept: The outputs that are also sources, each with the number that stands for it there.
     """
 
     inputs: list[int]
@@ -50,20 +61,49 @@ class TracedGraph:
     orders: Sequence[Order] = ()
     answers: list[int] | None = None
     backwards: dict[BackwardKey, "TracedGraph"] = field(default_factory=dict)
+    kept: dict[int, int] = field(default_factory=dict)
 
+    @cached_property
     def reached(self) -> list[GradLeaf]:
-        leaves = leaves_under(self.outputs)
-        return [source for source in self.sources if id(source.leaf) in leaves and source.leaf.requires_grad]
+        leaves, edges = under(edges_of(self.outputs))
+        leaves.update(map(id, self.outputs))
+        return [
+            source
+            for source in self.sources
+            if (
+                source.edge in edges
+                if source.edge
+                else id(source.leaf) in leaves and source.leaf.requires_grad
+            )
+        ]
 
     def groups(self) -> list[list[int]]:
         found: dict[int, list[int]] = {}
-        for place, source in enumerate(self.reached()):
-            found.setdefault(source.group, []).append(place)
+        for place, source in enumerate(self.reached):
+            if not source.edge:
+                found.setdefault(source.group, []).append(place)
         return list(found.values())
 
     def default_request(self) -> BackwardKey:
         cotangents = tuple(False if output.requires_grad else None for output in self.outputs)
         return BackwardKey(cotangents, (True,) * len(self.groups()), create_graph=False)
+
+
+def edges_of(tensors: Iterable[Any]) -> list[Edge]:
+    return [(y.grad_fn if isinstance(y, Tensor) else y.node, y.output_nr) for y in tensors]
+
+
+def under(start: Iterable[Edge]) -> tuple[set[int], set[Edge]]:
+    """The ids of the leaves, and the edges, that a backward from these edges passes."""
+    waiting, leaves, edges, seen = list(start), set(), set(), set()
+    while waiting:
+        if (node := (edge := waiting.pop())[0]) is not None:
+            edges.add(edge)
+            if node not in seen:
+                seen.add(node)
+                waiting += node.next_functions
+                leaves.add(id(getattr(node, "variable", None)))
+    return leaves, edges
 
 
 @dataclass(frozen=True)
@@ -78,11 +118,11 @@ class Deriver:
     sizes: ShapeGuard = field(default_factory=ShapeGuard)
 
     def holds(self) -> str:
-        return all_of(compat.assumptions(self.recorder.mode))
+        return " and ".join([all_of(compat.assumptions(self.recorder.mode)), *self.recorder.found.guards])
 
     def default_backward(self, traced: TracedGraph) -> TracedGraph | None:
         """The backward of every output. If it cannot be traced, whoever asks for it will hear why."""
-        if traced.reached():
+        if traced.reached:
             with suppress(Exception):
                 return self.backward(traced, traced.default_request())
         return None
@@ -90,21 +130,23 @@ class Deriver:
     def backward(self, traced: TracedGraph, request: BackwardKey) -> TracedGraph:
         if request in traced.backwards:
             return traced.backwards[request]
-        recorder, sources = self.recorder, traced.reached()
+        recorder, sources = self.recorder, traced.reached
         recorder.derivative += 1
-        places = sorted(
-            n for group, on in zip(traced.groups(), request.groups, strict=True) if on for n in group
-        )
+        wanted = [group for group, on in zip(traced.groups(), request.groups, strict=True) if on]
+        places = sorted([*(n for group in wanted for n in group), *request.cuts])
+        targets: Any = [GradientEdge(*edge) if (edge := sources[n].edge) else sources[n].leaf for n in places]
         pairs = [
             (y, flag) for y, flag in zip(traced.outputs, request.cotangents, strict=True) if flag is not None
         ]
         cotangents = [recorder.new_input(y.shape, None, y).requires_grad_(flag) for y, flag in pairs]
         inputs = [recorder.value(cotangent).number for cotangent in cotangents]
         drawn = len(recorder.joint_graph.drawn)
-        with self.scene(), compat.no_autocast(), recorder.recording():
+        with self.scene(), compat.no_autocast(), recorder.recording(), ExitStack() as stack:
+            for node, number in filter(None, (sources[place].edge for place in request.cuts)):
+                stack.enter_context(node.register_prehook(partial(_without, number)))
             gradients = torch.autograd.grad(
                 [y for y, _ in pairs],
-                [sources[place].leaf for place in places],
+                targets,
                 cotangents,
                 retain_graph=True,
                 create_graph=request.create_graph,
@@ -135,19 +177,23 @@ class Deriver:
         constants = [
             number for number in fed if number in self.recorder.found.constants and number not in given
         ]
-        places = {number: place for place, number in enumerate([*given, *constants])}
+        values = [*given, *constants, *traced.kept.values()]
+        places = {number: place for place, number in enumerate(values)}
         saved_at = {number: place for place, number in enumerate(outputs)}
         return GraphFunction(
             self.build_cache.executable(program, len(traced.numbers)),
             feed=[places[number] for number in fed],
-            constants=[dense(self.recorder.found.constants[number]) for number in constants],
+            constants=[_dense(self.recorder.found.constants[number]) for number in constants],
             differentiable=[output.requires_grad for output in traced.outputs],
             saved=[saved_at[number] for number in saved],
-            wrt=[places[source.number] for source in traced.reached()],
+            wrt=[places[source.number] for source in traced.reached],
             groups=traced.groups(),
             answers=traced.answers,
             transformed=self.transformed,
-            derive=partial(self._derive, traced, [*given, *constants, *saved]),
+            derive=partial(self._derive, traced, [*values, *saved]),
+            kept=list(traced.kept),
+            results=[place for place, source in enumerate(traced.reached) if source.edge],
+            hooked=[place for place, source in enumerate(traced.reached) if source.hooked],
         )
 
     def _serves(self, traced: TracedGraph, number: int) -> bool:
@@ -191,6 +237,12 @@ class Deriver:
             return function
 
 
-def dense(tensor: Tensor) -> Tensor:
+def _without(number: int, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    return tuple(None if place == number else gradient for place, gradient in enumerate(gradients))
+
+
+def _dense(tensor: Tensor | Scalar) -> Tensor | Scalar:
+    if isinstance(tensor, Scalar):
+        return tensor
     order = order_of(tensor)
     return tensor if is_laid_out(tensor, order) else laid_out(tensor, order)

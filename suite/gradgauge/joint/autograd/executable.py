@@ -3,7 +3,9 @@
 import threading
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,20 +13,25 @@ from torch import Tensor
 
 from gradgauge import compat
 from gradgauge.engines import Built, Engine
-from gradgauge.engines.symbols import Sizes, evaluate
+from gradgauge.engines.base import Decompositions
+from gradgauge.engines.symbols import Sizes, at, evaluate
 from gradgauge.errors import UsageError, summarise
-from gradgauge.joint.autograd import disk
+from gradgauge.joint.autograd import disk, inductor_cache
 from gradgauge.joint.ir.agreement import Replay
-from gradgauge.joint.ir.lines import refusal
-from gradgauge.joint.ir.program import Program
-from gradgauge.joint.ir.sizes import is_laid_out, laid_out
+from gradgauge.joint.ir.lines import located, refusal
+from gradgauge.joint.ir.program import Instruction, Program
+from gradgauge.joint.ir.sizes import is_laid_out, laid_out, mapped
 from gradgauge.joint.ir.to_fx import lower
 
 LOCK = threading.RLock()
 """Held while tracing or building: both change state that every thread shares."""
 
+OP_BY_OP = "op_by_op"
+"""Among a call's sizes, it says that no build may be assumed to hold for them."""
+
 _DIGITS = 0.45
 _REMEMBERED_SIZES = 4096
+_CHECKED_SIZES = (1, 2, 3, 4, 16, 64, 256, 1024)  # a build may be wrong for some sizes only
 
 
 @dataclass
@@ -39,6 +46,8 @@ class Stats:
         backward_runs: Runs of a backward graph, of any order.
         in_torch: The ops that the engine left to PyTorch, with how many nodes of each.
         last_retrace: Why the latest trace after the first was needed.
+        verified: Calls that the backstop compared with the Python code.
+        eager_runs: Calls that ran the Python code in place of a graph.
     """
 
     traces: int = 0
@@ -48,6 +57,8 @@ class Stats:
     backward_runs: int = 0
     in_torch: Counter[str] = field(default_factory=Counter)
     last_retrace: str | None = None
+    verified: int = 0
+    eager_runs: int = 0
 
 
 class BuildCache:
@@ -57,6 +68,15 @@ class BuildCache:
         self.engine = engine
         self.stats = Stats()
         self._made: dict[tuple[str, int], Executable] = {}
+
+    @property
+    def is_inductor(self) -> bool:
+        return self.engine.name == "inductor"
+
+    def decompositions(self) -> Decompositions:
+        if self.is_inductor:
+            compat.inductor_codecache()
+        return self.engine.decompositions()
 
     def executable(self, program: Program, visible: int) -> "Executable":
         """The first `visible` outputs are the caller's; the rest are saved for a backward."""
@@ -104,8 +124,10 @@ class Executable:
     def __call__(self, inputs: list[Tensor], sizes: Sizes) -> list[Tensor]:
         """Empties `inputs`. Call it with gradients off."""
         key = tuple([sizes[symbol] for symbol in self._symbols])
-        variant = self._by_sizes.get(key) or self._find(key, sizes)
-        if variant is None:
+        variant = self._by_sizes.get(key)
+        if variant is None and OP_BY_OP in sizes:
+            return self._run_small(inputs, sizes)
+        if variant is None and (variant := self._find(key, sizes)) is None:
             with LOCK, compat.isolated(), torch.no_grad(), compat.no_autocast():
                 outputs = self._first_run([tensor.detach() for tensor in inputs], key, sizes)
             return [y.clone() for y in outputs] if torch.is_inference_mode_enabled() else outputs
@@ -124,12 +146,51 @@ class Executable:
         return outputs
 
     def _find(self, key: tuple[int, ...], sizes: Sizes) -> _Variant | None:
-        variant = next((variant for variant in self._variants if evaluate(variant.holds, sizes)), None)
+        """None if there is no build for these sizes, or its results for them are to be checked."""
+        if len(self._by_sizes) + 1 in _CHECKED_SIZES:
+            return None
+        return self._remembered(key, self._built_for(sizes))
+
+    def _built_for(self, sizes: Sizes) -> _Variant | None:
+        return next((variant for variant in self._variants if evaluate(variant.holds, sizes)), None)
+
+    def _remembered(self, key: tuple[int, ...], variant: _Variant | None) -> _Variant | None:
         if variant and len(self._by_sizes) < _REMEMBERED_SIZES:
             self._by_sizes[key] = variant
         return variant
 
+    def _run_small(self, inputs: list[Tensor], sizes: Sizes) -> list[Tensor]:
+        """Builds assume that no symbolic size is 0 or 1. A saved model meets such sizes op by op."""
+
+        def checked(step: Instruction, number: int, result: Tensor) -> Tensor:
+            traced = mapped(partial(at, sizes), step.shapes[step.results.index(number)])
+            if traced != list(result.shape):
+                raise UsageError(
+                    f"The saved model has no graph for this call: {step.op}{located(step.line)} treats a "
+                    "size of 0 or 1 in another way. Make such a call before saving."
+                )
+            return result
+
+        with torch.no_grad(), compat.no_autocast():
+            return list(map(laid_out, self.program.run(inputs, sizes, checked), self.program.orders))
+
     def _first_run(self, inputs: list[Tensor], key: tuple[int, ...], sizes: Sizes) -> list[Tensor]:
+        if variant := self._built_for(sizes):
+            outputs = self._mended(variant, self._run_once(variant, inputs, key))
+            self._check(inputs, sizes, outputs)
+        else:
+            with inductor_cache.repairing() if self.build_cache.is_inductor else nullcontext():
+                variant, outputs = self._new_variant(inputs, key, sizes)
+        self._remembered(key, variant)
+        return outputs
+
+    def _run_once(self, variant: _Variant, inputs: list[Tensor], key: tuple[int, ...]) -> Sequence[Tensor]:
+        with compat.below_autograd():
+            return variant.built.run([*(key if variant.symbolic else ()), *inputs])
+
+    def _new_variant(
+        self, inputs: list[Tensor], key: tuple[int, ...], sizes: Sizes
+    ) -> tuple[_Variant, list[Tensor]]:
         engine, stats = self.build_cache.engine, self.build_cache.stats
         for device in {tensor.device for tensor in inputs} or {torch.get_default_device()}:
             if (device.type != "cpu" or not any(x.is_cuda for x in inputs)) and (
@@ -143,21 +204,19 @@ class Executable:
             variant = _Variant(engine.load(stored.dumped), stored.holds, stored.symbolic)
         else:
             variant = self._build(inputs, key, sizes)
-        with compat.below_autograd():
-            made = variant.built.run([*(key if variant.symbolic else ()), *inputs])
+        made = self._run_once(variant, inputs, key)
         variant.to_copy = self._misfits(inputs, made)
         outputs = self._mended(variant, made)
-        if not stored:
+        if variant.symbolic or not stored:
             self._check(inputs, sizes, outputs)
-            if variant.built.dump:
-                disk.write(
-                    *disk_key, entry=[*on_disk, Stored(variant.holds, variant.symbolic, variant.built.dump())]
-                )
+        if variant.built.dump and not stored:
+            entry = Stored(variant.holds, variant.symbolic, variant.built.dump())
+            disk.write(*disk_key, entry=[*on_disk, entry])
         stats.cache_hits += bool(stored)
         stats.builds += not stored
         stats.in_torch.update(variant.built.in_torch)
         self._variants.append(variant)
-        return outputs
+        return variant, outputs
 
     def _build(self, inputs: list[Tensor], key: tuple[int, ...], sizes: Sizes) -> _Variant:
         """Sizes that the engine cannot keep symbolic are fixed."""

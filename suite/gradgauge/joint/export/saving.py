@@ -5,8 +5,10 @@ import os
 import pickle
 import sys
 import zipfile
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +26,7 @@ from gradgauge.joint.frontend.output_spec import Known, parts_of
 from gradgauge.joint.frontend.substitute import CallInputs
 from gradgauge.joint.frontend.trace import GuardedTrace, OtherBranch, TensorGuard
 from gradgauge.joint.guards.trace_cache import TraceCache, modes
-from gradgauge.objects.snapshot import Same, Snapshot, name_of
+from gradgauge.objects.snapshot import Same, Slot, Snapshot, is_number, name_of
 from gradgauge.util.files import replace_file
 
 _FORMAT = 2
@@ -32,13 +34,18 @@ _FORMAT = 2
 
 @dataclass(frozen=True)
 class _Saved:
-    """`places` gives each tensor's place among the `objects` of the function's state."""
+    """`places` gives each tensor's place among the `objects` of the function's state.
+
+    `numbers` are the values in the state's slots, and `argument_slots` the sets of arguments that are slots.
+    """
 
     tensors: list[Tensor]
     names: list[str]
     places: list[int]
     holders: int
     traces: list[tuple[tuple[Any, ...], GuardedTrace]]
+    numbers: Sequence[Any] = ()
+    argument_slots: Sequence[frozenset[str]] = (frozenset(),)
 
 
 def _portable(tokens: Any) -> tuple[Any, ...]:
@@ -77,9 +84,13 @@ def save(trace_cache: TraceCache, path: str | os.PathLike[str]) -> None:
         )
     places = [found.places[id(tensor)] for tensor in found.tensors]
     for _, trace in traces:
-        known = [part for part in parts_of(trace.effects) if isinstance(part, Known) and not part.snapshot]
+        known = [part for part in parts_of(trace.effects) if isinstance(part, Known)]
         stores = any(place < len(found.holders) for place, _ in trace.effects.stores)
-        if trace_cache.uses_grads or stores or any(part.place not in places for part in known):
+        limits = {0: places, 2: range(len(found.slots), sys.maxsize)}
+        uses_state = any(
+            part.snapshot in limits and part.place not in limits[part.snapshot] for part in known
+        )
+        if trace_cache.uses_grads or stores or uses_state:
             raise UsageError(
                 "A function that changes .grad, or stores or returns its own Python state, cannot be saved. "
                 "Save one that returns its results."
@@ -95,9 +106,11 @@ def save(trace_cache: TraceCache, path: str | os.PathLike[str]) -> None:
         places,
         len(found.holders),
         [
-            ((key[0], _portable(key[1])), replace(trace, function=_complete(trace.function)))
+            ((key[0], _portable(key[1])), replace(trace, function=_complete(trace.function), check=None))
             for key, trace in traces
         ],
+        [slot.value if is_number(slot.value) else None for slot in found.slots],
+        list(trace_cache.argument_slots),
     )
     engine, archive = trace_cache.build_cache.engine, io.BytesIO()
     with zipfile.ZipFile(archive, "w") as files:
@@ -166,39 +179,67 @@ class Loaded(nn.Module):
         return home, last
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        state = Snapshot(None)
-        arguments = Snapshot((args, kwargs), state)
-        tensors = [home._parameters.get(name, home._buffers.get(name)) for home, name in self._homes]
-        state.objects = dict(zip(self._saved.places, tensors, strict=True))  # type: ignore[assignment]
-        state.holders = [None] * self._saved.holders
-        call = CallInputs(state, arguments, tensors + arguments.tensors, None)  # type: ignore[arg-type]
-        guards, mode, tokens = (
-            list(map(TensorGuard.of, call.tensors)),
-            modes(),
-            _portable(tuple(arguments.tokens)),
-        )
-        why = "it takes other arguments, in number, structure or plain values"
-        for (saved_mode, saved_tokens), trace in self._saved.traces:
-            if saved_tokens != tokens:
-                continue
-            why = "the grad mode, autocast or default dtype differs"
-            if saved_mode != mode:
-                continue
-            given = [
-                replace(k, requires_grad=False) if n in trace.thawed else k for n, k in enumerate(guards)
-            ]
-            differences = zip(trace.names, map(TensorGuard.difference, trace.guards, given), strict=True)
-            why = next(
-                (f"the {what} of {name} differs" for name, what in differences if what), "its sizes differ"
-            )
-            if plan := trace.plan(call.tensors, given):
-                try:
-                    return trace.run(call, plan)
-                except OtherBranch as branch:
-                    why = f"the data takes another way{branch}"
+        """A trace that was made for just this kind of call is preferred to one that can be adapted to it."""
+        calls = [self._call(args, kwargs, changing) for changing in reversed(self._saved.argument_slots)]
+        why, mode = "it takes other arguments, in number, structure or plain values", modes()
+        for effort in _Effort:
+            for call, tokens in calls:
+                for (saved_mode, saved_tokens), trace in self._saved.traces:
+                    if saved_tokens != tokens:
+                        continue
+                    drops_gradients = effort >= _Effort.ADAPTED and not mode[0] and saved_mode[1:] == mode[1:]
+                    if saved_mode != mode and not drops_gradients:
+                        why = "the grad mode, autocast or default dtype differs" if not effort else why
+                        continue
+                    try:
+                        return _run(trace, call, effort, saved_mode != mode)
+                    except _Unfit as unfit:
+                        why = str(unfit)
         raise UsageError(
             f"The saved model has no graph for this call: {why}. Make such a call before saving."
         )
+
+    def _call(self, args: Any, kwargs: Any, changing: frozenset[str]) -> tuple[CallInputs, tuple[Any, ...]]:
+        state = Snapshot(None)
+        arguments = Snapshot((args, kwargs), state, changing=changing)
+        tensors = [home._parameters.get(name, home._buffers.get(name)) for home, name in self._homes]
+        state.objects = dict(zip(self._saved.places, tensors, strict=True))  # type: ignore[assignment]
+        state.holders = [None] * self._saved.holders
+        state.slots = [Slot(None, None, (), "", value) for value in self._saved.numbers]
+        call = CallInputs(state, arguments, tensors + arguments.tensors, None)  # type: ignore[arg-type]
+        return call, _portable(tuple(arguments.tokens))
+
+
+class _Effort(IntEnum):
+    """How far a saved trace may be adapted: to other layouts and fewer gradients, and then to any sizes."""
+
+    EXACT = 0
+    ADAPTED = 1
+    OP_BY_OP = 2
+
+
+class _Unfit(Exception):
+    pass
+
+
+def _run(trace: GuardedTrace, call: CallInputs, effort: _Effort, drops_gradients: bool) -> Any:
+    guards = list(map(TensorGuard.of, call.tensors))
+    for place, (traced, given) in enumerate(zip(trace.guards, guards, strict=True)):
+        if place in trace.thawed or (effort and (drops_gradients or traced.requires_grad)):
+            given = replace(given, requires_grad=traced.requires_grad)
+        if effort and place not in trace.layout_matters:
+            given = replace(given, order=traced.order, gaps=traced.gaps, is_leaf=traced.is_leaf)
+        if what := traced.difference(given):
+            raise _Unfit(f"the {what} of {trace.names[place]} differs")
+        guards[place] = given
+    if (plan := trace.plan(call.tensors, guards, effort is _Effort.OP_BY_OP)) is None:
+        raise _Unfit("its sizes differ")
+    if drops_gradients:
+        trace = replace(trace, function=trace.function.without_gradients(), thawed=(), differentiated=())
+    try:
+        return trace.run(call, plan)
+    except OtherBranch as branch:
+        raise _Unfit(str(branch) if branch.line else "its sizes differ") from branch.__cause__
 
 
 def load(path: str | os.PathLike[str]) -> Loaded:

@@ -4,8 +4,9 @@ import dataclasses
 import pickle
 import random
 import sys
+import types
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,17 +16,19 @@ import torch
 from torch import Tensor, nn
 
 from gradgauge import compat
-from gradgauge.engines.symbols import Sizes, at
+from gradgauge.engines.symbols import Sizes, at, evaluate
 from gradgauge.errors import is_user_file
-from gradgauge.joint.frontend.output_spec import GraphOutput, Plain
-from gradgauge.joint.frontend.substitute import CallInputs, CallResult, call_with_tensors
+from gradgauge.joint.frontend.output_spec import Computed, GraphOutput, Plain
+from gradgauge.joint.frontend.substitute import CallInputs, CallResult, StandIns, call_with_tensors
 from gradgauge.joint.frontend.trace import TensorGuard
 from gradgauge.joint.ir.agreement import same_draws
 from gradgauge.joint.ir.lines import SourceLine, refusal
-from gradgauge.joint.ir.sizes import laid_out
+from gradgauge.joint.ir.sizes import copy_with, laid_out
 from gradgauge.joint.record.interception import GradSpy
 from gradgauge.objects.snapshot import token
 from gradgauge.objects.swapping import showing
+
+Context = Callable[[], AbstractContextManager[object]]
 
 
 @dataclass(frozen=True)
@@ -35,26 +38,56 @@ class EagerRun:
     inputs: list[Tensor]
     leaves: list[Tensor]
     copies: list[Tensor]
+    versions: list[int]
     called: CallResult
-    scene: Callable[[], AbstractContextManager[object]]
+    scene: Context
+    observed: Context
+
+    def written(self) -> list[int]:
+        return [n for n, now in enumerate(compat.versions(self.copies)) if now != self.versions[n]]
 
 
-def run_in_eager(call: CallInputs, guards: Sequence[TensorGuard]) -> EagerRun:
+class _Computed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, leaf: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return leaf.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> Tensor | None:
+        return gradient
+
+
+def not_a_leaf(leaf: Tensor, guard: TensorGuard) -> Tensor:
+    """The same values in the same layout, with a history."""
+    with torch.enable_grad():
+        return _Computed.apply(leaf) if guard.gaps else leaf.clone()
+
+
+def run_in_eager(
+    call: CallInputs,
+    guards: Sequence[TensorGuard],
+    stand_ins: StandIns,
+    defers_hooks: bool,
+    observed: Context = nullcontext,
+) -> EagerRun:
     """An error from here is the function's own."""
     inputs = [compat.one_sample(tensor).detach() for tensor in call.tensors]
 
     def once() -> EagerRun:
         leaves: list[Tensor] = []
         for real, data, guard in zip(call.tensors, inputs, guards, strict=True):
-            copy = laid_out(data, guard.order).detach().requires_grad_(guard.requires_grad)
+            copy = copy_with(data, guard.gaps) if guard.gaps else laid_out(data, guard.order)
+            copy = copy.detach().requires_grad_(guard.requires_grad)
             leaves.append(nn.Parameter(copy, guard.requires_grad) if isinstance(real, nn.Parameter) else copy)
-        with torch.enable_grad():
-            copies = [
-                leaf if guard.is_leaf else leaf.clone() for leaf, guard in zip(leaves, guards, strict=True)
-            ]
+        copies = [
+            x if guard.is_leaf else not_a_leaf(x, guard) for x, guard in zip(leaves, guards, strict=True)
+        ]
+        versions, spy = compat.versions(copies), GradSpy(copies, call.grads is not None, defers_hooks)
         with same_draws(inputs):
-            called = call_with_tensors(call, copies, GradSpy(copies, call.grads is not None))
-        return EagerRun(inputs, leaves, copies, called, partial(showing, call.state.holders, called.left))
+            called = call_with_tensors(call, copies, spy, stand_ins, call.numbers(), observed())
+        scene = partial(showing, call.state.holders, called.left)
+        return EagerRun(inputs, leaves, copies, versions, called, scene, observed)
 
     before = _outside_draws(call)
     eager_run = once()
@@ -98,11 +131,15 @@ def _drawing_line(call: CallInputs, once: Any) -> SourceLine | None:
 
 
 class Mismatch(Exception):
-    """The trace is not what eager did. The message says where."""
+    """The trace is not what eager did. The message says in what."""
+
+    def __init__(self, message: str, line: SourceLine | None = None) -> None:
+        super().__init__(message)
+        self.line = line
 
 
 def paired(traced: Any, eager: Any, sizes: Sizes) -> Iterator[tuple[GraphOutput, GraphOutput | Plain]]:
-    """Walk two scripts side by side, and give each traced tensor with eager's."""
+    """Walk two calls' effects side by side, and give each traced tensor with eager's."""
     if isinstance(traced, GraphOutput) and isinstance(eager, Plain if traced.as_number else GraphOutput):
         yield traced, eager
     elif (
@@ -115,12 +152,20 @@ def paired(traced: Any, eager: Any, sizes: Sizes) -> Iterator[tuple[GraphOutput,
     elif type(traced) is tuple and type(eager) is tuple and len(traced) == len(eager):
         for mine, theirs in zip(traced, eager, strict=True):
             yield from paired(mine, theirs, sizes)
-    elif isinstance(traced, Plain) and isinstance(eager, Plain):
-        value = at(sizes, traced.value)
-        if token(value) != token(eager.value):
+    elif isinstance(traced, Plain | Computed) and isinstance(eager, Plain):
+        value = at(sizes, traced.value) if isinstance(traced, Plain) else evaluate(traced.source, sizes)
+        if not _is_same(value, eager.value):
             raise Mismatch(f"it gives {value!r} where eager gives {eager.value!r}")
     elif traced != eager:
         raise Mismatch("it returns or stores other objects than eager")
+
+
+def _is_same(this: Any, that: Any) -> bool:
+    if isinstance(this, np.ndarray) and isinstance(that, np.ndarray):
+        return this.tobytes() == that.tobytes()
+    if isinstance(this, types.FunctionType) and isinstance(that, types.FunctionType):
+        return this.__code__ is that.__code__  # each run makes its own lambda
+    return token(this) == token(that)
 
 
 def cotangent(like: Tensor, seed: int) -> Tensor:

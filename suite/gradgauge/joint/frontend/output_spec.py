@@ -1,27 +1,32 @@
 """The Python side of a call: what it returns and what it stores, with gaps for the tensors."""
 
+import functools
+import itertools
 import types
 import weakref
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from gradgauge.engines.symbols import SYMBOLIC, Sizes, at, frozen
+from gradgauge.engines.symbols import SYMBOLIC, Sizes, at, evaluate, frozen
 from gradgauge.joint.ir.lines import refusal
+from gradgauge.joint.record.numbers import Number
 from gradgauge.objects import holders
 from gradgauge.objects.walk import ATOMS, is_opaque
+
+_FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType)
 
 
 @dataclass
 class Filling:
-    """What one call fills the gaps with. `objects` are the state's, then the arguments'."""
+    """What one call fills the gaps with. `objects` are the state's, the arguments', and those in slots."""
 
     outputs: Sequence[Tensor]
-    objects: tuple[Sequence[Any], Sequence[Any]]
+    objects: tuple[Sequence[Any], ...]
     sizes: Sizes
     made: dict[int, Any] = field(default_factory=dict)
 
@@ -44,6 +49,34 @@ class Plain(Template):
 
     def fill(self, call: Filling) -> Any:
         return at(call.sizes, self.value)
+
+
+@dataclass(frozen=True)
+class Computed(Template):
+    """A number that Python computes from the changing ones."""
+
+    source: str
+
+    def fill(self, call: Filling) -> Any:
+        return evaluate(self.source, call.sizes)
+
+
+@dataclass(frozen=True)
+class Called(Template):
+    """What a function returns for these arguments."""
+
+    function: Template
+    arguments: tuple[Template, ...]
+
+    def fill(self, call: Filling) -> Any:
+        return self.function.fill(call)(*[argument.fill(call) for argument in self.arguments])
+
+
+@dataclass(frozen=True)
+class Contents:
+    """Marks a value that a template holds as it is."""
+
+    value: Any
 
 
 @dataclass(frozen=True)
@@ -123,10 +156,24 @@ def parts_of(template: Any) -> Iterator[Template]:
         yield from parts_of(part)
 
 
+def _partial(function: Any, args: Any, keywords: Any) -> Any:
+    return functools.partial(function, *args, **keywords)
+
+
+def _function(like: Any, cells: Sequence[Any], defaults: Any, keyword_defaults: Any) -> Any:
+    closure = tuple(x if type(x) is types.CellType else types.CellType(x) for x in cells)
+    function = types.FunctionType(like.__code__, like.__globals__, like.__name__, defaults, closure)
+    function.__kwdefaults__ = keyword_defaults
+    return function
+
+
 class TemplateBuilder:
     """Makes templates, and collects their tensors in `outputs`."""
 
-    def __init__(self, known: dict[int, Known], numbers: dict[int, Tensor]) -> None:
+    def __init__(self, known: dict[int, Known], numbers: dict[int, Tensor], cells: Collection[int]) -> None:
+        """`cells` are the closure variables that outlast the call, by id."""
+        self._cells = cells
+        self._count = itertools.count()
         self.outputs: list[Tensor] = []
         self._met: dict[int, Template] = dict(known)
         self._numbers = numbers
@@ -135,11 +182,19 @@ class TemplateBuilder:
     def entries(self, holder: Any) -> Entries:
         return tuple((self.template_of(key), self.template_of(value)) for key, value in holders.items(holder))
 
+    def call_of(self, function: Any, *arguments: Any) -> Called:
+        return Called(Plain(function), tuple(map(self.template_of, arguments)))
+
     def template_of(self, thing: Any) -> Template:
         kind: Any = type(thing)
         if id(thing) in self._met:
             return self._met[id(thing)]
+        if kind is Number:
+            return Computed(thing.source)
+        if kind is Contents:
+            return Plain(thing.value)
         if isinstance(thing, Tensor):
+            self._kept.append(thing)
             self._met[id(thing)] = GraphOutput(len(self.outputs), id(thing) in self._numbers)
             self.outputs.append(thing)
             return self._met[id(thing)]
@@ -149,13 +204,24 @@ class TemplateBuilder:
             return Plain(thing) if thing() is None else Tuple(kind, (self.template_of(thing()),))
         if kind in ATOMS or isinstance(thing, (*SYMBOLIC, np.generic)):
             return Plain(frozen(thing))
-        closes = isinstance(thing, types.MethodType) or getattr(thing, "__closure__", None)
-        if (is_opaque(kind) or kind is types.FunctionType) and not (closes or isinstance(thing, np.ndarray)):
+        if kind is types.MethodType:
+            return self.call_of(kind, Contents(thing.__func__), thing.__self__)
+        if kind is types.BuiltinMethodType and id(thing.__self__) in self._met:
+            return self.call_of(getattr, thing.__self__, thing.__name__)
+        if kind is functools.partial:
+            return self.call_of(_partial, thing.func, thing.args, thing.keywords)
+        if kind is types.FunctionType and (thing.__closure__ or thing.__defaults__ or thing.__kwdefaults__):
+            cells = tuple(
+                Contents(x) if id(x) in self._cells else x.cell_contents for x in thing.__closure__ or ()
+            )
+            bare = _function(thing, (None,) * len(cells), None, None)
+            return self.call_of(_function, Contents(bare), cells, thing.__defaults__, thing.__kwdefaults__)
+        if (is_opaque(kind) or kind in _FUNCTIONS) and not isinstance(thing, np.ndarray):
             return Plain(thing)
         return self._fresh(thing)
 
     def _fresh(self, thing: Any) -> Fresh:
-        kind, number = type(thing), len(self._kept)
+        kind, number = type(thing), next(self._count)
         bases = (OrderedDict, defaultdict, *holders.CONTAINERS, types.SimpleNamespace, object)
         base: Any = next(base for base in bases if isinstance(thing, base))
         try:

@@ -1,19 +1,24 @@
 """Call the user's function on fake tensors or copies, then restore its Python state."""
 
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from gradgauge.joint.frontend.output_spec import Entries, Known, Template, TemplateBuilder
+from gradgauge import compat
+from gradgauge.joint.frontend.output_spec import Contents, Entries, Known, Template, TemplateBuilder
+from gradgauge.joint.frontend.unread import Unread, WasRead, stands_for
 from gradgauge.joint.record.interception import GradSpy
+from gradgauge.joint.record.substitutes import patched
 from gradgauge.objects import holders, snapshot
-from gradgauge.objects.snapshot import Snapshot
-from gradgauge.objects.swapping import differ, showing, with_stand_ins
+from gradgauge.objects.snapshot import Slot, Snapshot, is_number
+from gradgauge.objects.swapping import differ, put, showing, with_stand_ins
 
 _thread = threading.local()
 
@@ -46,16 +51,28 @@ class CallInputs:
     def holders(self) -> list[Any]:
         return self.state.holders + self.arguments.holders
 
+    @property
+    def slots(self) -> list[Slot]:
+        return self.state.slots + self.arguments.slots
+
+    def detached(self) -> "CallInputs":
+        return CallInputs(self.state, self.arguments, [tensor.detach() for tensor in self.tensors], None)
+
+    def numbers(self) -> dict[str, Any]:
+        """The changing numbers, by the names that a trace's source has for them."""
+        return {f"n{n}": slot.value for n, slot in enumerate(self.slots) if is_number(slot.value)}
+
     def names(self, parameters: Sequence[str] = ()) -> list[str]:
         """Each tensor's name. `parameters` names the positional arguments."""
         names = list(map(snapshot.name_of, self.state.paths))
         for path in self.arguments.paths:
-            names.append(argument_name(path, parameters, names))
+            names.append(argument_name(snapshot.name_of(path), parameters, names))
         return names
 
 
-def argument_name(path: snapshot.Path, parameters: Sequence[str], tensors: Sequence[str] = ()) -> str:
-    kind, first, *rest = (snapshot.name_of(path) + ".").split(".")
+def argument_name(name: str, parameters: Sequence[str], tensors: Sequence[str] = ()) -> str:
+    """For what a snapshot of the arguments calls `name`."""
+    kind, first, *rest = f"{name}.".split(".")
     if kind == "grads":
         return f"{tensors[int(first)]}.grad" if first and int(first) < len(tensors) else "a .grad"
     if kind == "0" and first:
@@ -65,23 +82,68 @@ def argument_name(path: snapshot.Path, parameters: Sequence[str], tensors: Seque
 
 @dataclass(frozen=True)
 class CallEffects:
-    """What a call returns, and the new contents of each holder that it changes."""
+    """What a call returns, and what it does in Python.
+
+    Attributes:
+        stores: The new contents of each holder that it changes.
+        calls: Further effects, each a template for a function and its arguments.
+        hooks: Each a template for a tensor and its hook, or None for `retain_grad`.
+        module_calls: For modules with backward hooks, a template for the module, its inputs and its outputs.
+    """
 
     result: Template
     stores: tuple[tuple[int, Entries], ...]
+    calls: tuple[Template, ...] = ()
+    hooks: tuple[Template, ...] = ()
+    module_calls: tuple[Template, ...] = ()
 
 
 @dataclass(frozen=True)
 class CallResult:
-    """`left` is what the state's holders held when the function returned."""
+    """What came of one run of the Python function.
+
+    Attributes:
+        left: What the state's holders held when the function returned.
+        unchanged: Holders that are among the stores only so that two runs list the same ones.
+        moved: The names of the state's numbers that the call changed, and of the lists that it extended.
+        blind_writes: What was written to stand-ins. A backward may add to it.
+    """
 
     effects: CallEffects
     outputs: list[Tensor]
     left: list[holders.Items]
+    unchanged: Collection[int]
+    moved: set[str]
+    blind_writes: Sequence[Any]
 
 
-def call_with_tensors(call: CallInputs, stand_ins: Sequence[Tensor], spy: GradSpy) -> CallResult:
-    by_id = {id(real): stand_in for real, stand_in in zip(call.tensors, stand_ins, strict=True)}
+@dataclass
+class StandIns:
+    """What the function gets in place of the objects that have no guard.
+
+    Attributes:
+        allowed: Unguarded objects that it may read, by id.
+        reads: The stand-ins that it has read.
+    """
+
+    allowed: Collection[int] = ()
+    reads: list[Unread] = field(default_factory=list)
+
+
+def call_with_tensors(
+    call: CallInputs,
+    tensors: Sequence[Tensor],
+    spy: GradSpy,
+    stand_ins: StandIns,
+    numbers: Mapping[str, Any],
+    around: AbstractContextManager[object] = nullcontext(),  # noqa: B008
+) -> CallResult:
+    """`numbers` stand in for the changing ones. `around` is entered for the function's call alone."""
+    writes: list[tuple[Any, ...]] = []
+    by_id: dict[int, Any] = {id(real): tensor for real, tensor in zip(call.tensors, tensors, strict=True)}
+    for thing, _ in (*call.state.unguarded, *call.arguments.unguarded):
+        if id(thing) not in stand_ins.allowed:
+            by_id[id(thing)] = Unread(thing, stand_ins.reads, writes)
     places = call.holders
     shown = with_stand_ins(places, by_id)
     known = {
@@ -89,23 +151,88 @@ def call_with_tensors(call: CallInputs, stand_ins: Sequence[Tensor], spy: GradSp
         for side, found in enumerate((call.state, call.arguments))
         for place, thing in enumerate(found.objects)
     }
-    with showing(places, shown):
-        for real, stand_in in zip(call.tensors, stand_ins, strict=True):
-            vars(stand_in).update({**vars(real), **vars(stand_in)})
-        for tensor, grad in zip(stand_ins, call.grads or (), strict=False):
+    index, with_numbers = {id(holder): n for n, holder in enumerate(places)}, set()
+    for number, slot in enumerate(call.slots):
+        place = index[id(slot.holder)]
+        if is_number(slot.value):
+            with_numbers.add(place)
+            stand_in = numbers[f"n{number}"]
+        else:
+            stand_in = Unread(slot.value, stand_ins.reads, writes)
+            known[id(stand_in)] = Known(2, number)
+        shown[place] = put(shown[place], slot, stand_in)
+    arrays = [*call.state.arrays, *call.arguments.arrays]
+    with showing(places, shown), _restored(arrays) as contents:
+        attributes = _lend_attributes(call.tensors, tensors)
+        for tensor, grad in zip(tensors, call.grads or (), strict=False):
             if grad is not None:
                 tensor.grad = grad
         ((args, kwargs),) = call.arguments.root
-        with substituting(), spy:
+        with substituting(), patched(spy.hooks, is_substituting), around, spy:
             result = call.state.root[0](*args, **kwargs)
+        if stand_ins.reads:  # the function caught the exception
+            raise WasRead
         if call.grads is not None:
-            call.grads[:] = [
-                tensor.grad if tensor.is_leaf else None for tensor in stand_ins[: len(call.grads)]
-            ]
-        builder = TemplateBuilder(known, getattr(spy, "numbers", {}))
+            call.grads[:] = [tensor.grad if tensor.is_leaf else None for tensor in tensors[: len(call.grads)]]
+        cells = {id(holder.owner) for holder in places if isinstance(holder, holders.Fields)}
+        builder = TemplateBuilder(known, getattr(spy, "numbers", {}), cells)
         template = builder.template_of(result)
-        changed = [n for n, holder in enumerate(places) if differ(holders.items(holder), shown[n])]
-        stores = tuple((n, builder.entries(places[n])) for n in changed)
-        return CallResult(
-            CallEffects(template, stores), builder.outputs, list(map(holders.items, call.state.holders))
+        changed = {n for n, holder in enumerate(places) if differ(holders.items(holder), shown[n])}
+        calls = [(getattr(type(stands_for(target)), name), target, *args) for target, name, args in writes]
+        calls += [
+            (np.copyto, x, Contents(x.copy()))
+            for x, old in zip(arrays, contents, strict=True)
+            if x.tobytes() != old.tobytes()
+        ]
+        effects = CallEffects(
+            template,
+            tuple((n, builder.entries(places[n])) for n in sorted(changed | with_numbers)),
+            tuple(builder.call_of(*parts) for parts in (*calls, *attributes())),
+            tuple(map(builder.template_of, spy.hooks.tensor_hooks())),
+            tuple(builder.template_of((x.module, x.inputs, x.outputs)) for x in spy.hooks.module_calls),
         )
+        left = list(map(holders.items, call.state.holders))
+        return CallResult(
+            effects, builder.outputs, left, with_numbers - changed, _moved(call.state, shown, left), writes
+        )
+
+
+def _moved(state: Snapshot, before: Sequence[holders.Items], after: Sequence[holders.Items]) -> set[str]:
+    found = set()
+    for holder, path, old, new in zip(state.holders, state.holder_paths, before, after, strict=False):
+        if isinstance(holder, list | deque) and len(new) > len(old):
+            found.add(snapshot.name_of(path))
+        for (key, was), (same_key, now) in zip(old, new, strict=False):
+            if is_number(was) and is_number(now) and key is same_key and was != now:
+                found.add(snapshot.name_of((path, key)))
+    return found
+
+
+@contextmanager
+def _restored(arrays: Sequence[np.ndarray]) -> Iterator[list[np.ndarray]]:
+    contents = [array.copy() for array in arrays]
+    try:
+        yield contents
+    finally:
+        for array, old in zip(arrays, contents, strict=True):
+            if array.tobytes() != old.tobytes():
+                np.copyto(array, old)
+
+
+def _lend_attributes(reals: Sequence[Tensor], tensors: Sequence[Tensor]) -> Callable[[], Iterator[Any]]:
+    """Give each stand-in its tensor's attributes. The result lists calls that repeat changes to them."""
+    for real, tensor in zip(reals, tensors, strict=True):
+        vars(tensor).update({**vars(real), **vars(tensor)})
+    lent = [dict(vars(tensor)) for tensor in tensors]
+
+    def changes() -> Iterator[Any]:
+        for real, tensor, old in zip(reals, tensors, lent, strict=True):
+            for name in dict.fromkeys([*old, *vars(tensor)]):
+                if name not in vars(real) and (name in old or compat.is_fake_attribute(name)):
+                    continue
+                if name not in vars(tensor):
+                    yield delattr, tensor, name
+                elif name not in old or differ([(0, old[name])], [(0, vars(tensor)[name])]):
+                    yield setattr, tensor, name, vars(tensor)[name]
+
+    return changes

@@ -1,30 +1,40 @@
 """A traced call: when it applies, and how it is run in place of the Python function."""
 
-from collections.abc import Sequence
+import math
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from gradgauge import compat
 from gradgauge.engines.symbols import Size, Sizes, evaluate
+from gradgauge.joint.autograd import stages
+from gradgauge.joint.autograd.executable import OP_BY_OP
 from gradgauge.joint.autograd.function import GraphFunction
-from gradgauge.joint.frontend.output_spec import Filling, filled
+from gradgauge.joint.frontend.aliasing import ViewOf
+from gradgauge.joint.frontend.entanglement import refuse_overlap, refuse_related
+from gradgauge.joint.frontend.output_spec import Filling, GraphOutput, Tuple, filled
 from gradgauge.joint.frontend.substitute import CallEffects, CallInputs
-from gradgauge.joint.ir.agreement import generators
-from gradgauge.joint.ir.lines import SourceLine, refusal
-from gradgauge.joint.ir.prologue import EagerPrologue
-from gradgauge.joint.ir.sizes import Order, ShapeGuard, is_laid_out, laid_out, order_of
+from gradgauge.joint.ir.agreement import generators, same_draws
+from gradgauge.joint.ir.lines import SourceLine, located, refusal
+from gradgauge.joint.ir.program import Instruction, Program
+from gradgauge.joint.ir.prologue import DefinedSize, EagerPrologue
+from gradgauge.joint.ir.sizes import Gaps, Order, ShapeGuard, gaps_of, is_laid_out, laid_out, order_of
+from gradgauge.joint.record.hooks import unless_undefined
 from gradgauge.objects import holders
 
 
 class OtherBranch(Exception):
-    """The data takes Python down another path than the one traced."""
+    """The data, or a changing number, takes Python down another path than the one traced."""
 
-    def __init__(self, line: SourceLine | None = None) -> None:
-        super().__init__(f" at {line}" if line else "")
-        self.line = line
+    def __init__(self, line: SourceLine | None = None, number: str = "") -> None:
+        cause = f"{number} changed, and Python needs its value" if number else "the data took another way"
+        super().__init__(cause + located(line))
+        self.line, self.number = line, number
 
 
 @dataclass(frozen=True)
@@ -37,16 +47,17 @@ class TensorGuard:
     is_leaf: bool
     order: Order
     shape: tuple[int | Size, ...]
+    gaps: Gaps = None
 
     @classmethod
     def of(cls, tensor: Tensor) -> "TensorGuard":
+        """One that may carry a tangent counts as requiring grad: forward mode is derived from reverse."""
         layers = compat.layers(tensor)
-        requires_grad = any(layer.requires_grad for layer in layers)
-        wrapped = len(layers) > 1
-        order = None if wrapped else order_of(tensor)
-        return cls(
-            tensor.dtype, tensor.device, requires_grad, wrapped or tensor.is_leaf, order, (*tensor.shape,)
-        )
+        requires_grad = any(layer.requires_grad for layer in layers) or compat.may_have_tangent(tensor)
+        if len(layers) > 1:
+            return cls(tensor.dtype, tensor.device, requires_grad, True, None, (*tensor.shape,))
+        looks = order_of(tensor), (*tensor.shape,), gaps_of(tensor)
+        return cls(tensor.dtype, tensor.device, requires_grad, tensor.is_leaf, *looks)
 
     def difference(self, other: "TensorGuard") -> str | None:
         """The first property in which a tensor described by `other` fails this guard."""
@@ -56,7 +67,7 @@ class TensorGuard:
         pairs = zip(self.shape, other.shape, strict=False)
         if len(self.shape) != len(other.shape) or any(type(a) is int and a != b for a, b in pairs):
             return "shape"
-        return None if self.order == other.order else "memory layout"
+        return None if (self.order, self.gaps) == (other.order, other.gaps) else "memory layout"
 
 
 @dataclass(frozen=True)
@@ -76,6 +87,17 @@ class Condition:
 
 
 @dataclass(frozen=True)
+class HookedModule:
+    """One of a trace's `module_calls`, and which side of it: 1 for the inputs, 2 for the outputs."""
+
+    call: int
+    side: int
+
+
+Edit = ViewOf | Write | HookedModule
+
+
+@dataclass(frozen=True)
 class BoundTrace:
     """A trace, fitted to tensors of known sizes. `copied` are those that it needs denser than they are."""
 
@@ -83,6 +105,18 @@ class BoundTrace:
     sizes: Sizes
     copied: Sequence[int]
     holds: str
+    op_by_op: bool = False
+
+
+class Check(Protocol):
+    """Compares a call with the Python code. `program` is the trace's forward and backward."""
+
+    @property
+    def program(self) -> Program: ...
+
+    def constants_of(self, step: Instruction) -> list[Any]: ...
+
+    def difference(self, call: CallInputs, guards: Sequence[TensorGuard], plan: BoundTrace) -> str | None: ...
 
 
 @dataclass(eq=False)
@@ -93,7 +127,14 @@ class GuardedTrace:
         thawed: Inputs that the function makes require grad; `frozen` are the reverse.
         preserved: Written inputs whose old values a backward may read.
         addressed: Inputs whose memory the function addresses by `as_strided`.
-        differentiated: Inputs that require grad, if the function runs autograd itself.
+        differentiated: Inputs in which the function itself differentiates.
+        reaching: Inputs from which it computes what it differentiates; None for the same ones.
+        edits: What is done to the outputs in real autograd, each with the rank of its outputs.
+        numbers: The user's name for each changing number. `number_guards` are what is assumed of them.
+        layout_matters: Inputs that are written or viewed, so that a copy in another layout will not do.
+        holds_op_by_op: The sizes, 0 and 1 among them, for which the Python code took the same path.
+        not_forward: Why forward mode cannot be derived from this trace, if so.
+        fixed_at: Where the code first depended on a symbolic size of each input, by name.
     """
 
     function: GraphFunction
@@ -107,10 +148,21 @@ class GuardedTrace:
     preserved: Sequence[int] = ()
     addressed: Sequence[int] = ()
     differentiated: Sequence[int] = ()
-    prologues: Sequence[EagerPrologue] = ()
+    prologues: Sequence[EagerPrologue | DefinedSize] = ()
     names: Sequence[str] = field(default_factory=list)
+    reaching: Sequence[int] | None = None
+    edits: Sequence[tuple[float, Edit]] = ()
+    numbers: Mapping[str, str] | None = None
+    number_guards: Mapping[str, SourceLine | None] | None = None
+    layout_matters: Sequence[int] = ()
+    holds_op_by_op: str = "False"
+    not_forward: str = ""
+    fixed_at: Mapping[str, SourceLine] | None = None
+    check: Check | None = None
 
-    def plan(self, tensors: Sequence[Tensor], guards: Sequence[TensorGuard]) -> BoundTrace | None:
+    def plan(
+        self, tensors: Sequence[Tensor], guards: Sequence[TensorGuard], op_by_op: bool = False
+    ) -> BoundTrace | None:
         sizes: dict[str, Any] = {}
         for mine, given in zip(self.guards, guards, strict=True):
             if mine != given:
@@ -119,78 +171,160 @@ class GuardedTrace:
                 sizes.update(
                     (repr(a), b) for a, b in zip(mine.shape, given.shape, strict=True) if type(a) is Size
                 )
-        if min(sizes.values(), default=2) < 2 or not (
-            self.prologues or evaluate(self.shape_guard.holds, sizes)
-        ):
+        is_late = self.prologues or self.numbers or op_by_op  # then `inputs` has the last word
+        if not (op_by_op or min(sizes.values(), default=2) >= 2):
+            return None
+        if not (is_late or evaluate(self.shape_guard.holds, sizes)):
             return None
         loose = [n for n, tensor in enumerate(tensors) if not is_laid_out(tensor, guards[n].order)]
-        return BoundTrace(self, sizes, [] if self.function.transformed else loose, self.shape_guard.holds)
+        copied = [] if self.function.transformed else loose
+        return BoundTrace(self, sizes, copied, self.shape_guard.holds, op_by_op)
 
     def run(self, call: CallInputs, plan: BoundTrace) -> Any:
-        tensors = call.tensors
-        if self.writes or self.differentiated or self.addressed:
+        tensors, function = call.tensors, self.function
+        if (self.writes or self.differentiated or self.addressed) and not function.transformed:
             self._refuse_entangled(tensors, plan)
-        if self.conditions or self.prologues:
-            outputs, sizes = self._attempt(tensors, plan)
+        if self.conditions or self.prologues or self.numbers or plan.op_by_op:
+            values, sizes, outputs = self._attempt(call, plan)
         else:
-            outputs, sizes = self.function.apply(*self.inputs(tensors, plan)), plan.sizes
+            values, sizes = self.inputs(call, plan)
+            outputs = self._forward(values, sizes)
+        slots = [slot.value for slot in call.slots] if call.state.slots or call.arguments.slots else ()
+        filling = Filling(outputs, (call.state.objects, call.arguments.objects, slots), sizes)
+        if self.edits or function.stages:
+            waiting = list(self.edits)
+            edit = partial(self._edit, tensors, filling, waiting, {})
+            outputs = (
+                stages.attach(function, values, sizes, outputs, edit) if function.stages else list(outputs)
+            )
+            edit(outputs, math.inf)
+            filling.outputs = outputs
         if self.writes:
             self._write_back(tensors, outputs)
         for place in self.frozen:
             tensors[place].requires_grad_(False)
-        filling = Filling(outputs, (call.state.objects, call.arguments.objects), sizes)
-        result = self.effects.result.fill(filling)
-        if self.effects.stores:
-            places, grads = call.holders, list(call.grads or ())
-            for place, entries in self.effects.stores:
-                holders.assign(places[place], filled(entries, filling))
-            for tensor, old, new in zip(tensors, grads, call.grads or (), strict=False):
-                if new is not old:
-                    tensor.grad = new
+        effects = self.effects
+        result = effects.result.fill(filling)
+        if effects.stores or effects.calls or effects.hooks:
+            self._store(call, filling)
         return result
 
-    def inputs(self, tensors: Sequence[Tensor], plan: BoundTrace) -> tuple[list[Tensor], Sizes]:
+    def applies(self, call: CallInputs, plan: BoundTrace) -> bool:
+        """Whether the data and the changing numbers take the traced path. It changes nothing."""
+        if not (self.conditions or self.prologues or self.numbers):
+            return True
+        try:
+            with same_draws(call.tensors), torch.no_grad():
+                values, sizes = self.inputs(call.detached(), plan)
+                if self.conditions:
+                    self._require_conditions(self.function.apply([x.detach() for x in values], sizes))
+        except (OtherBranch, RuntimeError, IndexError):
+            return False
+        return True
+
+    def inputs(self, call: CallInputs, plan: BoundTrace) -> tuple[list[Tensor], Sizes]:
         """What the graph function is given."""
-        values = list(tensors)
+        values = list(call.tensors)
         for place in self.thawed:
-            tensors[place].requires_grad_(True)
+            values[place].requires_grad_(True)
         if plan.copied or self.preserved:
             with torch.enable_grad():
                 for place in {*plan.copied, *self.preserved}:
                     values[place] = laid_out(values[place], self.guards[place].order)
-        if not self.prologues:
-            return values, plan.sizes
-        sizes = dict(plan.sizes)
-        if all(prologue.extend(values, sizes) for prologue in self.prologues) and evaluate(
-            self.shape_guard.holds, sizes
-        ):
-            return values, sizes
-        raise OtherBranch
+        if self.prologues or self.numbers or plan.op_by_op:
+            return values, self.extend(values, call, plan)
+        return values, plan.sizes
 
-    def _attempt(self, tensors: list[Tensor], plan: BoundTrace) -> tuple[Sequence[Tensor], Sizes]:
+    def extend(self, values: list[Tensor], call: CallInputs, plan: BoundTrace) -> Sizes:
+        """Add the prologues' results to `values`, and give all sizes and numbers."""
+        sizes = {**plan.sizes, **call.numbers()} if self.numbers else dict(plan.sizes)
+        for prologue in self.prologues:
+            if not prologue.extend(values, sizes, 0 if plan.op_by_op else 2):
+                raise OtherBranch(prologue.line)
+        if evaluate(self.holds_op_by_op if plan.op_by_op else self.shape_guard.holds, sizes):
+            return {**sizes, OP_BY_OP: True} if plan.op_by_op else sizes
+        for source, line in (self.number_guards or {}).items():
+            if not evaluate(source, sizes):
+                raise OtherBranch(line, self._named(source))
+        defined = [x for x in self.prologues if isinstance(x, DefinedSize)]
+        if defined:
+            raise OtherBranch(defined[0].line, self._named(defined[0].source))
+        raise OtherBranch(next((x.line for x in self.prologues), None))
+
+    def _named(self, source: str) -> str:
+        names = [(self.numbers or {})[symbol] for symbol in re.findall(r"\bn\d+\b", source)]
+        return " or ".join(dict.fromkeys(names))
+
+    def _forward(self, values: list[Tensor], sizes: Sizes) -> Any:
+        """With stages, the outputs are not yet joined to autograd."""
+        if not self.function.stages:
+            return self.function.apply(values, sizes)
+        values += self.function.constants_at(sizes)
+        with torch.no_grad():
+            return self.function.run(values, sizes)
+
+    def _require_conditions(self, outputs: Sequence[Tensor]) -> None:
+        for condition in self.conditions:
+            if outputs[condition.output].item() != condition.expected:
+                raise OtherBranch(condition.line)
+
+    def _attempt(self, call: CallInputs, plan: BoundTrace) -> tuple[list[Tensor], Sizes, Any]:
         """The graph changes nothing, so it can be run first and its conditions be read after."""
-        drawing = generators(tensors) if self.function.executable.program.draws else []
+        drawing = generators(call.tensors) if self.function.executable.program.draws else []
         states = [generator.get_state() for generator in drawing]
         try:
-            values, sizes = self.inputs(tensors, plan)
-            outputs = self.function.apply(values, sizes)
-            for condition in self.conditions:
-                if outputs[condition.output].item() != condition.expected:
-                    raise OtherBranch(condition.line)
-            return outputs, sizes
-        except (OtherBranch, RuntimeError, IndexError) as error:
+            values, sizes = self.inputs(call, plan)
+            outputs = self._forward(values, sizes)
+            self._require_conditions(outputs)
+            return values, sizes, outputs
+        except (OtherBranch, RuntimeError, IndexError, ArithmeticError) as error:
             # An op may reject data that its branch was written to keep from it.
             for generator, state in zip(drawing, states, strict=True):
                 generator.set_state(state)
             for place in self.thawed:
-                tensors[place].requires_grad_(False)
+                call.tensors[place].requires_grad_(False)
             if isinstance(error, OtherBranch):
                 raise
             raise OtherBranch from error
 
+    def _edit(
+        self,
+        tensors: Sequence[Tensor],
+        filling: Filling,
+        waiting: list[tuple[float, Edit]],
+        hooks: dict[int, Any],
+        outputs: list[Tensor],
+        rank: float,
+    ) -> None:
+        """Make the edits whose outputs come before `rank`."""
+        while waiting and (waiting[0][0] < rank or rank == math.inf):
+            _, edit = waiting.pop(0)
+            if isinstance(edit, ViewOf):
+                outputs[edit.place] = edit.make(
+                    (outputs if edit.of_output else tensors)[edit.base], filling.sizes
+                )
+                continue
+            with torch.enable_grad():
+                if isinstance(edit, Write):
+                    outputs[edit.output] = tensors[edit.input].copy_(outputs[edit.output])
+                    continue
+                filling.outputs, template = outputs, self.effects.module_calls[edit.call]
+                assert isinstance(template, Tuple)
+                side = template.parts[edit.side]
+                assert isinstance(side, Tuple)
+                if edit.call not in hooks:
+                    hooks[edit.call] = compat.module_backward_hooks(template.parts[0].fill(filling))
+                hook = hooks[edit.call]
+                hooked = (hook.setup_input_hook if edit.side == 1 else hook.setup_output_hook)(
+                    side.fill(filling)
+                )
+                for part, tensor in zip(side.parts, hooked, strict=True):
+                    if isinstance(part, GraphOutput):
+                        outputs[part.place] = tensor
+
     def _write_back(self, tensors: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         for write in self.writes:
-            if write.tracked:
+            if write.tracked and outputs[write.output] is not tensors[write.input]:
                 with torch.enable_grad():
                     tensors[write.input].copy_(outputs[write.output])
         with torch.no_grad():
@@ -203,55 +337,25 @@ class GuardedTrace:
             elif plain:
                 compat.copy_all(*zip(*plain, strict=True))
 
+    def _store(self, call: CallInputs, filling: Filling) -> None:
+        places, grads = call.holders, list(call.grads or ())
+        for place, entries in self.effects.stores:
+            holders.assign(places[place], filled(entries, filling))
+        for tensor, old, new in zip(call.tensors, grads, call.grads or (), strict=False):
+            if new is not old:
+                tensor.grad = new
+        for effect in self.effects.calls:
+            effect.fill(filling)
+        for pair in self.effects.hooks:
+            tensor, hook = pair.fill(filling)
+            tensor.retain_grad() if hook is None else tensor.register_hook(partial(unless_undefined, hook))
+
     def _refuse_entangled(self, tensors: Sequence[Tensor], plan: BoundTrace) -> None:
-        """The graph takes its inputs to be independent of each other."""
-        if self.function.transformed:
-            return
-        if self.writes and (pair := _overlap(tensors, [write.input for write in self.writes])):
-            changed, other = (self.names[place] for place in pair)
-            raise refusal(f"it changes {changed} in place, which shares memory with {other}", "Pass a clone")
+        if self.writes:
+            refuse_overlap(tensors, [write.input for write in self.writes], self.names)
         for place in self.addressed:
             if place in plan.copied or tensors[place].storage_offset():
                 raise refusal(f"as_strided addresses memory around {self.names[place]}", "Pass a clone")
         if self.differentiated:
-            self._refuse_related([tensors[place] for place in self.differentiated])
-
-    def _refuse_related(self, tensors: Sequence[Tensor]) -> None:
-        for place, tensor in zip(self.differentiated, tensors, strict=True):
-            if compat.has_hooks(tensor):
-                cause = f"it runs autograd itself, which would call the hook on {self.names[place]}"
-                raise refusal(cause, "Remove the hook, or take the gradient outside the compiled function")
-        derived = [tensor.grad_fn for tensor in tensors if tensor.grad_fn]
-        waiting, seen = [parent for node in derived for parent, _ in node.next_functions], set()
-        while waiting:
-            if (node := waiting.pop()) is not None and node not in seen:
-                seen.add(node)
-                waiting += [parent for parent, _ in node.next_functions]
-        if seen:
-            leaves = {id(getattr(node, "variable", None)) for node in seen}
-            for place, tensor in zip(self.differentiated, tensors, strict=True):
-                if tensor.grad_fn in seen or id(tensor) in leaves:
-                    cause = f"it differentiates in {self.names[place]}, from which another input was computed"
-                    raise refusal(cause, "Compute that input inside the compiled function")
-
-
-def _overlap(tensors: Sequence[Tensor], written: Sequence[int]) -> tuple[int, int] | None:
-    """A written tensor and another whose stretches of memory meet."""
-    memories = [tensor.untyped_storage().data_ptr() for tensor in tensors]
-    if len(set(memories)) == len(memories):
-        return None
-
-    def stretch(tensor: Tensor) -> tuple[int, int]:
-        span = 1 + sum(
-            (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-        )
-        return tensor.data_ptr(), tensor.data_ptr() + (span * tensor.element_size() if tensor.numel() else 0)
-
-    for place in written:
-        start, stop = stretch(tensors[place])
-        for other, memory in enumerate(memories):
-            if other != place and memory == memories[place]:
-                other_start, other_stop = stretch(tensors[other])
-                if max(start, other_start) < min(stop, other_stop):
-                    return place, other
-    return None
+            reaching = self.differentiated if self.reaching is None else self.reaching
+            refuse_related(tensors, self.differentiated, reaching, self.names)

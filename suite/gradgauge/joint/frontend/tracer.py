@@ -1,56 +1,121 @@
 """Tracing a call: the function runs once on fake tensors, and the result is checked against eager."""
 
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+import warnings
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor, nn
 
 from gradgauge import compat
-from gradgauge.compat import example_of, symbol_of
+from gradgauge.compat import symbol_of
 from gradgauge.engines import find_engine
-from gradgauge.engines.symbols import Size, frozen
-from gradgauge.joint.autograd.derive import Deriver, GradLeaf, TracedGraph
+from gradgauge.engines.symbols import Size, all_of
+from gradgauge.joint.autograd.derive import Deriver, GradLeaf, TracedGraph, edges_of, under
 from gradgauge.joint.autograd.executable import BuildCache
-from gradgauge.joint.autograd.function import Alias
-from gradgauge.joint.frontend import torchscript
-from gradgauge.joint.frontend.eager_run import EagerRun, run_in_eager
-from gradgauge.joint.frontend.substitute import CallInputs, CallResult, call_with_tensors, substituting
-from gradgauge.joint.frontend.trace import Condition, GuardedTrace, TensorGuard, Write
-from gradgauge.joint.frontend.verifying import verify
-from gradgauge.joint.ir.lines import Refusal, as_refusal, refusal
-from gradgauge.joint.ir.sizes import dense_strides, order_of
+from gradgauge.joint.frontend import aliasing, torchscript
+from gradgauge.joint.frontend.aliasing import Lineage
+from gradgauge.joint.frontend.eager_run import EagerRun, Mismatch, not_a_leaf, run_in_eager
+from gradgauge.joint.frontend.observing import Observer
+from gradgauge.joint.frontend.output_spec import GraphOutput, parts_of
+from gradgauge.joint.frontend.substitute import (
+    CallEffects,
+    CallInputs,
+    CallResult,
+    StandIns,
+    call_with_tensors,
+    substituting,
+)
+from gradgauge.joint.frontend.trace import (
+    Condition,
+    Edit,
+    GuardedTrace,
+    HookedModule,
+    TensorGuard,
+    Write,
+)
+from gradgauge.joint.frontend.verifying import Verifier
+from gradgauge.joint.ir.lines import Refusal, SourceLine, as_refusal, located, naming, refusal
+from gradgauge.joint.ir.prologue import EagerPrologue
+from gradgauge.joint.ir.sizes import order_of
+from gradgauge.joint.record.conversions import noted_comparisons, symbolic_conversions
 from gradgauge.joint.record.data_dependent import RealValues
 from gradgauge.joint.record.interception import Interceptor, optimisers_unbatched
+from gradgauge.joint.record.numbers import Number
 from gradgauge.joint.record.recorder import Recorder
 from gradgauge.objects import holders
 from gradgauge.objects.swapping import differ, showing
 
 Dimensions = Collection[tuple[int, int]]
+_NEW_LEAVES = 2  # the group of sources after the state's and the arguments'
+_CHANGES_BY_ITSELF = "Look for state that changes by itself, such as a clock, and pass its value in"
 
 
-def trace(
-    call: CallInputs,
-    guards: Sequence[TensorGuard],
-    names: Sequence[str],
-    free: Dimensions | None,
-    build_cache: BuildCache,
+@dataclass(frozen=True)
+class TraceJob:
+    """A call to trace.
+
+    Attributes:
+        names: Those of the tensors. `numbers` has those of the changing numbers.
+        free: The dimensions to keep symbolic, if the function allows it. None fixes all sizes.
+        integers: As for `RealValues`.
+        review: Sees each eager run, and raises if the call must first be looked at in another way.
+    """
+
+    call: CallInputs
+    guards: Sequence[TensorGuard]
+    names: Sequence[str]
+    numbers: dict[str, str]
+    free: Dimensions | None
+    integers: bool | None
+    stand_ins: StandIns
+    observer: Observer
+    review: Callable[[EagerRun], None]
+
+
+class _UntraceableHooks(Exception):
+    """The backward could not be traced, and it has hooks that could run outside the graph."""
+
+
+def trace(job: TraceJob, build_cache: BuildCache) -> GuardedTrace:
+    transformed = compat.transforms_active() or compat.in_forward_mode()
+    with compat.isolated(), naming(job.call.state.submodules()):
+        try:
+            return _best_trace(job, build_cache, transformed, defers_hooks=False)
+        except _UntraceableHooks:
+            return _best_trace(job, build_cache, transformed, defers_hooks=True)
+
+
+def _best_trace(
+    job: TraceJob, build_cache: BuildCache, transformed: bool, defers_hooks: bool
 ) -> GuardedTrace:
-    """`free` are the dimensions to keep symbolic, if the function allows it. None fixes all sizes."""
-    transformed = compat.transforms_active()
-    with compat.isolated():
-        eager_run = run_in_eager(call, guards)
-        if _starts_an_optimiser(call, eager_run.called):
+    """As much is kept symbolic as the function allows: numbers and sizes, sizes alone, or nothing."""
+    observed = partial(job.observer.listening, job.call.state)
+    ways = [(job.free, True), (job.free, False), (None, True), (None, False)]
+    for free, with_numbers in ways[2 * (job.free is None) :]:
+        if job.free is not None and free is None and with_numbers and not job.numbers:
+            continue
+        eager_run = run_in_eager(job.call, job.guards, job.stand_ins, defers_hooks, observed)
+        job.review(eager_run)
+        if _starts_an_optimiser(job.call, eager_run.called):
             build_cache = BuildCache(find_engine("eager"))
-        for dimensions in (None,) if free is None else (free, None):
-            try:
-                return _Tracer(call, guards, names, eager_run, build_cache, transformed).run(dimensions)
-            except Exception as error:
-                failure = error
-                eager_run = run_in_eager(call, guards) if dimensions is not None else eager_run
+        try:
+            traced = _Tracer(job, eager_run, build_cache, transformed, defers_hooks).run(free, with_numbers)
+        except _UntraceableHooks:
+            raise
+        except Mismatch as mismatch:
+            failure: Exception = refusal(
+                f"its trace differs from eager: {mismatch}", _CHANGES_BY_ITSELF, mismatch.line
+            )
+        except Exception as error:
+            failure = error
+        else:
+            job.review(eager_run)  # the backward has run too by now
+            return traced
     raise as_refusal(failure) from (failure.__cause__ if isinstance(failure, Refusal) else failure)
 
 
@@ -64,85 +129,120 @@ def _starts_an_optimiser(call: CallInputs, called: CallResult) -> bool:
 
 
 @contextmanager
-def _scene(places: Sequence[Any], contents: Sequence[holders.Items]) -> Iterator[None]:
-    with showing(places, contents), substituting():
+def _scene(places: Sequence[Any], called: CallResult, fakes: Sequence[Tensor]) -> Iterator[None]:
+    def state() -> list[holders.Items]:
+        attributes = [x for fake in fakes for x in vars(fake).items() if not compat.is_fake_attribute(x[0])]
+        return [*map(holders.items, places), attributes, holders.items(called.blind_writes)]
+
+    with showing(places, called.left), substituting():
+        before = state()
         yield
-        if any(differ(holders.items(place), held) for place, held in zip(places, contents, strict=True)):
+        if any(map(differ, state(), before)):
             raise refusal("a hook or custom backward stores into Python state", "Keep its result in a buffer")
 
 
 class _Tracer:
     def __init__(
         self,
-        call: CallInputs,
-        guards: Sequence[TensorGuard],
-        names: Sequence[str],
+        job: TraceJob,
         eager_run: EagerRun,
         build_cache: BuildCache,
         transformed: bool,
+        defers_hooks: bool,
     ) -> None:
-        self.call, self.guards, self.names, self.eager_run = call, list(guards), names, eager_run
-        self.build_cache, self.transformed = build_cache, transformed
+        self.job, self.call, self.names, self.guards = job, job.call, job.names, list(job.guards)
+        self.eager_run, self.build_cache = eager_run, build_cache
+        self.transformed, self.defers_hooks = transformed, defers_hooks
         # vmap must see ops that it has rules for, so there the engine's decompositions come later.
-        self.recorder = Recorder({} if transformed else build_cache.engine.decompositions())
-        self.examples: dict[str, int] = {}
+        self.recorder = Recorder({} if transformed else build_cache.decompositions())
+        self.examples: dict[str, Any] = job.call.numbers()
+        self.differentiated: set[int] = set()
+        self.reaching: set[int] = set()
 
-    def run(self, free: Dimensions | None) -> GuardedTrace:
+    def run(self, free: Dimensions | None, with_numbers: bool) -> GuardedTrace:
         call, recorder = self.call, self.recorder
         leaves = [self._leaf(place, free or ()) for place in range(len(self.guards))]
         in_state = len(call.state.tensors)
         moving = [n for n, guard in enumerate(self.guards) if n >= in_state or guard.requires_grad]
+        integers = free is not None and with_numbers and self.job.integers
+        real = dict(enumerate(self.eager_run.inputs))
         real_values = RealValues(
-            recorder, dict(enumerate(self.eager_run.inputs)), moving, self.examples, free is not None
+            recorder, real, moving, self.eager_run.written(), self.examples, free is not None, integers
         )
         recorder.real_values = real_values
         with recorder.recording():
-            with torch.enable_grad():
-                fakes = [
-                    x if guard.is_leaf else x.clone() for x, guard in zip(leaves, self.guards, strict=True)
-                ]
+            fakes = [
+                x if guard.is_leaf else not_a_leaf(x, guard)
+                for x, guard in zip(leaves, self.guards, strict=True)
+            ]
             histories = [fake.grad_fn for fake in fakes]
-            recorder.stand_ins.update(zip(map(id, call.tensors), fakes, strict=True))
-            with torchscript.interpreted() if free else nullcontext(), optimisers_unbatched():
-                called = call_with_tensors(call, fakes, Interceptor(fakes, call.grads is not None))
+            spy = Interceptor(fakes, call.grads is not None, self.defers_hooks)
+            called = self._call(leaves, fakes, spy, bool(free), with_numbers)
         recorder.real_values = None
-        for tensor in call.tensors:
-            del recorder.stand_ins[id(tensor)]
-        self._refuse_escapes(leaves, fakes)
+        self._refuse_escapes(leaves, fakes, called.effects)
 
         outputs, writes = list(called.outputs), []
         for place, fake in enumerate(fakes):
             if recorder.binding(fake).memory.written:
                 writes.append(Write(place, len(outputs), tracked=fake.grad_fn is not histories[place]))
                 outputs.append(fake if writes[-1].tracked else recorder.detached(fake))
-        orders = list(map(order_of, outputs))
-        numbers = [recorder.value(output).number for output in outputs]
-        conditions = []
-        for number, (expected, line) in recorder.found.conditions.items():
-            conditions.append(Condition(len(outputs), expected, line))
-            outputs.append(recorder.joint_graph.values[number].fake)
-            numbers.append(number)
-            orders.append(None)
-        sources = [GradLeaf(leaf, place, int(place >= in_state)) for place, leaf in enumerate(leaves)]
-        drawn = [value.number for value in recorder.joint_graph.drawn]
-        traced = TracedGraph(list(real_values.real), sources, outputs, numbers, drawn, orders)
-        differentiated = sorted(self._differentiated(leaves))
-
-        scene = partial(_scene, call.state.holders, called.left)
-        deriver = Deriver(recorder, self.build_cache, self.examples, scene, self.transformed)
-        backward = deriver.default_backward(traced)
-        verify(deriver, traced, backward, called, writes, self.eager_run, real_values.known(), self.names)
-        function = deriver.cut(traced)
-        self.build_cache.stats.in_torch.update(
-            step.op for part in real_values.prologues for step in part.program.steps
+        seeded = [place for place, output in enumerate(outputs) if output.requires_grad]
+        if not self.transformed:
+            outputs += aliasing.shared_bases(recorder, called.outputs, fakes)
+        views = [] if self.transformed else aliasing.views(recorder, outputs, fakes, spy.hooks.traced)
+        viewed = {view.place for view in views}
+        lineage = Lineage.of([] if self.transformed else outputs, spy.hooks.edges())
+        stages = lineage.stages([place for place in lineage.edges if place not in viewed])
+        new_leaves = (
+            [] if self.transformed else [n for n, y in enumerate(outputs) if y.requires_grad and y.is_leaf]
         )
-        function.aliases = [] if self.transformed else self._aliases(called.outputs, fakes, writes)
+        kept = {
+            place: recorder.new_number()
+            for place in (*new_leaves, *sorted({n for x in stages for n in x.ancestors}))
+        }
+        tapped = {
+            part.place for part in parts_of(called.effects.module_calls) if isinstance(part, GraphOutput)
+        }
+        sources = [GradLeaf(leaf, place, int(place >= in_state)) for place, leaf in enumerate(leaves)]
+        sources += [
+            GradLeaf(outputs[n], number, _NEW_LEAVES, lineage.edges.get(n), n in tapped)
+            for n, number in kept.items()
+        ]
+        unviewed = {place: y for place, y in enumerate(outputs) if place not in viewed}
+        aliases = aliasing.aliases(recorder, unviewed, fakes, {write.input: write.output for write in writes})
+
+        traced, conditions = self._graph(list(real_values.real), sources, outputs, kept)
+        scene = partial(_scene, call.state.holders, called, fakes)
+        deriver = Deriver(recorder, self.build_cache, self.examples, scene, self.transformed)
+        backward = self._checked_backward(deriver, traced, seeded, spy)
+        verifier = Verifier(
+            recorder,
+            traced,
+            backward,
+            seeded,
+            called.effects,
+            writes,
+            fakes,
+            self.names,
+            self.job.stand_ins.allowed,
+            self.defers_hooks,
+        )
+        verifier.verify(self.eager_run, list(real_values.real.values()), self.examples)
+        function = deriver.cut(traced)
+        function.aliases = [] if self.transformed else aliases
+        function.stages, function.leaves = (stages, new_leaves) if kept else ((), ())
+        self.build_cache.stats.in_torch.update(
+            step.op for x in real_values.prologues if isinstance(x, EagerPrologue) for step in x.program.steps
+        )
         flips = [n for n, guard in enumerate(self.guards) if leaves[n].requires_grad != guard.requires_grad]
         flips = [n for n in flips if leaves[n].is_leaf and not self.transformed]
         deriver.sizes.holds = deriver.sizes.at_first = deriver.holds()
+        stores = tuple(store for store in called.effects.stores if store[0] not in called.unchanged)
+        edits: list[tuple[float, Edit]] = [(lineage.rank(view.place), view) for view in views]
+        edits += [(lineage.rank(write.output), write) for write in writes if write.output in kept]
         return GuardedTrace(
             function,
-            called.effects,
+            replace(called.effects, stores=stores),
             self.guards,
             deriver.sizes,
             writes,
@@ -151,9 +251,18 @@ class _Tracer:
             frozen=[n for n in flips if not leaves[n].requires_grad],
             preserved=[write.input for write in writes if backward and write.input in function.feed],
             addressed=[n for n, fake in enumerate(fakes) if recorder.binding(fake).memory.addressed],
-            differentiated=differentiated,
+            differentiated=sorted(self.differentiated),
             prologues=real_values.prologues,
             names=self.names,
+            reaching=sorted(self.reaching),
+            edits=sorted([*edits, *_hooked_modules(called.effects, lineage)], key=lambda edit: edit[0]),
+            numbers=self.job.numbers,
+            number_guards=recorder.found.guards,
+            layout_matters=[*(x.input for x in writes), *(x.base for x in views if not x.of_output)],
+            holds_op_by_op=self._holds_op_by_op(),
+            not_forward=self._not_forward(spy),
+            fixed_at=self._fixed_at(),
+            check=verifier,
         )
 
     def _leaf(self, place: int, free: Dimensions) -> Tensor:
@@ -166,53 +275,114 @@ class _Tracer:
                 symbols[dim] = Size(symbol_of(shape[dim]))
                 self.examples[repr(symbols[dim])] = size
         self.guards[place] = replace(guard, shape=tuple(symbols))
-        fake = self.recorder.new_input(shape, guard.order, real).requires_grad_(guard.requires_grad)
+        fake = self.recorder.new_input(shape, guard.order, real)
+        fake = self.recorder.with_gaps(fake, guard.gaps) if guard.gaps else fake
         if isinstance(real, nn.Parameter):
             compat.mark_as_parameter(fake)
-        return fake
+        return fake.requires_grad_(guard.requires_grad)
 
-    def _refuse_escapes(self, leaves: Sequence[Tensor], fakes: Sequence[Tensor]) -> None:
+    def _call(
+        self,
+        leaves: Sequence[Tensor],
+        fakes: Sequence[Tensor],
+        spy: Interceptor,
+        symbolic: bool,
+        with_numbers: bool,
+    ) -> CallResult:
+        call, recorder = self.call, self.recorder
+        numbers = {name: Number(recorder, name, value) for name, value in call.numbers().items()}
+        if not with_numbers:
+            numbers = {name: number.fixed() for name, number in numbers.items()}
+        with ExitStack() as stack:
+            for real, fake in zip(call.tensors, fakes, strict=True):
+                recorder.stand_ins[id(real)] = fake
+                stack.callback(recorder.stand_ins.pop, id(real))
+            for place, fake in enumerate(fakes):
+                if fake.requires_grad:
+                    stack.enter_context(fake.register_hook(partial(self._note_gradient, place, leaves, spy)))
+            stack.enter_context(optimisers_unbatched())
+            stack.enter_context(warnings.catch_warnings())
+            warnings.simplefilter("ignore")  # the eager run has given the real ones
+            stack.enter_context(noted_comparisons(recorder))
+            stack.enter_context(compat.noting_size_guards(recorder.mode, recorder.size_guard))
+            if symbolic:
+                stack.enter_context(torchscript.interpreted())
+            around = symbolic_conversions(recorder, self.job.observer.scopes() if with_numbers else ())
+            return call_with_tensors(call, fakes, spy, self.job.stand_ins, numbers, around)
+
+    def _note_gradient(self, place: int, leaves: Sequence[Tensor], spy: Interceptor, _: Any) -> None:
+        """The function itself is differentiating in this input."""
+        self.differentiated.add(place)
+        reached = None if spy.differentiating is None else under(edges_of(spy.differentiating))[0]
+        self.reaching.update(n for n, leaf in enumerate(leaves) if reached is None or id(leaf) in reached)
+
+    def _graph(
+        self, inputs: list[int], sources: list[GradLeaf], results: Sequence[Tensor], kept: dict[int, int]
+    ) -> tuple[TracedGraph, list[Condition]]:
+        recorder, outputs, conditions = self.recorder, list(results), []
+        orders = list(map(order_of, outputs))
+        numbers = [recorder.value(output).number for output in outputs]
+        for number, (expected, line) in recorder.found.conditions.items():
+            conditions.append(Condition(len(outputs), expected, line))
+            outputs.append(recorder.joint_graph.values[number].fake)
+            numbers.append(number)
+            orders.append(None)
+        drawn = [value.number for value in recorder.joint_graph.drawn]
+        return TracedGraph(inputs, sources, outputs, numbers, drawn, orders, kept=kept), conditions
+
+    def _checked_backward(
+        self, deriver: Deriver, traced: TracedGraph, seeded: Sequence[int], spy: Interceptor
+    ) -> TracedGraph | None:
+        """The backward of the outputs that eager has too. Whoever asks for one that fails will hear why."""
+        if not (traced.reached and seeded):
+            return None
+        cotangents = tuple(False if place in seeded else None for place in range(len(traced.outputs)))
+        can_defer = not (self.defers_hooks or self.transformed or self.recorder.found.differentiates)
+        with suppress(Exception):
+            return deriver.backward(traced, traced.default_request()._replace(cotangents=cotangents))
+        if can_defer and (spy.hooks.traced or spy.hooks.has_module_hooks):
+            raise _UntraceableHooks
+        return None
+
+    def _refuse_escapes(
+        self, leaves: Sequence[Tensor], fakes: Sequence[Tensor], effects: CallEffects
+    ) -> None:
         for name, leaf, fake in zip(self.names, leaves, fakes, strict=True):
             if leaf is not fake and (leaf.grad is not None or fake.is_leaf):
                 cause = f"it runs backward() or detach_() on {name}, which was computed outside"
                 raise refusal(cause, "Compute it inside the compiled function, or pass it detached")
         for number, real in self.recorder.found.constants.items():
-            if self.recorder.binding(self.recorder.stand_ins[id(real)]).memory.value.number != number:
+            stand_in = self.recorder.stand_ins.get(id(real))
+            if stand_in is not None and self.recorder.binding(stand_in).memory.value.number != number:
                 cause = "it changes a tensor that gradgauge cannot reach from the function"
                 raise refusal(cause, "Pass that tensor as an argument, or keep it on a module")
+        if effects.hooks and (self.transformed or self.recorder.found.differentiates):
+            cause = "it calls retain_grad or hooks an input, and also runs autograd itself or is transformed"
+            raise refusal(cause, "Do that outside the compiled function")
 
-    def _differentiated(self, leaves: Sequence[Tensor]) -> set[int]:
-        if not self.recorder.found.differentiates:
-            return set()
-        return {n for n, leaf in enumerate(leaves) if leaf.requires_grad or self.guards[n].requires_grad}
+    def _holds_op_by_op(self) -> str:
+        found = self.recorder.found
+        equalities = [fact for fact in compat.assumptions(self.recorder.mode) if isinstance(fact, sympy.Eq)]
+        return " and ".join([all_of(equalities), *found.comparisons, *found.guards])
 
-    def _aliases(
-        self, outputs: Sequence[Tensor], fakes: Sequence[Tensor], writes: Sequence[Write]
-    ) -> list[Alias]:
-        binding = self.recorder.binding
-        owners = {
-            binding(y).memory: (y, True, n)
-            for n, y in reversed(list(enumerate(outputs)))
-            if _owns(binding(y), y)
+    def _fixed_at(self) -> dict[str, SourceLine]:
+        lines = self.recorder.found.size_guards
+        return {
+            name: lines[symbol]
+            for name, guard in zip(self.names, self.guards, strict=True)
+            for symbol in map(repr, guard.shape)
+            if symbol in lines
         }
-        owners.update({binding(fake).memory: (fake, False, n) for n, fake in enumerate(fakes)})
-        owners.update({binding(fakes[w.input]).memory: (fakes[w.input], True, w.output) for w in writes})
-        aliases = []
-        for place, output in enumerate(outputs):
-            owner, of_output, base = owners.get(binding(output).memory, (output, True, place))
-            if (
-                owner is not output
-                and owner.dtype == output.dtype
-                and not (output.is_conj() or output.is_neg())
-            ):
-                offset = frozen(output.storage_offset() - owner.storage_offset())
-                geometry = (list(map(frozen, output.shape)), list(map(frozen, output.stride())), offset)
-                aliases.append(Alias(place, of_output, base, geometry))
-        return aliases
+
+    def _not_forward(self, spy: Interceptor) -> str:
+        if untracked := self.recorder.found.untracked:
+            return f"it has a custom Function or runs ops under no_grad{located(untracked[0])}"
+        return "it has backward hooks" if spy.hooks.traced else ""
 
 
-def _owns(binding: Any, tensor: Tensor) -> bool:
-    """Whether a tensor is its whole memory, with no gaps."""
-    shape, strides = (list(map(example_of, part)) for part in (tensor.shape, tensor.stride()))
-    dense = dense_strides(shape, order_of(tensor))
-    return not binding.views and all(n == 1 or a == b for n, a, b in zip(shape, strides, dense, strict=True))
+def _hooked_modules(effects: CallEffects, lineage: Lineage) -> Iterator[tuple[float, Edit]]:
+    for number, template in enumerate(effects.module_calls):
+        for side in (1, 2):
+            parts = parts_of(template.parts[side])  # type: ignore[attr-defined]
+            ranks = [lineage.rank(part.place) for part in parts if isinstance(part, GraphOutput)]
+            yield max(ranks, default=0), HookedModule(number, side)

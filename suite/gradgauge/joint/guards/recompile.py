@@ -8,28 +8,23 @@ from torch import nn
 
 from gradgauge.joint.frontend.substitute import CallInputs, argument_name
 from gradgauge.joint.frontend.trace import TensorGuard
+from gradgauge.joint.ir.lines import SourceLine, located
 from gradgauge.objects.pytree import is_inexact
-from gradgauge.objects.snapshot import Path, Snapshot, keys_of, name_of
+from gradgauge.objects.snapshot import Path, Snapshot, name_of
 
 _SMALL = 3  # up to here, a size is more often a number of coordinates than of items
 
 
 @dataclass(frozen=True)
-class Change:
-    """`keys` lead to the piece of the function's state that changed, if one did."""
-
-    sentence: str
-    keys: Sequence[Any] = ()
-
-
-@dataclass(frozen=True)
 class Situation:
-    """All that one trace was made for."""
+    """All that one trace was made for. `fixed_at` is where the code depended on a tensor's size."""
 
     state: list[tuple[Any, Path]]
     arguments: list[tuple[Any, str]]
     modes: tuple[Any, ...]
     guards: dict[str, TensorGuard]
+    summaries: tuple[dict[str, Any], dict[str, Any]]
+    fixed_at: dict[str, SourceLine] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -41,23 +36,34 @@ class Situation:
         guards: dict[str, TensorGuard],
     ) -> "Situation":
         """From snapshots that explain themselves."""
-        names = [argument_name(path, parameters) for path in arguments.explained()]
+        names = [argument_name(name_of(path), parameters) for path in arguments.explained()]
         paths = list(zip(state.tokens, state.explained(), strict=True))
-        return cls(paths, list(zip(arguments.tokens, names, strict=True)), modes, guards)
+        tokens = list(zip(arguments.tokens, names, strict=True))
+        return cls(paths, tokens, modes, guards, (state.summaries, arguments.summaries))
 
-    def since(self, before: "Situation") -> Change:
+    def changed_since(self, before: "Situation") -> list[list[str]]:
+        """The names in the state, and then in the arguments, that hold other values."""
+        return [
+            [name for name, summary in now.items() if old.get(name, summary) != summary]
+            for old, now in zip(before.summaries, self.summaries, strict=True)
+        ]
+
+    def since(self, before: "Situation") -> str:
+        """Why a new trace is needed."""
         for (old, _), (new, path) in zip(before.state, self.state, strict=False):
             if old != new:
-                return Change(f"{name_of(path) or 'the function'} changed", keys_of(path))
+                return f"{name_of(path) or 'the function'} changed"
         for (old, _), (new, name) in zip(before.arguments, self.arguments, strict=False):
             if old != new:
-                return Change(f"{name} changed")
+                return f"{name} changed"
         if before.modes != self.modes:
-            return Change("the grad mode, autocast or another global switch changed")
+            return "the grad mode, autocast or another global switch changed"
         for name, guard in self.guards.items():
             if name in before.guards and (what := before.guards[name].difference(guard)):
-                return Change(f"the {what} of {name} changed")
-        return Change("which tensors have a .grad changed")
+                line = before.fixed_at.get(name) if what == "shape" else None
+                where = f", and the code depends on it{located(line)}" if line else ""
+                return f"the {what} of {name} changed{where}"
+        return "which tensors have a .grad changed"
 
 
 @dataclass
@@ -66,14 +72,14 @@ class Shapes:
     _varied: set[tuple[str, int]] = field(default_factory=set)
 
     def free(self, call: CallInputs, names: Sequence[str], every: bool) -> set[tuple[int, int]]:
-        """Dimensions seen to vary, and those of arguments that are likely to, or `every` one."""
+        """Dimensions seen to vary, and of arguments and activations those likely to, or `every` one."""
         free = set()
         for place, (name, tensor) in enumerate(zip(names, call.tensors, strict=True)):
             before, self._last[name] = self._last.get(name, ()), tuple(tensor.shape)
             pairs = enumerate(zip(before, tensor.shape, strict=False))
             self._varied |= {(name, dim) for dim, (old, new) in pairs if old != new}
             is_weight = isinstance(tensor, nn.Parameter) or name.endswith(".grad")
-            is_data = place >= len(call.state.tensors) and not is_weight
+            is_data = (place >= len(call.state.tensors) or not tensor.is_leaf) and not is_weight
             holds_indices = not is_inexact(tensor)
             for dim, size in enumerate(tensor.shape):
                 likely = size > _SMALL and (dim == 0 or holds_indices)

@@ -10,8 +10,8 @@ import torch
 from gradgauge import compat
 from gradgauge.objects import holders
 from gradgauge.objects.holders import Absent, ClassFields, Fields, Polled
-from gradgauge.objects.snapshot import Snapshot
-from gradgauge.objects.swapping import differ
+from gradgauge.objects.snapshot import Slot, Snapshot
+from gradgauge.objects.swapping import differ, put, showing
 
 
 def _identities(things: tuple[Any, ...]) -> bytes:
@@ -40,7 +40,9 @@ class StateGuard:
                 owners += [holder.owner] * len(holder.names)
                 names += holder.names
         self._lengths = list(map(len, self._sized))
+        self._slots = [slot for slot in snapshot.slots if not slot.inner]
         try:
+            self._places = list(map(self._place_of, self._slots))
             self._held = self._now()  # kept, so that no id is used again
             self._identities: bytes | None = _identities(self._held)
         except ValueError:  # an empty cell
@@ -59,6 +61,25 @@ class StateGuard:
         else:
             self._views.append(holder)
 
+    def _place_of(self, slot: Slot) -> int:
+        """Where `_now` has this slot's value."""
+        marker = object()
+        with showing([slot.holder], [put(holders.items(slot.holder), slot, marker)]):
+            return [value is marker for value in self._now()].index(True)
+
+    def _same_but_slots(self, now: tuple[Any, ...]) -> bool:
+        """If so, the slots get their new values."""
+        masked = list(now)
+        for place in self._places:
+            if type(now[place]) is not type(self._held[place]):
+                return False
+            masked[place] = self._held[place]
+        if _identities(tuple(masked)) != self._identities:
+            return False
+        for slot, place in zip(self._slots, self._places, strict=True):
+            slot.value = now[place]
+        return True
+
     def _now(self) -> tuple[Any, ...]:
         return tuple(
             chain(
@@ -71,7 +92,8 @@ class StateGuard:
     def same_objects(self) -> bool:
         if self._identities is None or any(self._empty) or list(map(len, self._sized)) != self._lengths:
             return False
-        if _identities(self._now()) != self._identities:
+        now = self._now()
+        if not (self._same_but_slots(now) if self._slots else _identities(now) == self._identities):
             return False
         if self._polled and any(differ(holders.items(holder), held) for holder, held in self._polled):
             return False

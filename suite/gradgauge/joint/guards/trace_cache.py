@@ -2,32 +2,37 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from gradgauge import compat
-from gradgauge.errors import UsageError
 from gradgauge.joint.autograd.executable import LOCK, BuildCache
 from gradgauge.joint.frontend import tracer
-from gradgauge.joint.frontend.substitute import CallInputs
+from gradgauge.joint.frontend.eager_run import EagerRun
+from gradgauge.joint.frontend.observing import Observer
+from gradgauge.joint.frontend.substitute import CallInputs, StandIns, argument_name
 from gradgauge.joint.frontend.trace import BoundTrace, GuardedTrace, OtherBranch, TensorGuard
-from gradgauge.joint.guards.recompile import Change, Shapes, Situation
+from gradgauge.joint.frontend.unread import Unread, WasRead, stands_for
+from gradgauge.joint.guards.backstop import Backstop, what_changed
+from gradgauge.joint.guards.changing import ARGUMENTS, STATE, Changing, RunsInEager
+from gradgauge.joint.guards.recompile import Shapes, Situation
 from gradgauge.joint.guards.state_guard import StateGuard
-from gradgauge.joint.guards.used_names import UsedNames
 from gradgauge.joint.ir.agreement import same_draws
-from gradgauge.joint.ir.lines import refusal
+from gradgauge.joint.ir.lines import Refusal, located, refusal
 from gradgauge.joint.record.interception import UsesGrads
 from gradgauge.objects.introspection import positional_names
-from gradgauge.objects.snapshot import Snapshot, name_of
+from gradgauge.objects.snapshot import Snapshot, is_number, name_of
 
 _KEPT_STATES = 16
 _KEPT_TRACES = 64
 _KEPT_PLANS = 4096
 _RETRACES_BEFORE_WARNING = 12
+_FORWARD_MODE = 2
 
 
 def modes() -> tuple[Any, ...]:
@@ -37,7 +42,9 @@ def modes() -> tuple[Any, ...]:
     )
     return (
         torch.is_grad_enabled(),
-        compat.transforms_active(),
+        _FORWARD_MODE + compat.forward_mode_depth()
+        if compat.in_forward_mode()
+        else compat.transforms_active(),
         autocast,
         torch.get_default_dtype(),
         compat.function_modes() and torch.get_default_device().type != "cpu" and torch.get_default_device(),
@@ -72,10 +79,14 @@ def _looks(tensors: Sequence[Tensor], transformed: bool) -> tuple[Any, ...]:
 
 @dataclass
 class Family:
-    """The traces for one Python state, by arguments and modes, and the plans made from them."""
+    """The traces for one Python state, by arguments and modes, and the plans made from them.
+
+    `in_eager` has the arguments and modes for which there can be no trace.
+    """
 
     traces: dict[tuple[Any, ...], list[GuardedTrace]] = field(default_factory=dict)
     plans: dict[tuple[Any, ...], dict[tuple[Any, ...], list[BoundTrace]]] = field(default_factory=dict)
+    in_eager: set[tuple[Any, ...]] = field(default_factory=set)
 
     def add(self, key: tuple[Any, ...], trace: GuardedTrace) -> None:
         self.traces[key] = [trace, *self.traces.pop(key, ())][:_KEPT_TRACES]
@@ -93,8 +104,16 @@ class _State:
     plans: dict[tuple[Any, ...], list[BoundTrace]]
 
 
+class _LookAgain(BaseException):
+    """Tracing has changed what is guarded, so the call must be walked anew."""
+
+
+class _Lazy(Refusal):
+    pass
+
+
 class TraceCache:
-    """`dynamic` is as for `compile`."""
+    """`dynamic` is as for `compile`. `argument_slots` has every set of changing arguments that a key uses."""
 
     def __init__(self, fn: Callable[..., Any], build_cache: BuildCache, dynamic: bool | None) -> None:
         self.fn = fn
@@ -102,33 +121,66 @@ class TraceCache:
         self.dynamic = dynamic
         self.uses_grads = False
         self.families: dict[tuple[Any, ...], Family] = {}
+        self.argument_slots: dict[frozenset[str], None] = {}
         self._state: _State | None = None
         self._shapes = Shapes()
         self._last: Situation | None = None
-        self._unread: frozenset[str] = frozenset()
-        self._may_unguard = True
+        self._changing = Changing()
+        self._observer = Observer()
+        self._backstop = Backstop()
+        self._unguardable: dict[str, None] = {}
+        self._warned: set[str] = set()
+        self._in_eager = False
+        self._data_has_varied = False
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if compat.in_forward_mode():
-            raise UsageError("A compiled function has no forward-mode derivative. Compile around the jvp.")
+        if not self._in_eager:
+            try:
+                return self._run(args, kwargs)
+            except _Lazy:
+                if (
+                    isinstance(self.fn, nn.modules.lazy.LazyModuleMixin)
+                    and self.fn.has_uninitialized_params()
+                ):
+                    compat.initialise_lazy_module(self.fn, args, kwargs)
+                    return self(args, kwargs)
+            except RunsInEager as why:
+                if str(why):
+                    self._warn(f"gradgauge runs this call in eager, because {why}.")
+        self.build_cache.stats.eager_runs += 1
+        return self.fn(*args, **kwargs)
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         state, call, key = self.look(args, kwargs)
         exact = (key, _looks(call.arguments.tensors, key[0][1]))
-        plans, branch = state.plans.get(exact), None
+        plans, branch, backstop = state.plans.get(exact), None, self._backstop
         if plans is None:
             if len(state.plans) >= _KEPT_PLANS:
                 state.plans.clear()
             plans = state.plans[exact] = list(self._fitting(state.family, key, call))
+        backstop.countdown -= 1
+        if backstop.countdown <= 0:
+            backstop.begin_round(
+                x for family in self.families.values() for some in family.traces.values() for x in some
+            )
         for plan in plans:
             if plan.holds == plan.trace.shape_guard.holds or plan.trace.plan(call.tensors, self.guards(call)):
+                if backstop.waiting and (difference := self._difference(call, plan)):
+                    return self._run_new(*self._after_difference(args, kwargs, plan.trace, difference))
                 try:
                     result = plan.trace.run(call, plan)
                 except OtherBranch as other:
-                    branch = other
+                    branch = branch or other
                     continue
                 if plan is not plans[0]:
                     state.plans[exact] = [plan, *(other for other in plans if other is not plan)]
                 return result
-        call, plan = self.new_plan(args, kwargs, f"the data took another way{branch}" if branch else None)
+        if key in state.family.in_eager:
+            raise RunsInEager
+        self._data_has_varied |= branch is not None
+        return self._run_new(*self.new_plan(args, kwargs, str(branch or "")))
+
+    def _run_new(self, call: CallInputs, plan: BoundTrace) -> Any:
         try:
             return plan.trace.run(call, plan)
         except OtherBranch as other:
@@ -137,14 +189,49 @@ class TraceCache:
             cause = "a branch on the data is so close that rounding decides it"
             raise refusal(cause, "Use torch.where in place of the branch", other.line) from other
 
+    def _difference(self, call: CallInputs, plan: BoundTrace) -> str | None:
+        trace = plan.trace
+        if trace not in self._backstop.waiting or trace.check is None or not trace.applies(call, plan):
+            return None
+        self._backstop.waiting.discard(trace)
+        self.build_cache.stats.verified += 1
+        with LOCK, _as_traced():
+            return trace.check.difference(call, self.guards(call), plan)
+
+    def _after_difference(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], stale: GuardedTrace, difference: str
+    ) -> tuple[CallInputs, BoundTrace]:
+        self.families.clear()
+        self._state, is_hopeless, found = None, self._backstop.found_difference(), None
+        with suppress(Refusal, RunsInEager):
+            found = self.new_plan(args, kwargs, f"the backstop found that {difference}")
+        changed = what_changed(stale, found[1].trace) if found else "it cannot be traced again"
+        suspects = f" It reads {', '.join(self._unguardable)}." if self._unguardable else ""
+        self._in_eager = is_hopeless or found is None
+        outcome = "runs in eager from now on" if self._in_eager else "was traced again"
+        warnings.warn(
+            f"gradgauge's graph no longer agrees with the Python code: {difference}. State that has no guard "
+            f"has changed, and {changed}.{suspects} Recent calls may have used the old state. The function "
+            f"{outcome}. Pass that state as an argument.",
+            RuntimeWarning,
+            stacklevel=5,
+        )
+        if found is None or self._in_eager:
+            raise RunsInEager
+        return found
+
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         state, call, key = self.look(args, kwargs)
-        if next(self._fitting(state.family, key, call), None) is None:
-            call, plan = self.new_plan(args, kwargs)
-            values, sizes = plan.trace.inputs([tensor.detach() for tensor in call.tensors], plan)
+        if not any(plan.trace.applies(call, plan) for plan in self._fitting(state.family, key, call)):
+            try:
+                call, plan = self.new_plan(args, kwargs)
+            except RunsInEager as why:
+                raise refusal(str(why), "Move that step out of the compiled function") from None
+            values, sizes = plan.trace.inputs(call.detached(), plan)
             function = plan.trace.function
+            values += function.constants_at(sizes)
             with same_draws(values), torch.no_grad():
-                function.executable([[*values, *function.constants][place] for place in function.feed], sizes)
+                function.executable([values[place] for place in function.feed], sizes)
 
     def look(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -152,10 +239,10 @@ class TraceCache:
         """The function's state, all that the call can read, and the key of its traces."""
         state = self._state
         if state is None or not state.guard.same_objects():
-            state = self._state = self._settled(self._snapshot_state(self._unread))
+            state = self._state = self._settled(self._snapshot_state())
         elif not state.guard.same_tensors():
             state = self._state = self._settled(state.snapshot)
-        arguments = Snapshot((args, kwargs), state.snapshot)
+        arguments = Snapshot((args, kwargs), state.snapshot, False, self._changing.names[ARGUMENTS])
         tensors, grads = state.snapshot.tensors + arguments.tensors, None
         if self.uses_grads:
             grads = [tensor.grad if tensor.is_leaf else None for tensor in tensors]
@@ -167,28 +254,25 @@ class TraceCache:
             (modes(), tuple(arguments.tokens)),
         )
 
-    def _snapshot_state(self, unread: frozenset[str], explain: bool = False) -> Snapshot:
-        found = Snapshot(self.fn, explain=explain, unread=unread)
+    def _snapshot_state(self, explain: bool = False) -> Snapshot:
+        found = Snapshot(self.fn, explain=explain, changing=self._changing.names[STATE])
         found.add(compat.global_module_hooks(), "the hooks on all modules")
+        self._observer.extend(found)
         return found
 
     def _settled(self, found: Snapshot) -> _State:
-        _refuse_exotic(found.tensors, list(map(name_of, found.paths)))
+        _refuse_exotic(found.tensors, lambda: list(map(name_of, found.paths)))
         tokens = tuple(found.tokens)
         family = self.families[tokens] = self.families.pop(tokens, Family())
         if len(self.families) > _KEPT_STATES:
             del self.families[next(iter(self.families))]
         if len(family.plans) >= _KEPT_PLANS:
             family.plans.clear()
-        plans = family.plans.setdefault(_looks(found.tensors, compat.transforms_active()), {})
+        plans = family.plans.setdefault(_looks(found.tensors, modes()[1]), {})
         return _State(found, StateGuard(found), family, plans)
 
     def guards(self, call: CallInputs) -> list[TensorGuard]:
-        if any(
-            type(x) not in (Tensor, nn.Parameter) or x.layout != torch.strided or x.is_nested
-            for x in call.tensors
-        ):
-            _refuse_exotic(call.tensors, call.names(positional_names(self.fn)))
+        _refuse_exotic(call.tensors, lambda: call.names(positional_names(self.fn)))
         return list(map(TensorGuard.of, call.tensors))
 
     def _fitting(self, family: Family, key: tuple[Any, ...], call: CallInputs) -> Iterator[BoundTrace]:
@@ -196,53 +280,110 @@ class TraceCache:
         return filter(None, (trace.plan(call.tensors, guards) for trace in family.traces.get(key, ())))
 
     def new_plan(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str | None = None
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str = ""
     ) -> tuple[CallInputs, BoundTrace]:
         with LOCK:
-            state, call, key = self.look(args, kwargs)
-            guards, names = self.guards(call), call.names(positional_names(self.fn))
-            situation = self._situation(call, key[0], dict(zip(names, guards, strict=True)))
-            change = situation.since(self._last) if self._last else Change("")
-            mentions = UsedNames()
-            try:
-                with mentions.listening() if change.keys or self._unread else nullcontext():
-                    trace = tracer.trace(call, guards, names, self._free(call, names), self.build_cache)
-            except UsesGrads:
-                self.uses_grads = True
-                return self.new_plan(args, kwargs, reason)
-            stores = any(place < len(call.state.holders) for place, _ in trace.effects.stores)
-            if self._unread and (stores or any(name in mentions for name in self._unread)):
-                self._may_unguard = False
-                self._unguard(frozenset())
-                return self.new_plan(args, kwargs, reason)
+            while True:
+                state, call, key = self.look(args, kwargs)
+                guards, names = self.guards(call), call.names(positional_names(self.fn))
+                situation = self._situation(call, key[0], dict(zip(names, guards, strict=True)))
+                if self._last:
+                    reason = reason or situation.since(self._last)
+                try:
+                    for side, changed in enumerate(situation.changed_since(self._last) if self._last else ()):
+                        if self._changing.add(side, changed):
+                            raise _LookAgain
+                    trace = self._trace(call, guards, names, partial(state.family.in_eager.add, key))
+                except UsesGrads:
+                    self.uses_grads = True
+                except _LookAgain:
+                    self._state = None
+                else:
+                    break
             self._last = situation
-            self._count(reason or change.sentence)
+            situation.fixed_at.update(trace.fixed_at or {})
+            self._count(reason)
+            self.argument_slots[self._changing.names[ARGUMENTS]] = None
             state.family.add(key, trace)
-            unread = self._unread | {
-                name for name in change.keys if type(name) is str and name not in mentions
-            }
-            helps = unread != self._unread and self._snapshot_state(unread).tokens != state.snapshot.tokens
-            if helps and self._may_unguard and not stores:
-                self._unguard(unread)
             plan = trace.plan(call.tensors, guards)
             assert plan is not None
             return call, plan
 
-    def _unguard(self, names: frozenset[str]) -> None:
-        """Stop watching attributes and globals that change and are never read, such as a log."""
-        self._unread, self._state, self._last = names, None, None
-        self.families.clear()
+    def _trace(
+        self, call: CallInputs, guards: list[TensorGuard], names: list[str], give_up: Callable[[], None]
+    ) -> GuardedTrace:
+        stand_ins, parameters = StandIns(self._changing.allowed), positional_names(self.fn)
+        numbers = {
+            f"n{n}": slot.name if n < len(call.state.slots) else argument_name(slot.name, parameters)
+            for n, slot in enumerate(call.slots)
+            if is_number(slot.value)
+        }
+        free, integers = self._free(call, names), self._data_has_varied or None
+        review = partial(self._review, call)
+        job = tracer.TraceJob(call, guards, names, numbers, free, integers, stand_ins, self._observer, review)
+        try:
+            if compat.forward_mode_depth() > 1:
+                raise refusal("one forward-mode derivative is taken of another", "Take one in reverse mode")
+            with _as_traced():
+                trace = tracer.trace(job, self.build_cache)
+            if trace.not_forward and compat.in_forward_mode():
+                raise refusal(trace.not_forward, "Compile around the jvp")
+        except WasRead:
+            self._let_read(call, list(map(stands_for, stand_ins.reads)))
+        except Exception as error:
+            # Code written in C rejects a stand-in without asking anything of it.
+            if unseen := self._changing.stood_in_for(call, Unread.__name__ in f"{error} {error.__cause__}"):
+                self._let_read(call, unseen)
+            if not compat.in_forward_mode():
+                raise
+            give_up()
+            raise RunsInEager(f"it has no compiled forward mode. {str(error).rstrip('.')}") from None
+        for name, line in self._observer.outside.items():
+            self._note_unguardable(f"{name}(){located(line)}")
+        return trace
+
+    def _let_read(self, call: CallInputs, things: list[Any]) -> NoReturn:
+        try:
+            unguardable = self._changing.was_read(call, things, positional_names(self.fn))
+        except RunsInEager:
+            self._in_eager = True
+            raise
+        for described in unguardable:
+            self._note_unguardable(described)
+        raise _LookAgain
+
+    def _review(self, call: CallInputs, eager_run: EagerRun) -> None:
+        counts = self._changing.add(STATE, eager_run.called.moved)
+        if self._observer.learn(call.state, call.arguments) or counts:
+            raise _LookAgain
+        # No stand-in notices `type`, `id` or `is`.
+        known = {*call.state.places, *call.arguments.places}
+        unseen = self._changing.stood_in_for(call, unguarded=False)
+        if exposed := [x for x in unseen if id(x) in known or self._observer.asks_for_identity()]:
+            self._let_read(call, exposed)
+
+    def _note_unguardable(self, described: str) -> None:
+        self._unguardable[described] = None
+        self._warn(
+            f"gradgauge cannot guard {described}, which the compiled function reads. Only the backstop will "
+            "notice a change, up to 1,000 calls later. Pass the value as an argument."
+        )
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
 
     def _free(self, call: CallInputs, names: Sequence[str]) -> set[tuple[int, int]] | None:
-        if self.dynamic is False or not self.build_cache.engine.symbolic or compat.transforms_active():
+        if self.dynamic is False or not self.build_cache.engine.symbolic or modes()[1]:
             return None
         return self._shapes.free(call, names, every=bool(self.dynamic))
 
     def _situation(
         self, call: CallInputs, mode: tuple[Any, ...], guards: dict[str, TensorGuard]
     ) -> Situation:
-        state = self._snapshot_state(self._unread, explain=True)
-        arguments = Snapshot(call.arguments.root[0], state, explain=True)
+        state = self._snapshot_state(explain=True)
+        arguments = Snapshot(call.arguments.root[0], state, True, self._changing.names[ARGUMENTS])
         return Situation.of(state, arguments, positional_names(self.fn), mode, guards)
 
     def _count(self, reason: str) -> None:
@@ -250,19 +391,26 @@ class TraceCache:
         stats.traces += 1
         stats.last_retrace = reason or stats.last_retrace
         if stats.traces == _RETRACES_BEFORE_WARNING:
-            warnings.warn(
+            self._warn(
                 f"gradgauge has traced this {stats.traces} times, last because {stats.last_retrace}. "
-                "Keep a number that changes in a tensor, and pass the function only what it reads.",
-                RuntimeWarning,
-                stacklevel=5,
+                "Keep a value that changes in a tensor, and use it only in tensor ops."
             )
 
 
-def _refuse_exotic(tensors: Sequence[Tensor], names: Sequence[str]) -> None:
-    for name, tensor in zip(names, tensors, strict=True):
-        if nn.parameter.is_lazy(tensor):
-            raise refusal(f"{name} belongs to a lazy module", "Call the module once before compiling it")
+def _as_traced() -> AbstractContextManager[object]:
+    """Forward mode is derived from the backward, so it is traced with gradients on."""
+    return torch.enable_grad() if compat.in_forward_mode() else nullcontext()
+
+
+def _refuse_exotic(tensors: Sequence[Tensor], names: Callable[[], Sequence[str]]) -> None:
+    for place, tensor in enumerate(tensors):
         if type(tensor) not in (Tensor, nn.Parameter):
-            raise refusal(f"{name} is a {type(tensor).__name__}", "Use plain tensors and parameters")
+            if nn.parameter.is_lazy(tensor):
+                raise _Lazy(
+                    f"Cannot compile: {names()[place]} belongs to a lazy module. Call the module first."
+                )
+            raise refusal(
+                f"{names()[place]} is a {type(tensor).__name__}", "Use plain tensors and parameters"
+            )
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
-            raise refusal(f"{name} is sparse, nested or quantised", "Use dense tensors")
+            raise refusal(f"{names()[place]} is sparse, nested or quantised", "Use dense tensors")

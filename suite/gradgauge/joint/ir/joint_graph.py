@@ -54,7 +54,8 @@ class JointGraph:
         made = kernel(name)(*fakes[0], **fakes[1])
         numbers = iter(range(len(self.values), len(self.values) + len(leaves(made))))
         results = tuple(next(numbers) if isinstance(fake, Tensor) else None for fake in leaves(made))
-        step = Instruction(name, plain[0], plain[1], results, bool(draw), line)
+        shapes = tuple(list(map(frozen, x.shape)) if isinstance(x, Tensor) else None for x in leaves(made))
+        step = Instruction(name, plain[0], plain[1], results, bool(draw), line, shapes)
         base = (args[0].base or args[0]) if op.is_view else None
 
         def recorded(fake: Any) -> Any:

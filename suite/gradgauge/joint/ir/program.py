@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gradgauge.compat import OpOverload
-from gradgauge.engines.symbols import Size, Sizes, at
+from gradgauge.engines.symbols import Size, Sizes, at, evaluate
 from gradgauge.errors import UsageError
 from gradgauge.joint.ir.lines import SourceLine
 from gradgauge.joint.ir.sizes import Order, leaves, mapped
@@ -43,6 +43,21 @@ class Ref:
 
 
 @dataclass(frozen=True)
+class Scalar:
+    """A 0-d input that is made for each call from its sizes and changing numbers."""
+
+    source: str
+    dtype: torch.dtype
+
+    def at(self, sizes: Sizes) -> Tensor:
+        return torch.scalar_tensor(evaluate(self.source, sizes), dtype=self.dtype, device="cpu")
+
+
+def constant_at(sizes: Sizes, constant: Tensor | Scalar) -> Tensor:
+    return constant.at(sizes) if isinstance(constant, Scalar) else constant
+
+
+@dataclass(frozen=True)
 class Spec:
     """What an input looks like. It is dense."""
 
@@ -54,7 +69,7 @@ class Spec:
 
 @dataclass(frozen=True)
 class Instruction:
-    """One op. `results` numbers its tensors, with None for a result that is absent."""
+    """One op. `results` numbers its tensors, with None for a result that is absent. `shapes` are theirs."""
 
     op: str
     args: list[Any]
@@ -62,6 +77,7 @@ class Instruction:
     results: tuple[int | None, ...]
     draws: bool = False
     line: SourceLine | None = field(default=None, repr=False)
+    shapes: tuple[Any, ...] = field(default=(), repr=False)
 
     @cached_property
     def reads(self) -> list[int]:

@@ -13,9 +13,14 @@ Order = tuple[int, ...] | None
 """Dimensions from the outermost in memory to the innermost; None for a contiguous tensor."""
 
 
+Gaps = tuple[tuple[int, int], ...] | None
+"""For a tensor that is not dense, its dimensions from the innermost, each with 0 if it is expanded, 1 if it
+follows on from the one before, and 2 after a gap. That decides which reshapes are views."""
+
+
 @dataclass
 class ShapeGuard:
-    """The sizes for which a trace holds. A derivative that is traced later may narrow them."""
+    """The sizes and numbers for which a trace holds. A derivative that is traced later may narrow them."""
 
     holds: str = "True"
     at_first: str = "True"
@@ -54,6 +59,31 @@ def dense_strides(shape: Sequence[Any], order: Order) -> list[Any]:
     for dim in reversed(order or range(len(shape))):
         strides[dim], step = step, step * shape[dim]
     return strides
+
+
+def gaps_of(tensor: Tensor) -> Gaps:
+    if tensor.is_contiguous() or order_of(tensor):
+        return None
+    found, reach = [], 1
+    for stride, dim in sorted((tensor.stride(dim), dim) for dim, size in enumerate(tensor.shape) if size > 1):
+        found.append((dim, 0 if not stride else 1 if stride == reach else 2))
+        reach = stride * tensor.shape[dim] or reach
+    return tuple(found)
+
+
+def strides_with(shape: Sequence[Any], gaps: Gaps) -> list[Any]:
+    strides, reach = [1] * len(shape), 1
+    for dim, factor in gaps or ():
+        strides[dim] = reach * factor
+        reach = strides[dim] * shape[dim] if factor else reach
+    return strides
+
+
+def copy_with(tensor: Tensor, gaps: Gaps) -> Tensor:
+    copy = tensor.new_empty_strided(tensor.shape, strides_with(tensor.shape, gaps))
+    once = tuple(slice(None if stride else 1) for stride in copy.stride())
+    copy[once] = tensor[once]
+    return copy
 
 
 def inverse(order: Sequence[int]) -> list[int]:

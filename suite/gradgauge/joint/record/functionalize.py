@@ -31,6 +31,11 @@ def by_name(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict
     return {**dict(zip(names, args, strict=False)), **kwargs}
 
 
+def with_defaults(op: OpOverload, args: Sequence[Any]) -> list[Any]:
+    """An op's functional variant may lack its defaults."""
+    return [*args, *(arg.default_value for arg in schema(op).arguments[len(args) :] if not arg.kwarg_only)]
+
+
 @cache
 def written(op: OpOverload) -> list[str]:
     """The arguments that an op changes."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,13 +14,17 @@ from torch.optim.optimizer import (
 )
 from torch.overrides import TorchFunctionMode
 
+from gradgauge import compat
 from gradgauge.joint.ir.lines import refusal
 from gradgauge.joint.ir.sizes import leaves
+from gradgauge.joint.record.hooks import DeferredHooks, unless_undefined
+from gradgauge.joint.record.numbers import call_with_numbers, numbers_in, scaled_first
+from gradgauge.joint.record.substitutes import SUBSTITUTES
 
 _BACKWARD = (Tensor.backward, torch.autograd.backward)
+_RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 _GRAD: Any = Tensor.grad
 _DATA: Any = Tensor.data
-_SCALED = {"alpha": ("add", "sub"), "value": ("addcdiv", "addcmul")}
 
 
 class UsesGrads(BaseException):
@@ -27,15 +32,28 @@ class UsesGrads(BaseException):
 
 
 class GradSpy(TorchFunctionMode):
-    def __init__(self, inputs: Collection[Tensor], grads_walked: bool) -> None:
+    """Notices uses of `.grad`, and takes the hooks that are to run outside the graph."""
+
+    def __init__(self, inputs: Collection[Tensor], grads_walked: bool, defers_hooks: bool) -> None:
         super().__init__()
         self.inputs = set(map(id, inputs))
+        self.hooks = DeferredHooks(defers_hooks)
         self._grads_walked = grads_walked
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         touches_grad = getattr(func, "__self__", None) is _GRAD and id(args[0]) in self.inputs
         if not self._grads_walked and (touches_grad or func in _BACKWARD):
             raise UsesGrads
+        if func is Tensor.retain_grad and args[0].requires_grad:
+            return self.hooks.retained.append(args[0])
+        if func is Tensor.register_hook and args[0].requires_grad:
+            if self.hooks.everything or id(args[0]) in self.inputs:
+                return self.hooks.add(*args)
+            self.hooks.traced.append(args[0])
+            return func(args[0], partial(unless_undefined, args[1]))
+        if func in _RECURRENT:  # they are traced as plain ops, and cuDNN rounds and draws in its own way
+            with compat.native_rnn_kernels():
+                return self.call(func, args, kwargs or {})
         return self.call(func, args, kwargs or {})
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -49,34 +67,45 @@ class Interceptor(GradSpy):
 
     Attributes:
         numbers: The tensors that stand for Python numbers, by id.
+        differentiating: The outputs of the call of `autograd.grad` that is running.
     """
 
-    def __init__(self, inputs: Collection[Tensor], grads_walked: bool) -> None:
-        super().__init__(inputs, grads_walked)
+    def __init__(self, inputs: Collection[Tensor], grads_walked: bool, defers_hooks: bool) -> None:
+        super().__init__(inputs, grads_walked, defers_hooks)
         self.numbers: dict[int, Tensor] = {}
+        self.differentiating: list[Tensor] | None = None
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = getattr(func, "__name__", "")
         if name == "__set__" and func.__self__ is _DATA:
             raise refusal("it assigns to a tensor's .data", "Use copy_ under torch.no_grad()")
-        if func is Tensor.retain_grad or (func is Tensor.register_hook and id(args[0]) in self.inputs):
-            raise refusal(
-                f"{name} has an effect that outlasts the call", "Do it outside the compiled function"
-            )
+        if func is Tensor.register_post_accumulate_grad_hook:
+            raise refusal(f"{name} outlasts the call", "Do it outside the compiled function")
+        if func is torch.autograd.grad:
+            self.differentiating = leaves(args[0])
+            try:
+                return func(*args, **kwargs)
+            finally:
+                self.differentiating = None
         if func is Tensor.item and args[0].is_floating_point():
             return self._number(args[0].detach().reshape(()).to(torch.float64, copy=True))
-        if self.numbers:
-            tensors = [leaf for leaf in leaves([args, kwargs]) if isinstance(leaf, Tensor)]
-            others = [tensor for tensor in tensors if id(tensor) not in self.numbers]
-            if tensors and not others:
-                return self._among_numbers(func, name, args, kwargs)
-            if len(others) < len(tensors):
-                dtype = torch.result_type(others[0], 1.0)
-                args = [self._cast(arg, dtype) for arg in args]
-                kwargs = {key: self._cast(arg, dtype) for key, arg in kwargs.items()}
-        for key, ops in _SCALED.items():
-            if isinstance(kwargs.get(key), Tensor) and name.rstrip("_") in ops and len(args) > 1:
-                return func(args[0], args[1] * kwargs.pop(key), *args[2:], **kwargs)
+        if func in SUBSTITUTES and (made := SUBSTITUTES[func](*args, **kwargs)) is not NotImplemented:
+            return made
+        tensors = [leaf for leaf in leaves([args, kwargs]) if isinstance(leaf, Tensor)]
+        others = [tensor for tensor in tensors if id(tensor) not in self.numbers]
+        call = self._among_numbers if tensors and not others else self._with_tensors
+        if numbers_in((args, kwargs)):
+            return call_with_numbers(func, args, kwargs, call)
+        return call(func, args, kwargs)
+
+    def _with_tensors(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        tensors = [leaf for leaf in leaves([args, kwargs]) if isinstance(leaf, Tensor)]
+        others = [tensor for tensor in tensors if id(tensor) not in self.numbers]
+        if len(others) < len(tensors):
+            dtype = torch.result_type(others[0], 1.0)
+            args = [self._cast(arg, dtype) for arg in args]
+            kwargs = {key: self._cast(arg, dtype) for key, arg in kwargs.items()}
+        args, kwargs = scaled_first(getattr(func, "__name__", ""), args, kwargs)
         return func(*args, **kwargs)
 
     def _number(self, tensor: Tensor) -> Tensor:
@@ -86,7 +115,8 @@ class Interceptor(GradSpy):
     def _cast(self, arg: Any, dtype: torch.dtype) -> Any:
         return arg.to(dtype) if id(arg) in self.numbers else arg
 
-    def _among_numbers(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _among_numbers(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = getattr(func, "__name__", "")
         if not name.startswith("__") and not hasattr(Tensor, name):
             return func(*(self._cast(arg, torch.get_default_dtype()) for arg in args), **kwargs)
         if (name.endswith("_") and not name.endswith("__")) or name in (

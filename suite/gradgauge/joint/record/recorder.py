@@ -5,21 +5,34 @@ memory and the views that lead from it, so a write anywhere gives the memory a n
 joint graph stays functional.
 """
 
+import numbers
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import sympy
 import torch
 from torch import Tensor
 
 from gradgauge import compat
 from gradgauge.compat import FakeTensor, OpOverload, example_of
 from gradgauge.engines.base import Decompositions
+from gradgauge.joint.ir import fake_kernels
 from gradgauge.joint.ir.joint_graph import JointGraph, Value
 from gradgauge.joint.ir.lines import SourceLine, current_line, refusal
+from gradgauge.joint.ir.program import Scalar
 from gradgauge.joint.ir.simplifying import simplified
-from gradgauge.joint.ir.sizes import Order, dense_strides, inverse, leaves, mapped, order_of
+from gradgauge.joint.ir.sizes import (
+    Gaps,
+    Order,
+    dense_strides,
+    inverse,
+    leaves,
+    mapped,
+    order_of,
+    strides_with,
+)
 from gradgauge.joint.record import functionalize
 from gradgauge.joint.record.functionalize import View
 from gradgauge.joint.record.rng import Draws
@@ -28,6 +41,7 @@ aten = torch.ops.aten
 _SAME = (aten.detach.default, aten.alias.default)
 _RESPELT = {
     aten._unsafe_view.default: aten.view.default,
+    aten._efficientzerotensor.default: aten.zeros.default,
     aten.unsafe_split.Tensor: aten.split.Tensor,
     aten.unsafe_split_with_sizes.default: aten.split_with_sizes.default,
 }
@@ -72,20 +86,35 @@ class Findings:
     """What a recording learnt besides the ops.
 
     Attributes:
-        constants: Real tensors that were no input, by the number of their value.
+        constants: Real tensors that were no input, and scalars, by the number of their value.
+        guards: What was assumed of changing numbers, as Python source, and where.
+        size_guards: Where the code depended on each symbolic size.
+        comparisons: Each comparison of symbolic sizes that Python made, with its answer, as source.
         conditions: Values that Python looked at, with what it saw and where.
         differentiates: Whether autograd ran.
+        untracked: Where an op first ran unseen by autograd on a tensor that requires grad. Forward mode
+            does see such ops.
     """
 
-    constants: dict[int, Tensor] = field(default_factory=dict)
+    constants: dict[int, Tensor | Scalar] = field(default_factory=dict)
+    guards: dict[str, SourceLine | None] = field(default_factory=dict)
+    size_guards: dict[str, SourceLine] = field(default_factory=dict)
+    comparisons: dict[str, None] = field(default_factory=dict)
     conditions: dict[int, tuple[Any, SourceLine | None]] = field(default_factory=dict)
     differentiates: bool = False
+    untracked: list[SourceLine | None] = field(default_factory=list)
 
 
 class DataSource(Protocol):
     """Computes what fake tensors cannot tell."""
 
+    def changes(self, value: Value) -> bool: ...
+
     def number(self, value: Value) -> Any: ...
+
+    def integer(self, value: Value) -> Any: ...
+
+    def size(self, source: str, example: int) -> Any: ...
 
     def results(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]: ...
 
@@ -95,11 +124,13 @@ class Recorder(compat.TorchDispatchMode):
 
     def __init__(self, decompositions: Decompositions) -> None:
         super().__init__()
+        fake_kernels.register()
         self.mode = compat.new_fake_mode()
         self.joint_graph = JointGraph()
         self.found = Findings()
         self.real_values: DataSource | None = None
         self.derivative = 0
+        self.is_recording = False
         self.stand_ins: dict[int, Tensor] = {}
         self._decompositions = decompositions
         self._depth = 0
@@ -108,12 +139,58 @@ class Recorder(compat.TorchDispatchMode):
         self._pass = -1
         self._draws = Draws()
         self._measured: dict[str, list[Value]] = {}
+        self._scalars: dict[str, Tensor] = {}
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        self._pass = compat.backward_pass()
-        with self._draws.continued(), compat.faking(self.mode), self:
-            yield
+        self._pass, self.is_recording = compat.backward_pass(), True
+        try:
+            with self._draws.continued(), compat.faking(self.mode), compat.eager_composites(), self:
+                yield
+        finally:
+            self.is_recording = False
+
+    def guard(self, source: str) -> bool:
+        """Assume something of the changing numbers. False if that is nothing new."""
+        if is_new := self.is_recording and source not in self.found.guards:
+            self.found.guards[source] = current_line()
+        return is_new
+
+    def withdraw(self, source: str) -> None:
+        del self.found.guards[source]
+
+    def size_guard(self, guard: sympy.Basic) -> None:
+        if isinstance(guard, sympy.Eq | sympy.Lt | sympy.Le | sympy.Gt | sympy.Ge) and (
+            line := current_line()
+        ):
+            for symbol in map(str, guard.free_symbols):
+                if symbol not in self.found.size_guards or any(side.is_number for side in guard.args):
+                    self.found.size_guards[symbol] = line
+
+    def size(self, source: str, value: int) -> Any:
+        return self.real_values and self.real_values.size(source, value)
+
+    def scalar(self, source: str, value: Any) -> Tensor:
+        """The input that holds a changing number."""
+        if source not in self._scalars:
+            scalar = Scalar(source, torch.int64 if isinstance(value, numbers.Integral) else torch.float64)
+            with compat.isolated(), compat.no_function_modes():
+                like = torch.empty((), dtype=scalar.dtype, device="cpu")
+            self._scalars[source] = self.new_input((), None, like)
+            self.found.constants[self.binding(self._scalars[source]).memory.value.number] = scalar
+        return self._scalars[source]
+
+    def changes(self, tensor: Tensor) -> bool:
+        """Whether a tensor is likely to hold other values on the next call."""
+        with compat.isolated(), compat.no_function_modes():
+            return self.real_values is not None and self.real_values.changes(self.value(tensor))
+
+    def with_gaps(self, dense: Tensor, gaps: Gaps) -> Tensor:
+        """The same input, as the traced code sees it. The graph still takes a dense copy."""
+        with compat.isolated(), compat.faking(self.mode), compat.no_function_modes():
+            tensor = dense.new_empty_strided(dense.shape, strides_with(dense.shape, gaps))
+        tensor.binding = self.binding(dense)  # type: ignore[attr-defined]
+        return tensor
 
     def new_input(self, shape: Sequence[Any], order: Order, like: Tensor) -> Tensor:
         with compat.isolated(), compat.faking(self.mode), compat.no_function_modes():
@@ -134,6 +211,17 @@ class Recorder(compat.TorchDispatchMode):
         with compat.faking(self.mode), torch.no_grad(), compat.no_autocast():
             return self._read(tensor)
 
+    def whole(self, memory: Memory) -> Tensor:
+        """A tensor that is all of this memory, and unknown to autograd."""
+        with compat.faking(self.mode):
+            tensor = aten.detach.default(memory.like)
+        tensor.binding = Binding(self, memory)
+        return tensor
+
+    def new_number(self) -> int:
+        """That of an input which no op reads."""
+        return self.joint_graph.add_input(self.joint_graph.values[0].fake).number
+
     def detached(self, tensor: Tensor) -> Tensor:
         with compat.faking(self.mode):
             return self._holding(self.value(tensor))
@@ -144,6 +232,9 @@ class Recorder(compat.TorchDispatchMode):
             return op(*args, **kwargs)
         if not self._depth:
             self._locate()
+            if not (torch.is_grad_enabled() or self.found.untracked or self.derivative or op in _SAME):
+                tracked = [x for x in leaves(args) if isinstance(x, Tensor) and x.requires_grad]
+                self.found.untracked += [self._line] if tracked else []
         self._depth += 1
         try:
             with compat.no_function_modes():
@@ -267,6 +358,7 @@ class Recorder(compat.TorchDispatchMode):
         return op(*args, **kwargs)
 
     def _write_op(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        args = functionalize.with_defaults(op, args)
         named = functionalize.by_name(op, args, kwargs)
         targets = leaves([named[name] for name in functionalize.written(op)])
         returns = compat.schema(op).returns
@@ -308,6 +400,8 @@ class Recorder(compat.TorchDispatchMode):
         if self.real_values is None:
             raise refusal("a backward reads a tensor's value in Python", "Use torch.where in its place")
         value = self._read(seen)
+        if op is aten._local_scalar_dense.default and (size := self.real_values.integer(value)) is not None:
+            return size
         answer = self.real_values.number(value)
         self.found.conditions[value.number] = (answer, self._line)
         return answer if compat.schema(op).returns else None

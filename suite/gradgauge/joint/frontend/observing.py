@@ -1,0 +1,191 @@
+"""What the function really runs and reads, seen through Python's profiling hook during the eager run.
+
+The object walk follows references. It cannot find a custom op's backward, a library's helper, or an
+attribute of a module that is looked up by a computed name.
+"""
+
+import gc
+import sys
+import types
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gradgauge.errors import is_user_file
+from gradgauge.joint.ir.lines import COMPILER_FOLDERS, SourceLine
+from gradgauge.joint.record.conversions import Scope
+from gradgauge.objects import scopes
+from gradgauge.objects.introspection import mentioned_names, nested_codes
+from gradgauge.objects.snapshot import Snapshot
+
+_TORCH = Path(torch.__file__).parent
+_OP_CALLS = (str(_TORCH / "_ops.py"), str(_TORCH / "_library"))
+_OP_AUTOGRAD = str(_TORCH / "_library" / "autograd.py")
+_LAYERS = str(_TORCH / "nn" / "modules")
+_OUTSIDE = {
+    *(f"{clock}{unit}" for clock in ("time", "monotonic", "perf_counter") for unit in ("", "_ns")),
+    *("open", "read_text", "read_bytes", "urandom", "datetime.now", "date.today", "input"),
+}
+_MOST_SETTINGS = 64
+
+
+@cache
+def _is_model_code(file: str, module: str | None) -> bool:
+    is_ours = file.startswith((*COMPILER_FOLDERS, "<eval_with_key"))
+    return not (is_ours or scopes.is_settled(module))
+
+
+def _runs_model_code(frame: Any) -> bool:
+    return frame is not None and _is_model_code(frame.f_code.co_filename, frame.f_globals.get("__name__"))
+
+
+def _is_in_a_kernel(frame: Any) -> bool:
+    """A custom op's kernel runs on every call, so what it reads needs no guard."""
+    while frame and not frame.f_code.co_filename.startswith(_OP_CALLS):
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_filename != _OP_AUTOGRAD
+
+
+def _is_setting(value: Any) -> bool:
+    """A library's variable is guarded if it is a plain value, or a small record of such."""
+    if scopes.is_setting(value):
+        return True
+    if callable(value) or isinstance(value, types.ModuleType):
+        return False
+    held = value if type(value) in (dict, list) else getattr(value, "__dict__", None)
+    if isinstance(held, dict) and not all(type(key) in (str, int) for key in held):
+        return False  # a memo, such as one by type, which tracing itself would fill
+    parts = list(held.values() if isinstance(held, dict) else held or ())
+    return 0 < len(parts) <= _MOST_SETTINGS and all(map(scopes.is_setting, parts))
+
+
+class Observer:
+    """Gathers, over all the traces of one function, what to guard besides what the walk finds.
+
+    Attributes:
+        functions: The user's functions that ran and that the walk does not reach.
+        variables: For each module's globals, by id, the names in them that were read.
+        outside: The calls to a clock, a file and the like, each with its line.
+    """
+
+    def __init__(self) -> None:
+        self.functions: list[types.FunctionType] = []
+        self.variables: dict[int, tuple[dict[str, Any], dict[str, None]]] = {}
+        self.outside: dict[str, SourceLine] = {}
+        self._codes: dict[types.CodeType, dict[str, Any]] = {}
+        self._layers: dict[types.CodeType, dict[str, Any]] = {}
+        self._sought: set[types.CodeType] = set()
+        self._attributes: dict[tuple[int, str], dict[str, Any]] = {}
+
+    @contextmanager
+    def listening(self, state: Snapshot) -> Iterator[None]:
+        modules = [x for x in state.objects if type(x) is types.ModuleType]
+        modules += [x for x in list(sys.modules.values()) if type(x) is types.ModuleType and _is_users(x)]
+        spied = self._spied_module()
+        with ExitStack() as stack:
+            for module in modules:
+                if type(module) is types.ModuleType and not scopes.is_settled(module.__name__):
+                    stack.callback(setattr, module, "__class__", types.ModuleType)
+                    module.__class__ = spied
+            if gc.isenabled():  # a collection runs code that has nothing to do with the function
+                stack.callback(gc.enable)
+                gc.disable()
+            previous = sys.getprofile()
+            if previous is None or callable(previous):  # cProfile's cannot be put back from Python
+                stack.callback(sys.setprofile, previous)
+                sys.setprofile(self._note)
+            yield
+
+    def _spied_module(self) -> Any:
+        def read(module: Any, name: str) -> Any:
+            scope, caller = types.ModuleType.__getattribute__(module, "__dict__"), sys._getframe(1)
+            if _runs_model_code(caller) and not _is_in_a_kernel(caller):
+                for key in list(scope) if name == "__dict__" else [name]:
+                    self._attributes[id(scope), key] = scope
+            return types.ModuleType.__getattribute__(module, name)
+
+        return type("module", (types.ModuleType,), {"__getattribute__": read, "__slots__": ()})
+
+    def _note(self, frame: Any, event: str, called: Any) -> None:
+        code = frame.f_code
+        if event == "c_call":
+            self._note_outside(getattr(called, "__qualname__", ""), frame)
+        elif event == "call" and code not in self._codes:
+            if code.co_filename.startswith(_LAYERS):
+                self._layers[code] = frame.f_globals
+            elif not _runs_model_code(frame):
+                self._note_outside(code.co_name, frame.f_back)
+            elif code.co_name != "<module>" and not _is_in_a_kernel(frame):
+                self._codes[code] = frame.f_globals
+
+    def _note_outside(self, name: str, frame: Any) -> None:
+        if (
+            name in _OUTSIDE
+            and frame
+            and is_user_file(frame.f_code.co_filename)
+            and not _is_in_a_kernel(frame)
+        ):
+            line = SourceLine(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+            self.outside.setdefault(name, line)
+
+    def scopes(self) -> list[Scope]:
+        """The globals of the code that ran, and the names that it looks up there."""
+        ran = [(scope, mentioned_names(code, "GLOBAL")) for code, scope in self._codes.items()]
+        return ran + [(scope, {"float"} & set(code.co_names)) for code, scope in self._layers.items()]
+
+    def asks_for_identity(self) -> bool:
+        """Whether the user's code that ran uses `type` or `id`."""
+        users = [code for code in self._codes if is_user_file(code.co_filename)]
+        return any({"type", "id"}.intersection(mentioned_names(code, "GLOBAL")) for code in users)
+
+    def learn(self, *walked: Snapshot) -> bool:
+        """Add what ran or was read outside these snapshots. False if there was nothing."""
+        before = self._count()
+        reached = [x.__code__ for found in walked for x in found.objects if type(x) is types.FunctionType]
+        known = {inner for code in reached for inner in nested_codes(code)} | self._sought
+        known |= {inner for code in self._codes for inner in nested_codes(code) if inner is not code}
+        missed = [code for code in self._codes if code not in known and is_user_file(code.co_filename)]
+        self._sought.update(missed)
+        for holder in gc.get_referrers(*missed) if missed else ():
+            self.functions += [holder] if type(holder) is types.FunctionType else []
+        guarded = {place for found in walked for place in found.variables()}
+        for code, scope in self._codes.items():
+            if not is_user_file(code.co_filename):
+                self._add_library_reads(code, scope, guarded)
+        for (_, name), scope in self._attributes.items():
+            if not name.startswith("__") and (scopes.is_users(scope) or _is_setting(scope.get(name))):
+                self._add(scope, name, guarded)
+        return self._count() != before
+
+    def _add_library_reads(self, code: types.CodeType, scope: dict[str, Any], guarded: set[Any]) -> None:
+        names, modules = mentioned_names(code), [scope]
+        for module in modules:  # grows, to follow `package.module.setting`
+            for name in mentioned_names(code, "GLOBAL") if module is scope else names:
+                value = module.get(name, len)
+                if not isinstance(value, types.ModuleType):
+                    if not name.startswith("__") and _is_setting(value):
+                        self._add(module, name, guarded)
+                elif not scopes.is_settled(value.__name__) and all(vars(value) is not x for x in modules):
+                    modules.append(vars(value))
+
+    def _add(self, scope: dict[str, Any], name: str, guarded: set[Any]) -> None:
+        if (id(scope), name) not in guarded and not isinstance(scope.get(name), types.ModuleType):
+            self.variables.setdefault(id(scope), (scope, {}))[1][name] = None
+
+    def _count(self) -> int:
+        return len(self.functions) + sum(len(names) for _, names in self.variables.values())
+
+    def extend(self, state: Snapshot) -> None:
+        for function in self.functions:
+            state.add(function, function.__name__)
+        for scope, names in self.variables.values():
+            state.add_variables(scope, list(names))
+
+
+def _is_users(module: types.ModuleType) -> bool:
+    file = vars(module).get("__file__")
+    return isinstance(file, str) and is_user_file(file)

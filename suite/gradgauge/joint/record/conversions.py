@@ -1,0 +1,130 @@
+"""`int`, `float`, `len` and `math`, kept symbolic while tracing.
+
+Python makes these return plain numbers, whatever they are given. So the modules whose code is traced get
+other functions under the same names for that time.
+"""
+
+import math
+import sys
+import types
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+
+from gradgauge.compat import example_of
+from gradgauge.engines.symbols import SYMBOLIC, frozen
+from gradgauge.joint.ir.lines import COMPILER_FOLDERS
+from gradgauge.joint.record.numbers import COMPARISONS, Number, computed
+from gradgauge.joint.record.recorder import Recorder
+
+_TORCH = Path(torch.__file__).parent
+_MACHINERY = (f"{_TORCH}/", *COMPILER_FOLDERS)
+_MODEL_CODE = (str(_TORCH / "nn"), str(Path(__file__).parents[1] / "frontend" / "torchscript.py"))
+
+Scope = tuple[dict[str, Any], Iterable[str]]
+"""A module's globals, and the names that its traced code looks up."""
+
+
+class _Conversion(type):
+    """Stands for `int` or `float`, in `isinstance` too."""
+
+    plain: type
+    symbolic: type
+    recorder: Recorder
+
+    def __instancecheck__(cls, thing: Any) -> bool:
+        return isinstance(thing, cls.plain | cls.symbolic)
+
+    def __subclasscheck__(cls, kind: type) -> bool:
+        return issubclass(kind, cls.plain)
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls.plain
+
+    def __hash__(cls) -> int:
+        return hash(cls.plain)
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        if len(args) != 1 or kwargs:
+            return cls.plain(*args, **kwargs)
+        (thing,) = args
+        if isinstance(thing, Tensor) and cls.recorder.changes(thing):
+            if not thing.is_floating_point():
+                thing = thing.item()
+            elif cls.plain is float:
+                return thing.item()
+        if type(thing) is cls.symbolic:
+            return thing
+        if type(thing) is Number or type(thing) in SYMBOLIC:
+            return computed(cls.recorder, f"{cls.plain.__name__}({{}})", cls.plain, thing)
+        return cls.plain(thing)
+
+
+def _length(thing: Any) -> Any:
+    return thing.shape[0] if isinstance(thing, Tensor) and thing.dim() else len(thing)
+
+
+def _from_math(recorder: Recorder, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if len(args) == 1 and isinstance(args[0], Tensor) and recorder.changes(args[0]):
+        if fn.__name__ in ("exp", "log", "sqrt", "sin", "cos", "tanh") and args[0].is_floating_point():
+            return getattr(args[0].item(), fn.__name__)()
+    elif not kwargs and any(type(arg) is Number or type(arg) in SYMBOLIC for arg in args):
+        form = f"math.{fn.__name__}({', '.join(['{}'] * len(args))})"
+        if (made := computed(recorder, form, fn, *args)) is not NotImplemented:
+            return made
+    return fn(*args, **kwargs)
+
+
+@contextmanager
+def symbolic_conversions(recorder: Recorder, scopes: Iterable[Scope]) -> Iterator[None]:
+    builtins: dict[str, Any] = {"len": _length}
+    for plain, symbolic in ((int, torch.SymInt), (float, torch.SymFloat)):
+        members = {"plain": plain, "symbolic": symbolic, "recorder": recorder}
+        builtins[plain.__name__] = _Conversion(plain.__name__, (plain,), members)
+    functions = {
+        name: partial(_from_math, recorder, fn) for name, fn in vars(math).items() if type(fn) is type(len)
+    }
+    replacements = {id(getattr(math, name)): fn for name, fn in functions.items()}
+    replacements[id(math)] = types.SimpleNamespace(**{**vars(math), **functions})  # type: ignore[assignment]
+    with ExitStack() as stack:
+        for scope, names in scopes:
+            for name in names:
+                if name not in scope and name in builtins:
+                    stack.callback(scope.pop, name, None)
+                    scope[name] = builtins[name]
+                elif id(scope.get(name)) in replacements:
+                    stack.callback(scope.update, {name: scope[name]})
+                    scope[name] = replacements[id(scope[name])]
+        yield
+
+
+@contextmanager
+def noted_comparisons(recorder: Recorder) -> Iterator[None]:
+    """A symbolic size is taken to be at least 2, so `if n == 0` adds no guard. This keeps such tests."""
+
+    def noting(compare: Callable[..., Any], sign: str, depth: int = 1) -> Callable[..., Any]:
+        def method(size: Any, other: Any) -> Any:
+            answer, file = compare(size, other), sys._getframe(depth).f_code.co_filename
+            is_model_code = file.startswith(_MODEL_CODE) or not file.startswith(_MACHINERY)
+            if is_model_code and type(other) in (int, float, *SYMBOLIC):
+                source = f"(({frozen(size)!r}) {sign} ({frozen(other)!r})) == {bool(example_of(answer))}"
+                recorder.found.comparisons[source.replace("inf", "math.inf")] = None
+            return answer
+
+        return method
+
+    with ExitStack() as stack:
+        for kind in (torch.SymInt, torch.SymFloat):
+            for name, sign in COMPARISONS.items():
+                stack.enter_context(
+                    patch.object(kind, f"__{name}__", noting(vars(kind)[f"__{name}__"], sign))
+                )
+        unequal = noting(torch.SymInt.__ne__, "!=", depth=2)
+        stack.enter_context(patch.object(torch.SymInt, "__bool__", lambda size: bool(unequal(size, 0))))
+        yield

@@ -1,0 +1,103 @@
+"""Backward hooks that are not traced, but put on the real autograd graph after each call.
+
+That is for hooks with effects of their own, such as Opacus's, and for whatever outlasts the call.
+"""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.utils.hooks import RemovableHandle
+
+
+def unless_undefined(hook: Any, gradient: Tensor | None) -> Any:
+    """A compiled graph may pass an undefined gradient through a tensor that eager would not have visited."""
+    return None if gradient is None else hook(gradient)
+
+
+class _Copies(torch.autograd.Function):
+    """New tensors that share one autograd node."""
+
+    @staticmethod
+    def forward(ctx: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        return tuple(tensor.clone() for tensor in tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        return gradients
+
+
+@dataclass
+class ModuleCall:
+    """Stands in for torch's `BackwardHook`. It keeps the inputs and outputs that require grad."""
+
+    module: nn.Module
+    inputs: tuple[Tensor | None, ...] = ()
+    outputs: tuple[Tensor | None, ...] = ()
+
+    def setup_input_hook(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        args, self.inputs = _copied(args)
+        return args
+
+    def setup_output_hook(self, result: Any) -> Any:
+        results, self.outputs = _copied(result if isinstance(result, tuple) else (result,))
+        return results if isinstance(result, tuple) else results[0]
+
+
+def _copied(values: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Tensor | None, ...]]:
+    on = torch.is_grad_enabled()
+    places = [n for n, x in enumerate(values) if on and isinstance(x, Tensor) and x.requires_grad]
+    copies = dict(zip(places, _Copies.apply(*(values[n] for n in places)) if places else (), strict=True))
+    new = tuple(copies.get(n, x) for n, x in enumerate(values))
+    return new if type(values) is tuple else type(values)(*new), tuple(map(copies.get, range(len(values))))
+
+
+@dataclass
+class _Hooked:
+    """`marker` is a copy from when the first hook came. It gets the hooks if the tensor is written later."""
+
+    tensor: Tensor
+    edge: GradientEdge
+    marker: Tensor
+    hooks: OrderedDict[int, Any] = field(default_factory=OrderedDict)
+
+    def target(self) -> Tensor:
+        return self.tensor if get_gradient_edge(self.tensor).node is self.edge.node else self.marker
+
+
+class DeferredHooks:
+    """`everything` says whether all backward hooks are deferred, or only those that must be."""
+
+    def __init__(self, everything: bool) -> None:
+        self.everything = everything
+        self.has_module_hooks = False
+        self.module_calls: list[ModuleCall] = []
+        self.retained: list[Tensor] = []
+        self.traced: list[Tensor] = []
+        self._hooked: dict[tuple[Any, int], _Hooked] = {}
+
+    def module_call(self, module: nn.Module, *_: Any) -> ModuleCall:
+        self.module_calls.append(ModuleCall(module))
+        return self.module_calls[-1]
+
+    def add(self, tensor: Tensor, hook: Any) -> RemovableHandle:
+        edge = get_gradient_edge(tensor)
+        if (key := (edge.node, edge.output_nr)) not in self._hooked:
+            with torch.enable_grad():
+                self._hooked[key] = _Hooked(tensor, edge, tensor.clone())
+        handle = RemovableHandle(self._hooked[key].hooks)
+        self._hooked[key].hooks[handle.id] = hook
+        return handle
+
+    def tensor_hooks(self) -> list[tuple[Tensor, Any]]:
+        """Each tensor with a hook for it. None stands for `retain_grad`."""
+        hooks = [(held.target(), hook) for held in self._hooked.values() for hook in held.hooks.values()]
+        return [*hooks, *((tensor, None) for tensor in self.retained)]
+
+    def edges(self) -> dict[int, GradientEdge]:
+        """For each marker, by id, where the gradient arrives that its hooks must see."""
+        return {id(held.marker): held.edge for held in self._hooked.values()}

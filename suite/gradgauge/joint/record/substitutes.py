@@ -1,0 +1,98 @@
+"""Parts of torch that are traced in another form."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import CheckpointFunction
+
+from gradgauge.joint.record.hooks import DeferredHooks
+from gradgauge.joint.record.numbers import Number
+
+
+def _batch_norm(x: Tensor, mean: Any, variance: Any, **options: Any) -> Any:
+    """A momentum that changes, as in a cumulative average, is applied outside the kernel."""
+    momentum = options["momentum"]
+    if type(momentum) is not Number:
+        return NotImplemented
+    if not options["training"] or mean is None:
+        return F.batch_norm(x, mean, variance, **{**options, "momentum": 0.0})
+    latest = [mean.new_zeros(mean.shape), variance.new_zeros(variance.shape)]
+    y = F.batch_norm(x, *latest, **{**options, "momentum": 1.0})
+    for running, new in zip((mean, variance), latest, strict=True):
+        running.data.lerp_(new, momentum)
+    return y
+
+
+def _leaky_relu(x: Tensor, negative_slope: Any, inplace: bool) -> Any:
+    if type(negative_slope) is not Number or inplace:
+        return NotImplemented
+    return x.where(x > 0, x * negative_slope)  # type: ignore[operator]
+
+
+def _multilabel_margin_loss(x: Tensor, target: Tensor, **options: Any) -> Any:
+    """torch's decomposition fails on scalars."""
+    if x.dim() and target.dim():
+        return NotImplemented
+    return F.multilabel_margin_loss(x.reshape(-1), target.reshape(-1), **options)
+
+
+def _ctc_loss(log_probs: Tensor, targets: Tensor, *lengths: Any, **options: Any) -> Any:
+    """torch reads lengths straight from a tensor's memory, which a fake one does not have."""
+    if not any(isinstance(some, Tensor) for some in lengths):
+        return NotImplemented
+    is_batched, reduction = log_probs.dim() == 3, options["reduction"]
+    inputs, labels = (torch.as_tensor(some).reshape(-1).long() for some in lengths)
+    if not is_batched:
+        log_probs, targets = log_probs.unsqueeze(1), targets.reshape(1, -1)
+    losses, _ = torch.ops.aten._ctc_loss.Tensor(
+        log_probs, targets.to(log_probs.device), inputs, labels, options["blank"], options["zero_infinity"]
+    )
+    if options["zero_infinity"]:
+        losses = losses.where(losses != torch.inf, 0.0)
+    if reduction == "mean":
+        return (losses / labels.clamp_min(1).to(losses)).mean()
+    return losses if reduction == "none" and is_batched else losses.sum()
+
+
+SUBSTITUTES: dict[Any, Callable[..., Any]] = {
+    F.batch_norm: _batch_norm,
+    F.ctc_loss: _ctc_loss,
+    F.leaky_relu: _leaky_relu,
+    F.multilabel_margin_loss: _multilabel_margin_loss,
+}
+"""Each returns NotImplemented for a call that is traced as it is."""
+
+
+def _checkpoint(function: Any, keeps_draws: bool, *args: Any) -> Any:
+    """A reentrant checkpoint runs `backward()` inside its backward, which has no place in a graph."""
+    is_tracked = any(isinstance(x, Tensor) and x.requires_grad for x in args)
+    with torch.set_grad_enabled(is_tracked and torch.is_grad_enabled()):
+        return function(*args)
+
+
+@contextmanager
+def patched(hooks: DeferredHooks, is_our_thread: Callable[[], bool]) -> Iterator[None]:
+    """For the parts that no torch function mode sees."""
+    module = torch.nn.modules.module
+    stock_hook = vars(module)["BackwardHook"]
+
+    def backward_hook(*args: Any) -> Any:
+        hooks.has_module_hooks = True
+        return (hooks.module_call if hooks.everything else stock_hook)(*args)
+
+    def either(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args: (ours if is_our_thread() else theirs)(*args)
+
+    with ExitStack() as stack:
+        for owner, name, ours in (
+            (module, "BackwardHook", backward_hook),
+            (CheckpointFunction, "apply", _checkpoint),
+            (nn.RNNBase, "flatten_parameters", lambda rnn: None),  # only cuDNN gains by it
+        ):
+            stack.enter_context(patch.object(owner, name, either(ours, getattr(owner, name))))
+        yield

@@ -1,0 +1,224 @@
+"""Results and kept activations take part in autograd, and share memory, as eager's do."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.autograd import grad
+from torch.utils.checkpoint import checkpoint
+
+from gradgauge.joint import compile
+
+pytestmark = pytest.mark.filterwarnings("error:gradgauge", "ignore:Full backward hook")
+
+
+def same_as_eager(observe, fn):
+    found, compiled = [], compile(copy.deepcopy(fn), "eager")
+    for f in (compiled, fn):
+        torch.manual_seed(0)
+        found.append(observe(f))
+    torch.testing.assert_close(*found)
+    assert compiled.stats.forward_runs
+    return compiled
+
+
+def chain(x):
+    low = x.sin()
+    part = low[1:]
+    high = (part * x[1:]).exp()
+    return low, part, high, (high.sum() * low.square() + x**3).sum()
+
+
+def retained(x, *results):
+    for result in results[:-1]:
+        result.retain_grad()
+    (results[-1] + results[0].sum()).backward()
+    return [y.grad for y in (x, *results[:-1])]
+
+
+def clipped(x, low, part, high, loss):
+    high.register_hook(lambda g: g.clamp(-0.1, 0.1))
+    low.register_hook(lambda g: g.flip(0))
+    return grad(loss, x)
+
+
+USES = {
+    "each": lambda x, *ys: [grad(ys[-1], y, retain_graph=True) for y in (x, *ys[:-1])],
+    "together": lambda x, *ys: grad(ys[-1] + ys[2].sum() + ys[0].prod(), (x, *ys[:-1])),
+    "second_order": lambda x, low, part, high, loss: grad(
+        grad(loss, low, create_graph=True)[0].square().sum(), (low, x)
+    ),
+    "later_in_a_result": lambda x, low, part, high, loss: grad(
+        grad(loss, x, create_graph=True)[0].sum(), part
+    ),
+    "retained": retained,
+    "clipped": clipped,
+    "batched": lambda x, low, part, high, loss: grad(high, low, torch.eye(2), is_grads_batched=True),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_a_gradient_in_a_result_is_eagers(use):
+    def observe(f):
+        x = torch.randn(3, requires_grad=True)
+        return USES[use](x, *f(x))
+
+    same_as_eager(observe, chain)
+
+
+@pytest.mark.parametrize(
+    "differentiate", [lambda y, x: (y.backward(), x.grad)[1], grad], ids=["backward", "grad"]
+)
+def test_results_that_nobody_watches_share_one_backward_graph(differentiate):
+    def observe(f):
+        x = torch.randn(3, requires_grad=True)
+        results = checkpoint(f, x, use_reentrant=False)
+        return differentiate(results[-1] + results[2].sum(), x)
+
+    assert same_as_eager(observe, chain).stats.backward_runs == 1
+
+
+def test_a_leaf_that_the_function_makes_gets_its_gradient():
+    def strained(x):
+        strain = torch.zeros(3, 3, requires_grad=True)
+        return (x + x @ strain).sin().sum(), strain
+
+    def observe(f):
+        x = torch.randn(4, 3, requires_grad=True)
+        energy, strain = f(x)
+        forces, virial = grad(energy, (x, strain), create_graph=True)
+        (forces.square().sum() + virial.square().sum()).backward()
+        return forces, virial, x.grad, strain.grad, strain.is_leaf
+
+    same_as_eager(observe, strained)
+
+
+def test_an_input_that_was_written_carries_the_gradient_of_what_followed():
+    def observe(f):
+        x = torch.randn(3, requires_grad=True)
+        h = x * 1
+        return grad(f(h), (h, x))
+
+    same_as_eager(observe, lambda h: h.mul_(3).sin().sum())
+
+
+class Watched(nn.Module):
+    """Grad-CAM's and Opacus's kinds of hook, which keep what they see."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(
+            nn.Linear(2, 3), nn.Linear(3, 3), nn.Linear(3, 3), nn.ReLU(True), nn.Linear(3, 1)
+        )
+        self.seen, self.kept = [], None
+        self.net[0].register_full_backward_hook(self.note)
+        self.net[1].register_full_backward_hook(self.note)
+        self.net[2].register_forward_hook(self.hook_output)
+        self.net[3].register_forward_hook(self.keep_output)
+
+    def note(self, module, inputs, outputs):
+        self.seen += [*inputs, *outputs]
+        return None if inputs[0] is None else (inputs[0] * 2,)
+
+    def hook_output(self, module, args, y):
+        y.register_hook(lambda g: self.seen.append(g.sum().item()))
+
+    def keep_output(self, module, args, y):
+        y.retain_grad()
+        self.kept = y
+
+    def forward(self, x):
+        return self.net(x)
+
+
+def test_backward_hooks_with_effects_run_on_every_backward():
+    def observe(model):
+        for rows in range(4, 14):
+            model(torch.randn(rows, 2)).square().sum().backward()
+        return model.seen, model.kept.grad, [p.grad for p in model.parameters()]
+
+    assert same_as_eager(observe, Watched()).stats.traces <= 2
+
+
+LAYOUTS = {
+    "dense": lambda table: table[:2],
+    "columns": lambda table: table[:2, :2],
+    "transposed": lambda table: table.T,
+    "stepped": lambda table: table[:, ::2],
+}
+
+
+@pytest.mark.parametrize(
+    "take",
+    [
+        torch.Tensor.contiguous,
+        lambda x: x.reshape(-1),
+        lambda x: F.dropout(x, 0.5, False),
+        lambda x: x[0].detach(),
+    ],
+    ids=["contiguous", "reshape", "idle_dropout", "view"],
+)
+def test_an_op_returns_its_input_only_when_eagers_does(take):
+    def observe(f):
+        tables = []
+        for layout in LAYOUTS.values():
+            for write_inside in (True, False):
+                tables.append(torch.zeros(4, 4))
+                f(layout(tables[-1]), write_inside).add_(2)
+        return tables
+
+    same_as_eager(observe, lambda x, writes: take(x).add_(1) * 2 if writes else take(x))
+
+
+def test_a_returned_view_follows_its_buffer():
+    class Cache(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("slots", torch.zeros(4))
+
+        def forward(self, x):
+            self.slots[:2] = x
+            return self.slots[:2]
+
+    same_as_eager(lambda f: [f(torch.ones(2)), f(torch.full((2,), 5.0))], Cache())
+
+
+def test_results_that_overlap_can_be_written_under_autograd():
+    def observe(f):
+        x = torch.randn(4, requires_grad=True)
+        head, tail = f(x)
+        head.mul_(3)
+        return tail, grad(tail.square().sum(), x)
+
+    same_as_eager(observe, lambda x: ((h := x * 2)[:3], h[1:]))
+
+
+def test_ddp_sees_every_backward(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        model, x = nn.Linear(2, 2), torch.randn(3, 2)
+        expected = grad(model(x).sum(), model.weight)[0] * 2
+        parallel = nn.parallel.DistributedDataParallel(model)
+        parallel.register_comm_hook(None, doubled)
+        compiled = compile(parallel, "eager")
+        for _ in range(3):
+            model.zero_grad()
+            compiled(x).sum().backward()
+            torch.testing.assert_close(model.weight.grad, expected)
+        assert (compiled.stats.traces, compiled.stats.backward_runs) == (1, 3)
+        model.zero_grad()
+        with pytest.warns(RuntimeWarning, match="in eager, because it uses parallel.reducer"):
+            compile(lambda x: parallel(x), "eager")(x).sum().backward()
+        torch.testing.assert_close(model.weight.grad, expected)
+    finally:
+        dist.destroy_process_group()
+
+
+def doubled(state, bucket):
+    future = torch.futures.Future()
+    future.set_result(bucket.buffer() * 2)
+    return future
