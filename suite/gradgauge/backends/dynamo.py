@@ -17,6 +17,8 @@ import torch._inductor.config
 
 from gradgauge.backends.base import Backend, Compiled, Evidence
 from gradgauge.backends.recipe import Recipe, keywords
+from gradgauge.case.cloning import is_ordinary
+from gradgauge.compat import is_transformed
 from gradgauge.objects import pytree
 from gradgauge.util.machine import missing_cpp_compiler
 
@@ -64,22 +66,25 @@ class _Counted(Compiled):
                 return run(*args)
             before = {tensor.grad_fn for tensor in pytree.tensors(args)}
             results = run(*args)
-            self._note((results, args), before)
+            self._note(results, args, before)
             return results
 
         return counted
 
-    def _note(self, results: Any, before: set[Any]) -> None:
+    def _note(self, results: Any, args: Any, before: set[Any]) -> None:
         self._forward += 1
         # Views and changed inputs are rebuilt by eager nodes on top of the compiled one.
-        nodes, seen = {tensor.grad_fn for tensor in pytree.tensors(results)}, {None, *before}
+        nodes, seen = {tensor.grad_fn for tensor in pytree.tensors((results, args))}, {None, *before}
         while nodes := nodes - seen:
             seen |= nodes
             for node in nodes:
                 if node and node.name().startswith("CompiledFunction"):
-                    node.register_prehook(self._note_backward)
+                    self._watch_backward(node)
                     return
             nodes = {parent for node in nodes if node for parent, _ in node.next_functions}
+
+    def _watch_backward(self, node: Any) -> None:
+        node.register_prehook(self._note_backward)
 
     def _note_backward(self, _: Any) -> None:
         self._backward += 1
@@ -105,6 +110,39 @@ class _CountedOwn(_Counted):
     def evidence(self) -> Evidence:
         found = super().evidence()
         return replace(found, backward=found.backward or None)
+
+
+class _CountedAndCopied(_Counted):
+    """CUDA graphs overwrite their results and gradients on the next call, so a caller must copy them.
+
+    Only judged calls do: a timed step keeps nothing.
+    """
+
+    def __init__(self, fn: Callable[..., Any], real: Any, **options: Any) -> None:
+        super().__init__(fn, real, **options)
+        self._uncopied, self.fn = self.fn, self._call
+        self._overwritten: set[int] = set()
+
+    def _call(self, *args: Any, **kwargs: Any) -> Any:
+        self._overwritten.clear()
+        result = self._uncopied(*args, **kwargs)
+        return pytree.map_tensors(self._kept, result) if self._overwritten else result
+
+    def _kept(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.clone() if _addresses(tensor) & self._overwritten else tensor
+
+    def _note(self, results: Any, args: Any, before: set[Any]) -> None:
+        super()._note(results, args, before)
+        self._overwritten |= _addresses(results) - _addresses(args)
+
+    def _watch_backward(self, node: Any) -> None:
+        super()._watch_backward(node)
+        node.register_hook(lambda gradients, _: pytree.map_tensors(torch.clone, gradients))
+
+
+def _addresses(tree: Any) -> set[int]:
+    plain = (tensor for tensor in pytree.tensors(tree) if is_ordinary(tensor) and not is_transformed(tensor))
+    return {tensor.untyped_storage().data_ptr() for tensor in plain}
 
 
 class TorchCompile(Backend):
@@ -146,8 +184,10 @@ class TorchCompile(Backend):
 
     def compile(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Compiled:
         forget_compiled_frames()
-        counted = _CountedOwn if self._own else _Counted
-        return counted(fn, self._real(), dynamic=self._dynamic, fullgraph=self._fullgraph)
+        real = self._real()
+        captures = self._backend == "cudagraphs" or getattr(real, "config", {}).get("triton.cudagraphs")
+        counted = _CountedOwn if self._own else _CountedAndCopied if captures else _Counted
+        return counted(fn, real, dynamic=self._dynamic, fullgraph=self._fullgraph)
 
     def recipe(self) -> Recipe:
         def through(backend: str, stage: str, **more: Any) -> Recipe:
