@@ -9,7 +9,7 @@ import torch
 PROGRAM = """
 import torch
 from torch import backends
-from gradgauge.util.devices import full_float32, matmul_precision
+from gradgauge.util.devices import full_float32, matmul_precision, one_precision
 
 def precisions():
     switches = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul
@@ -20,6 +20,9 @@ before = precisions()
 with full_float32(torch.device("cuda")):
     assert not {{"tf32", "bf16"}} & {{*precisions(), matmul_precision()}}, precisions()
     assert not backends.cuda.matmul.allow_tf32
+for asked in (None, True, False):
+    with one_precision(torch.device("cuda"), asked) as tf32:
+        assert [now == "tf32" for now in precisions()[:3]] == [tf32] * 3 == [asked is not False] * 3
 assert [now == was or was == "none" for now, was in zip(precisions(), before)] == [True] * 4, precisions()
 """
 
@@ -34,5 +37,5 @@ assert [now == was or was == "none" for now, was in zip(precisions(), before)] =
         "backends.cuda.matmul.fp32_precision = 'tf32'; backends.cudnn.conv.fp32_precision = 'ieee'",
     ],
 )
-def test_reduced_precision_is_off_for_verdicts_however_the_case_turned_it_on(setting):
+def test_tf32_is_off_for_verdicts_and_uniform_for_timings_however_the_case_turned_it_on(setting):
     subprocess.run([sys.executable, "-c", PROGRAM.format(setting=setting)], check=True)

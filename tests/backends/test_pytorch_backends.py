@@ -145,14 +145,16 @@ def test_a_trace_takes_and_returns_a_tensordict():
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("backend", ["eager", "jit_script", "fuser_nnc", "aot_eager", "inductor"])
+@pytest.mark.parametrize(
+    "backend", ["eager", "jit_script", "fuser_nnc", "aot_eager", "inductor", "inductor_cudagraphs"]
+)
 def test_a_module_is_judged_and_timed_on_the_gpu(backend):
     results = gradgauge.check(
         Gated(), (leaf(64, 3),), backends=backend, probes="first_order", device="cuda", timing=True
     )
     assert results.environment["device"] == "cuda"
     assert results.cells[0].verdict == "ok", results.cells[0].detail
-    assert results.timings[0].peak_bytes > 0
+    assert (results.timings[0].eager_peak_bytes > 0, results.timings[0].tf32) == (True, False)
 
 
 @pytest.mark.cuda

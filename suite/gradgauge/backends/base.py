@@ -69,6 +69,10 @@ class Backend:
         """Global settings that hold while this backend compiles or runs, and never for eager."""
         return nullcontext()
 
+    def uses_tf32(self) -> bool | None:
+        """Whether its float32 products may round to TF32. None if it follows torch's own switches."""
+        return None
+
     def compile(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Compiled:
         """Compile `fn` afresh. The example arguments are copies, free to be run and changed."""
         raise NotImplementedError

@@ -36,6 +36,9 @@ class HybridBackend(Backend):
     def unavailable(self, device: torch.device) -> str | None:
         return self.engine.unavailable(device)
 
+    def uses_tf32(self) -> bool | None:
+        return self.engine.uses_tf32()
+
     def compile(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Compiled:
         return _Split(Hybrid(fn, self.engine))
 

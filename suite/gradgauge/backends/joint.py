@@ -48,6 +48,9 @@ class Joint(Backend):
     def unavailable(self, device: torch.device) -> str | None:
         return self.engine.unavailable(device)
 
+    def uses_tf32(self) -> bool | None:
+        return self.engine.uses_tf32()
+
     def compile(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Compiled:
         return _Joined(joint.compile(fn, self.engine, dynamic=self.dynamic), example=Inputs(args, kwargs))
 

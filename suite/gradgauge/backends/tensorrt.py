@@ -41,6 +41,9 @@ class TensorRTBackend(Backend):
     def switches(self) -> AbstractContextManager[object]:
         return patient_dynamo()
 
+    def uses_tf32(self) -> bool:
+        return not self.options.get("disable_tf32")
+
     def compile(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Compiled:
         forget_compiled_frames()
         # Importing the library registers the backend.

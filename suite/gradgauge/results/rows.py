@@ -107,6 +107,7 @@ class Timing(Row):
     rounds: int | None = None
     threads: int | None = None
     sway: float | None = None
+    tf32: bool | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,7 +18,8 @@ from gradgauge.results.parsing import FILE_NAME, FORMAT, parse, read
 from gradgauge.results.rows import Results
 from gradgauge.util.files import replace_file
 
-_LEFT_OUT_IF_NONE = ("environment", "sway")  # so that a file without them is written back as it was
+# So that a file without them is written back as it was.
+_LEFT_OUT_IF_NONE = ("environment", "sway", "tf32")
 
 
 def dumps(results: Results, indent: int | None = 1) -> str:

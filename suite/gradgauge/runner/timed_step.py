@@ -90,6 +90,13 @@ def measure(
     prepared: PreparedCase, backend: Backend, seconds: float, stretches: int, first_compile: float
 ) -> dict[str, Any]:
     """The fields of a timing. `first_compile` is what compiling took before it had filled the caches."""
+    with devices.one_precision(prepared.device, backend.uses_tf32()) as tf32:
+        return {**_against_eager(prepared, backend, seconds, stretches, first_compile), "tf32": tf32}
+
+
+def _against_eager(
+    prepared: PreparedCase, backend: Backend, seconds: float, stretches: int, first_compile: float
+) -> dict[str, Any]:
     baseline, contender = TimedStep.of(prepared, Eager()), TimedStep.of(prepared, backend)
     # Where a weight happens to lie in memory is worth up to a percent, so both sides use the same ones.
     baseline.interpreter.model_copy.share_equal_weights(contender.interpreter.model_copy)

@@ -42,15 +42,15 @@ def matmul_precision() -> str:
     return newer or torch.get_float32_matmul_precision()
 
 
-def _reduced_precisions(device: torch.device) -> list[tuple[Any, str]]:
-    """Those switches of torch 2.9 and later that let float32 round to fewer bits, with their values."""
+def _precisions(device: torch.device) -> list[tuple[Any, str]]:
+    """The switches of torch 2.9 and later that can let float32 round to fewer bits, with their values."""
     backends: Any = torch.backends
     if not hasattr(backends, "fp32_precision"):
         return []
     switches = [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
     if device.type == "cuda":
         switches += [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
-    return [(each, each.fp32_precision) for each in switches if each.fp32_precision in ("tf32", "bf16")]
+    return [(each, each.fp32_precision) for each in switches]
 
 
 @contextmanager
@@ -59,7 +59,7 @@ def full_float32(device: torch.device) -> Iterator[None]:
 
     A switch that is off is left alone, since setting it would change the keys of Inductor's caches.
     """
-    reduced = _reduced_precisions(device)
+    reduced = [(switch, value) for switch, value in _precisions(device) if value in ("tf32", "bf16")]
     with ExitStack() as undo:
         for switch, precision in reduced:
             undo.callback(setattr, switch, "fp32_precision", precision)
@@ -78,16 +78,25 @@ def full_float32(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def tf32_allowed() -> Iterator[None]:
-    """For matrix products and convolutions alike. Enter it inside `full_float32`, which undoes the rest."""
-    before = torch.backends.cudnn.allow_tf32
-    torch.set_float32_matmul_precision("high")
-    torch.backends.cudnn.allow_tf32 = True
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision("highest")
-        torch.backends.cudnn.allow_tf32 = before
+def one_precision(device: torch.device, tf32: bool | None) -> Iterator[bool | None]:
+    """Turn TF32 on or off for matrix products and convolutions alike, and say which it is.
+
+    With None a GPU follows the switch for matrix products, and the CPU is left as it is.
+    """
+    if tf32 is None and device.type != "cuda":
+        yield None
+        return
+    tf32 = matmul_precision() in ("tf32", "high", "medium") if tf32 is None else tf32
+    with full_float32(device), ExitStack() as undo:
+        if tf32:
+            for switch, precision in _precisions(device):
+                undo.callback(setattr, switch, "fp32_precision", precision)
+            undo.callback(torch.set_float32_matmul_precision, "highest")
+            torch.set_float32_matmul_precision("high")
+        if tf32 and device.type == "cuda":
+            undo.callback(setattr, torch.backends.cudnn, "allow_tf32", False)
+            torch.backends.cudnn.allow_tf32 = True
+        yield tf32
 
 
 def peak_bytes(step: Callable[[], object], device: torch.device) -> int:
