@@ -129,6 +129,20 @@ def test_an_engine_whose_first_results_differ_from_pytorchs_is_refused_on_every_
     assert hybrid.engine_runs == 0
 
 
+def test_an_engine_that_was_allowed_tf32_may_round_that_far():
+    class Rounding(EagerEngine):
+        def uses_tf32(self):
+            return True
+
+        def build(self, graph, inputs):
+            run = super().build(graph, inputs).run
+            return Built(lambda inputs: [made * (1 + 2**-9) for made in run(inputs)])
+
+    hybrid = Hybrid(Tuned(), Rounding())
+    hybrid(torch.randn(5, 4))
+    assert hybrid.engine_runs == 1
+
+
 def test_a_sum_that_cancels_is_not_held_against_the_engine():
     head = nn.Linear(1, 1)
     hybrid = Hybrid(lambda x: head((x - x.mean(1, keepdim=True)).sum(1, keepdim=True)))

@@ -1,7 +1,6 @@
 """Checks a new engine's first results against PyTorch, by the rule of the joint route."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -13,10 +12,6 @@ from gradgauge.engines import Engine
 from gradgauge.errors import UsageError
 from gradgauge.joint.ir.agreement import Replay, same_draws
 from gradgauge.objects.pytree import is_inexact
-from gradgauge.util.devices import full_float32
-
-# The share of a dtype's digits on which results must agree, unless rounding explains more.
-_DIGITS, _DIGITS_IN_TF32 = 0.45, 0.3
 
 
 class _Shaking(Interpreter):
@@ -50,16 +45,7 @@ class _GraphReplay(Replay):
 
 def check_first_run(engine: Engine, graph: Any, inputs: Sequence[Tensor], made: Sequence[Tensor]) -> None:
     """`made` is what the engine gave in place of `graph`, with the random generators as they are now."""
-    replay = _GraphReplay(graph, inputs, {})
-    with ExitStack() as stack:
-        # cuDNN's default of TF32 would put the reference itself off by more than is allowed.
-        for device in {tensor.device for tensor in inputs}:
-            stack.enter_context(full_float32(device))
-        digits = (
-            _DIGITS if engine.uses_tf32() is False or not any(x.is_cuda for x in inputs) else _DIGITS_IN_TF32
-        )
-        found = replay.first_mismatch(replay.run(), made, digits)
-    if found:
+    if found := _GraphReplay(graph, inputs, {}).engine_mismatch(engine, made):
         raise UsageError(
             f"Cannot compile: a result of the {engine.name} engine differs from eager's ({found[1]}). "
             "Choose another engine, or keep the faulty op in PyTorch with torch_executed_ops."

@@ -29,7 +29,6 @@ LOCK = threading.RLock()
 OP_BY_OP = "op_by_op"
 """Among a call's sizes, it says that no build may be assumed to hold for them."""
 
-_DIGITS = 0.45
 _REMEMBERED_SIZES = 4096
 _CHECKED_SIZES = (1, 2, 3, 4, 16, 64, 256, 1024)  # a build may be wrong for some sizes only
 
@@ -247,7 +246,7 @@ class Executable:
 
     def _check(self, inputs: list[Tensor], sizes: Sizes, outputs: list[Tensor]) -> None:
         replay = Replay(self.program, inputs, sizes, dict(zip(self.program.outputs, outputs, strict=True)))
-        if found := replay.first_mismatch(replay.run(), outputs[: self.visible], _DIGITS):
+        if found := replay.engine_mismatch(self.build_cache.engine, outputs[: self.visible]):
             number = self.program.outputs[found[0]]
             line = next((step.line for step in self.program.steps if number in step.results), None)
             cause = f"a result of the {self.build_cache.engine.name} engine differs from eager's ({found[1]})"

@@ -1,20 +1,23 @@
 """Whether a program's results are another's, as far as rounding can tell."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from gradgauge import compat
+from gradgauge.engines import Engine
 from gradgauge.engines.symbols import Sizes
 from gradgauge.joint.ir.program import Instruction, Program, find_op
 from gradgauge.objects.pytree import is_inexact
+from gradgauge.util.devices import full_float32
 
 _SHAKEN_RUNS = 8
 _SHAKE = 2  # units in the last place
 _MARGIN = 4
+_ENGINE_DIGITS, _ENGINE_DIGITS_IN_TF32 = 0.45, 0.3
 
 
 def generators(tensors: Iterable[Tensor]) -> list[torch.Generator]:
@@ -70,6 +73,13 @@ class Replay:
 
         with compat.isolated(), same_draws(self.inputs), torch.no_grad(), compat.no_autocast():
             return self.program.run([shaken(tensor.detach()) for tensor in self.inputs], self.sizes, after)
+
+    def engine_mismatch(self, engine: Engine, made: Sequence[Tensor]) -> tuple[int, str] | None:
+        """`first_mismatch` for an engine's results. One that ignores torch's switches meets full float32."""
+        tf32 = engine.uses_tf32()
+        gpu = next((tensor.device for tensor in self.inputs if tensor.is_cuda), None)
+        with full_float32(gpu) if gpu and tf32 is not None else nullcontext():
+            return self.first_mismatch(self.run(), made, _ENGINE_DIGITS_IN_TF32 if tf32 else _ENGINE_DIGITS)
 
     def first_mismatch(
         self, own: Sequence[Tensor], others: Sequence[Tensor | None], digits: float
