@@ -17,7 +17,7 @@ _COMMANDS = {
     "partition": "how a model would be split for an engine, with no GPU",
     "repro": "write a small script that shows a cell's fault",
     "report": "draw the dashboard for results files",
-    "compare": "changed verdicts and speeds between two results files",
+    "compare": "changed verdicts and speeds between two results files, or two versions",
     "list": "scenarios, probes and backends",
 }
 

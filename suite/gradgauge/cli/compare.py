@@ -3,11 +3,15 @@
 import argparse
 import math
 from collections.abc import Sequence
+from typing import Any
 
+from gradgauge.cli import arguments as shared
+from gradgauge.cli import compare_run
 from gradgauge.errors import UsageError
 from gradgauge.report import terminal
 from gradgauge.results import Cell, Row, load_results
 from gradgauge.results.comparison import SMALLEST_CHANGE, SpeedChange, VerdictChange, compare
+from gradgauge.runner.specs import DEFAULT_TIMEOUT
 
 _ROWS_NAMED = 5
 
@@ -24,14 +28,18 @@ def _percent(typed: str) -> float:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("old", metavar="OLD", help="a results.json, or the folder that holds it")
-    add("new", metavar="NEW", help="the same for the later run")
+    add(
+        "old",
+        metavar="OLD",
+        help="a results.json or its folder; with --run, a git revision, a folder or a Python executable",
+    )
+    add("new", metavar="NEW", help="the same for the later version")
     add(
         "--threshold",
         type=_percent,
         default=SMALLEST_CHANGE,
         metavar="PERCENT",
-        help=f"the smallest change in the ratio to eager that counts; default: {SMALLEST_CHANGE * 100:g}",
+        help=f"the smallest change in speed that counts; default: {SMALLEST_CHANGE * 100:g}",
     )
     add(
         "--seconds",
@@ -39,6 +47,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PERCENT",
         help="also count a change in bare seconds above this; for a quiet machine",
     )
+    add("--run", metavar="FILE", help="run this case in OLD and in NEW, in processes that take turns")
+    _add_run_options(parser.add_argument_group("with --run"))
+
+
+def _add_run_options(group: Any) -> None:
+    add = group.add_argument
+    add("--backend", default="inductor", metavar="A", help="default: inductor")
+    add("--probe", action="append", default=[], metavar="P,Q", help="to judge besides first_order")
+    shared.add_pairs(group, "--option", "for the backend")
+    shared.add_device(group)
+    shared.add_seconds(group, "--timeout", DEFAULT_TIMEOUT, "for each cell, compile or step")
+    shared.add_seconds(group, "--timing-seconds", 1.0, "for each pair of processes")
+    add("--json", action="store_true", help="print the comparison as JSON and nothing else")
+    shared.add_config_dir(group)
+
+
+def _refuse_run_options(arguments: argparse.Namespace) -> None:
+    _add_run_options(parser := argparse.ArgumentParser())
+    for name, default in vars(parser.parse_args([])).items():
+        if getattr(arguments, name) != default:
+            raise UsageError(f"--{name.replace('_', '-')} needs --run FILE. Add that, or leave it out.")
 
 
 def _who(row: Row) -> str:
@@ -75,6 +104,11 @@ def _some(rows: Sequence[Row]) -> list[str]:
 
 
 def main(arguments: argparse.Namespace) -> int:
+    if arguments.run is not None:
+        if arguments.seconds is not None:
+            raise UsageError("--run compares seconds already. Set its limit with --threshold.")
+        return compare_run.main(arguments)
+    _refuse_run_options(arguments)
     old, new = load_results(arguments.old), load_results(arguments.new)
     found = compare(old, new, arguments.threshold, arguments.seconds)
     screen = terminal.console()

@@ -1,0 +1,1 @@
+"""Two versions of a case, alive in two processes that take turns. `gradgauge compare --run` uses this."""
