@@ -57,7 +57,7 @@ def test_a_slowdown_in_the_working_tree_is_found_against_a_revision(repository, 
     found = json.loads(capsys.readouterr().out)
     assert (status, found["slower"]) == (1, True)
     assert 1 < found["interval"][0] <= found["ratio"] <= found["interval"][1]
-    assert found["new"]["seconds"] > 0.02
+    assert found["old"]["seconds"] < 0.005 < found["new"]["seconds"]
     assert [(each["old"], each["new"]) for each in found["verdicts"]] == [("ok", "ok")]
     assert git("status", "--porcelain") == " M src/library.py\n"
 

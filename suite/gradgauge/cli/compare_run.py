@@ -53,9 +53,12 @@ def _compared(run: PairedRun, arguments: argparse.Namespace) -> dict[str, Any]:
     races: list[Race] = []
     if not any(obstacles):
         estimate, races = run.time(judged[1].environment["device"], arguments.timing_seconds, threshold)
-    seconds = [race.contender_seconds for race in races], [race.baseline_seconds for race in races]
+    seconds: tuple[float | None, ...] = (None, None)
+    if estimate:  # on a busy machine, a median of the new step's own could contradict the ratio
+        before = median(race.contender_seconds for race in races)
+        seconds = before, before * estimate.ratio
     sides = (
-        {"name": version.name, "seconds": median(each) if each else None, "environment": results.environment}
+        {"name": version.name, "seconds": each, "environment": results.environment}
         for version, results, each in zip(versions, judged, seconds, strict=True)
     )
     return {
