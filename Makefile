@@ -27,7 +27,7 @@ gpu-wheels:
 	tools/gpu-run wheels
 
 gpu:
-	tools/gpu-run
+	tools/gpu-run $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
