@@ -118,8 +118,8 @@ class _CountedAndCopied(_Counted):
     Only judged calls do: a timed step keeps nothing.
     """
 
-    def __init__(self, fn: Callable[..., Any], real: Any, **options: Any) -> None:
-        super().__init__(fn, real, **options)
+    def __init__(self, *given: Any, **options: Any) -> None:
+        super().__init__(*given, **options)
         self._uncopied, self.fn = self.fn, self._call
         self._overwritten: set[int] = set()
 
