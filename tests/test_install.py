@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -44,3 +45,9 @@ def test_a_wheel_holds_every_file_and_runs_outside_the_checkout(tmp_path):
     assert run.returncode == 0, run.stderr
     assert run.stdout.startswith(str(site))
     assert list((tmp_path / "outputs").glob("*/index.html"))
+
+
+def test_the_github_workflow_installs_every_extra_that_make_test_does():
+    """Without one, its tests are skipped and the job still passes."""
+    extras = re.findall(r"^TEST_EXTRAS := (?:\S+\),)?(.+)", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    assert f'".[{",".join(extras)}]"' in (ROOT / ".github/workflows/tests.yml").read_text()
