@@ -158,21 +158,10 @@ def efficient_attention_backward(
     return *gradients, torch.cat(of_bias, -2).sum_to_size(bias.shape).to(bias.dtype)
 
 
-def cudnn_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    bias: Tensor | None,
-    gives_totals: bool,
-    dropout: float = 0.0,
-    causal: bool = False,
-    *_: Any,
-    scale: float | None = None,
-) -> Any:
-    """Only the output, so it serves where no backward follows."""
-    if dropout:
-        return NotImplemented
-    return attention(query, key, value, 0.0, causal, attn_mask=bias, scale=scale)[0], *[None] * 8
+def cudnn_attention(*args: Any, scale: float | None = None) -> Any:
+    """Only the output, so it serves where no backward follows. Its first arguments are the same."""
+    made = efficient_attention(*args[:7], scale=scale)
+    return made if made is NotImplemented else (made[0], *[None] * 8)
 
 
 def safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
