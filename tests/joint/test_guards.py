@@ -173,6 +173,29 @@ def test_sizes_that_depend_on_the_data_are_symbolic(agrees):
     assert agrees(lambda x: x.masked_select(x > 0), calls[0], none_selected).stats.traces == 2
 
 
+@pytest.mark.parametrize("half", [torch.triu_indices, torch.tril_indices])
+def test_a_list_of_all_pairs_needs_one_trace(agrees, half):
+    def fn(x):
+        first, second = half(x.shape[0], x.shape[0], 1)
+        return x[first] * x[second].sin()
+
+    assert agrees(fn, *[(torch.randn(n, requires_grad=True),) for n in (5, 8, 6)]).stats.traces == 1
+
+
+def test_a_size_that_the_trace_does_not_fit_is_named_before_any_op_runs(agrees):
+    calls = [(torch.linspace(-1, 1, n),) for n in (5, 6)]
+    compiled = agrees(lambda x: x[x > 0].sum() + sum(x.unbind()), *calls)
+    assert compiled.stats.last_retrace.startswith("the shape of x changed")
+
+
+@pytest.mark.parametrize(
+    ("fn", "traces"), [(lambda x: x.sin(), 1), (lambda x: x.sin() if x.grad_fn else x.cos(), 2)]
+)
+def test_a_leaf_is_told_from_a_computed_tensor_only_if_the_code_asks(agrees, fn, traces):
+    x = torch.randn(3, requires_grad=True)
+    assert agrees(fn, (x,), (x * 2,)).stats.traces == traces
+
+
 def test_an_error_that_depends_on_data_is_still_raised():
     compiled = compile(torch.linalg.cholesky, "eager")
     compiled(torch.eye(2))

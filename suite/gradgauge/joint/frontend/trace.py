@@ -1,10 +1,11 @@
 """A traced call: when it applies, and how it is run in place of the Python function."""
 
+import ast
 import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Protocol
 
 import torch
@@ -39,12 +40,12 @@ class OtherBranch(Exception):
 
 @dataclass(frozen=True)
 class TensorGuard:
-    """What a trace assumes of a tensor. A `Size` in `shape` is a bare symbol."""
+    """What a trace assumes of a tensor. A `Size` in `shape` is a bare symbol; `is_leaf` may be left open."""
 
     dtype: torch.dtype
     device: torch.device
     requires_grad: bool
-    is_leaf: bool
+    is_leaf: bool | None
     order: Order
     shape: tuple[int | Size, ...]
     gaps: Gaps = None
@@ -61,13 +62,15 @@ class TensorGuard:
 
     def difference(self, other: "TensorGuard") -> str | None:
         """The first property in which a tensor described by `other` fails this guard."""
-        for name in ("dtype", "device", "requires_grad", "is_leaf"):
+        for name in ("dtype", "device", "requires_grad"):
             if getattr(self, name) != getattr(other, name):
                 return name
         pairs = zip(self.shape, other.shape, strict=False)
         if len(self.shape) != len(other.shape) or any(type(a) is int and a != b for a, b in pairs):
             return "shape"
-        return None if (self.order, self.gaps) == (other.order, other.gaps) else "memory layout"
+        if (self.order, self.gaps) != (other.order, other.gaps):
+            return "memory layout"
+        return None if self.is_leaf in (None, other.is_leaf) else "is_leaf"
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,19 @@ class HookedModule:
 
 
 Edit = ViewOf | Write | HookedModule
+
+
+@lru_cache(maxsize=256)
+def _clauses_about(holds: str, symbols: frozenset[str]) -> str:
+    """The part of a conjunction that these symbols decide."""
+    whole = ast.parse(holds, mode="eval").body
+    clauses = whole.values if isinstance(whole, ast.BoolOp) and isinstance(whole.op, ast.And) else [whole]
+    known = [
+        clause
+        for clause in clauses
+        if {x.id for x in ast.walk(clause) if isinstance(x, ast.Name)} <= {*symbols, "math", "max", "min"}
+    ]
+    return " and ".join(f"({ast.unparse(clause)})" for clause in known) or "True"
 
 
 @dataclass(frozen=True)
@@ -171,10 +187,10 @@ class GuardedTrace:
                 sizes.update(
                     (repr(a), b) for a, b in zip(mine.shape, given.shape, strict=True) if type(a) is Size
                 )
-        is_late = self.prologues or self.numbers or op_by_op  # then `inputs` has the last word
-        if not (op_by_op or min(sizes.values(), default=2) >= 2):
-            return None
-        if not (is_late or evaluate(self.shape_guard.holds, sizes)):
+        holds = self.shape_guard.holds
+        if self.prologues or self.numbers:  # `inputs` checks the rest, once it is known
+            holds = _clauses_about(holds, frozenset(sizes))
+        if not (op_by_op or (min(sizes.values(), default=2) >= 2 and evaluate(holds, sizes))):
             return None
         loose = [n for n, tensor in enumerate(tensors) if not is_laid_out(tensor, guards[n].order)]
         copied = [] if self.function.transformed else loose

@@ -236,6 +236,10 @@ class _Tracer:
         )
         flips = [n for n, guard in enumerate(self.guards) if leaves[n].requires_grad != guard.requires_grad]
         flips = [n for n in flips if leaves[n].is_leaf and not self.transformed]
+        for place, fake in enumerate(fakes):
+            is_changed = place in flips or recorder.binding(fake).memory.written
+            if not (is_changed or call.grads is not None or id(fake) in spy.asked_for_history):
+                self.guards[place] = replace(self.guards[place], is_leaf=None)
         deriver.sizes.holds = deriver.sizes.at_first = deriver.holds()
         stores = tuple(store for store in called.effects.stores if store[0] not in called.unchanged)
         edits: list[tuple[float, Edit]] = [(lineage.rank(view.place), view) for view in views]

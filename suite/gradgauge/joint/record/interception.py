@@ -25,6 +25,7 @@ _BACKWARD = (Tensor.backward, torch.autograd.backward)
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 _GRAD: Any = Tensor.grad
 _DATA: Any = Tensor.data
+_HISTORY = ("is_leaf", "grad_fn", "_base", "__deepcopy__")
 
 
 class UsesGrads(BaseException):
@@ -68,15 +69,19 @@ class Interceptor(GradSpy):
     Attributes:
         numbers: The tensors that stand for Python numbers, by id.
         differentiating: The outputs of the call of `autograd.grad` that is running.
+        asked_for_history: The inputs, by id, of which the code has asked how they were computed.
     """
 
     def __init__(self, inputs: Collection[Tensor], grads_walked: bool, defers_hooks: bool) -> None:
         super().__init__(inputs, grads_walked, defers_hooks)
         self.numbers: dict[int, Tensor] = {}
         self.differentiating: list[Tensor] | None = None
+        self.asked_for_history: set[int] = set()
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = getattr(func, "__name__", "")
+        if (func.__self__.__name__ if name == "__get__" else name) in _HISTORY:
+            self.asked_for_history.add(id(args[0]))
         if name == "__set__" and func.__self__ is _DATA:
             raise refusal("it assigns to a tensor's .data", "Use copy_ under torch.no_grad()")
         if func is Tensor.register_post_accumulate_grad_hook:

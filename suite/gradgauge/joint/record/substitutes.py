@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -59,11 +60,21 @@ def _ctc_loss(log_probs: Tensor, targets: Tensor, *lengths: Any, **options: Any)
     return losses if reduction == "none" and is_batched else losses.sum()
 
 
+def _triangle(half: Callable[..., Tensor], row: Any, col: Any, offset: int = 0, **options: Any) -> Any:
+    """`triu_indices` and `tril_indices` take no symbolic size, and neighbour lists are made of them."""
+    if type(row) is int and type(col) is int:
+        return NotImplemented
+    mask = half(torch.ones((row, col), dtype=torch.bool, device=options.get("device")), offset)
+    return mask.nonzero().T.contiguous().to(options.get("dtype") or torch.long)
+
+
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     F.batch_norm: _batch_norm,
     F.ctc_loss: _ctc_loss,
     F.leaky_relu: _leaky_relu,
     F.multilabel_margin_loss: _multilabel_margin_loss,
+    torch.tril_indices: partial(_triangle, torch.tril),
+    torch.triu_indices: partial(_triangle, torch.triu),
 }
 """Each returns NotImplemented for a call that is traced as it is."""
 
