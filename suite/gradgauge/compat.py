@@ -71,6 +71,11 @@ def versions(tensors: Sequence[Tensor]) -> list[int]:
         return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """A custom Function's `apply`, without the Python part that only `torch.func` transforms need."""
+    return super(torch.autograd.Function, function).apply
+
+
 def saves_its_result(tensor: Tensor) -> bool:
     return hasattr(type(tensor.grad_fn), "_raw_saved_result")
 

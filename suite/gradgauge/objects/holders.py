@@ -106,6 +106,11 @@ def _base(holder: Any) -> Any:
 
 
 def items(holder: Any) -> Items:
+    kind = type(holder)
+    if kind is OrderedDict or kind is dict:  # most holders, and most of those are a module's empty hooks
+        return [*holder.items()] if holder else []
+    if kind is list or kind is set:
+        return [*enumerate(holder)]
     if isinstance(holder, Fields):
         return list(zip(holder.names, holder.values(), strict=True))
     base = _base(holder)

@@ -7,6 +7,7 @@ import operator
 import random
 import threading
 import types
+from collections import OrderedDict
 from collections.abc import Collection, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -74,6 +75,8 @@ def _hides_state(kind: Any) -> bool:
     """Whether objects of this type can change in ways that a walk does not see."""
     if kind.__name__ in _HOLD_DATA:
         return True
+    if hasattr(kind, "__get__"):  # a descriptor, such as a named tuple's field
+        return False
     written_in_c = [
         base for base in kind.__mro__ if type(vars(base).get("__new__")) is types.BuiltinFunctionType
     ]
@@ -184,6 +187,9 @@ class Snapshot:
                     self._enter(thing.__dict__, path)
             elif kind is dict or kind is list:
                 tokens.append(kind)
+                self._enter(thing, path)
+            elif kind is OrderedDict and not self._known and _is_registry(path[-1]):
+                tokens.append(kind)  # a module has a dozen, and none has attributes of its own to guard
                 self._enter(thing, path)
             else:
                 self._object(thing, path)

@@ -1,10 +1,13 @@
 """Putting other values into the places that a snapshot found, and taking them out again."""
 
 import functools
+import operator
 import types
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 from torch import Tensor
@@ -15,11 +18,14 @@ from gradgauge.objects.snapshot import Slot, token
 from gradgauge.objects.walk import ATOMS
 
 _METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
+_AS_THEY_ARE = frozenset({*ATOMS, *holders.CONTAINERS, OrderedDict})
 
 
 def _replaced(thing: Any, stand_ins: dict[int, Any]) -> Any:
     if id(thing) in stand_ins:
         return stand_ins[id(thing)]
+    if type(thing) in _AS_THEY_ARE:
+        return thing
     if type(thing) in _METHODS and id(thing.__self__) in stand_ins and not isinstance(thing.__self__, Tensor):
         return stand_ins[id(thing.__self__)]  # such a stand-in notices any use, a call too
     if isinstance(thing, tuple | frozenset):
@@ -39,7 +45,8 @@ def _replaced(thing: Any, stand_ins: dict[int, Any]) -> Any:
 def with_stand_ins(places: Sequence[Any], stand_ins: dict[int, Any]) -> list[Items]:
     """What each holder would hold with the objects that have a stand-in, by id, replaced."""
     replace: Callable[[Any], Any] = functools.partial(_replaced, stand_ins=stand_ins)
-    return [[(replace(key), replace(value)) for key, value in holders.items(holder)] for holder in places]
+    contents = map(holders.items, places)
+    return [held and [(replace(key), replace(value)) for key, value in held] for held in contents]
 
 
 def put(held: Items, slot: Slot, new: Any) -> Items:
@@ -58,17 +65,21 @@ def put(held: Items, slot: Slot, new: Any) -> Items:
     return [(key, within(value, slot.inner) if is_the_slot(key) else value) for key, value in held]
 
 
-def differ(these: Items, those: Items) -> bool:
-    def same(this: Any, that: Any) -> bool:
-        if this is that or type(this) is not type(that):
-            return this is that
-        if issubclass(type(this), tuple):
-            mine, theirs = holders.tuple_parts(this), holders.tuple_parts(that)
-            return len(mine) == len(theirs) and all(map(same, mine, theirs))
-        return type(this) in ATOMS and token(this) == token(that)
+def _same(this: Any, that: Any) -> bool:
+    if this is that or type(this) is not type(that):
+        return this is that
+    if issubclass(type(this), tuple):
+        mine, theirs = holders.tuple_parts(this), holders.tuple_parts(that)
+        return len(mine) == len(theirs) and all(map(_same, mine, theirs))
+    return type(this) in ATOMS and token(this) == token(that)
 
-    pairs = zip(these, those, strict=False)
-    return len(these) != len(those) or not all(same(a[0], b[0]) and same(a[1], b[1]) for a, b in pairs)
+
+def differ(these: Items, those: Items) -> bool:
+    if not these or len(these) != len(those):
+        return len(these) != len(those)
+    if all(map(operator.is_, chain(*these), chain(*those))):
+        return False
+    return not all(map(_same, chain(*these), chain(*those)))
 
 
 @contextmanager
@@ -77,10 +88,10 @@ def showing(places: Sequence[Any], contents: Sequence[Items]) -> Iterator[None]:
 
     def fill(wanted: Sequence[Items]) -> None:
         for holder, held in zip(places, wanted, strict=True):
-            if differ(holders.items(holder), held):
+            if (held or holder) and differ(holders.items(holder), held):
                 holders.assign(holder, held)
 
-    before = [holders.items(holder) for holder in places]
+    before = list(map(holders.items, places))
     try:
         fill(contents)
         yield

@@ -128,9 +128,9 @@ class GraphFunction:
             return self.run(values, sizes, release=True)[: len(self.differentiable)]
         sources = [values[place] for place in self.wrt] or [ANCHOR]
         if torch.is_grad_enabled():
-            return GraphNode.apply(self, sizes, values, *sources)
+            return _as_node(self, sizes, values, *sources)
         with torch.enable_grad():  # the function turned gradients on for itself
-            return GraphNode.apply(self, sizes, values, *sources)
+            return _as_node(self, sizes, values, *sources)
 
     def constants_at(self, sizes: Sizes) -> list[Any]:
         return [constant_at(sizes, x) for x in self.constants] if self.has_scalars else self.constants
@@ -347,6 +347,9 @@ class GraphNode(torch.autograd.Function):
         request = BackwardKey(flags, groups, create_graph, cuts)
         run = partial(function.gradients, request, values, sizes=ctx.sizes, versions=ctx.versions)
         return _unbatched(run, cotangents)
+
+
+_as_node = compat.bare_apply(GraphNode)
 
 
 def _unbatched(run: Callable[..., list[Any]], tensors: Sequence[Tensor | None]) -> list[Any]:

@@ -63,6 +63,17 @@ def _is_setting(value: Any) -> bool:
     return 0 < len(parts) <= _MOST_SETTINGS and all(map(scopes.is_setting, parts))
 
 
+@contextmanager
+def not_collecting() -> Iterator[None]:
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
 class Observer:
     """Gathers, over all the traces of one function, what to guard besides what the walk finds.
 
@@ -91,9 +102,7 @@ class Observer:
                 if type(module) is types.ModuleType and not scopes.is_settled(module.__name__):
                     stack.callback(setattr, module, "__class__", types.ModuleType)
                     module.__class__ = spied
-            if gc.isenabled():  # a collection runs code that has nothing to do with the function
-                stack.callback(gc.enable)
-                gc.disable()
+            stack.enter_context(not_collecting())  # a collection runs code that is not the function's
             previous = sys.getprofile()
             if previous is None or callable(previous):  # cProfile's cannot be put back from Python
                 stack.callback(sys.setprofile, previous)

@@ -170,12 +170,14 @@ def _function(like: Any, cells: Sequence[Any], defaults: Any, keyword_defaults: 
 class TemplateBuilder:
     """Makes templates, and collects their tensors in `outputs`."""
 
-    def __init__(self, known: dict[int, Known], numbers: dict[int, Tensor], cells: Collection[int]) -> None:
-        """`cells` are the closure variables that outlast the call, by id."""
-        self._cells = cells
+    def __init__(
+        self, known: dict[int, tuple[int, int]], numbers: dict[int, Tensor], cells: Collection[int]
+    ) -> None:
+        """All by id. `known` is as for `Known`, and `cells` are closure variables that outlast the call."""
+        self._known, self._cells = known, cells
         self._count = itertools.count()
         self.outputs: list[Tensor] = []
-        self._met: dict[int, Template] = dict(known)
+        self._met: dict[int, Template] = {}
         self._numbers = numbers
         self._kept: list[Any] = []
 
@@ -187,6 +189,8 @@ class TemplateBuilder:
 
     def template_of(self, thing: Any) -> Template:
         kind: Any = type(thing)
+        if id(thing) in self._known:
+            return Known(*self._known[id(thing)])
         if id(thing) in self._met:
             return self._met[id(thing)]
         if kind is Number:
@@ -206,7 +210,7 @@ class TemplateBuilder:
             return Plain(frozen(thing))
         if kind is types.MethodType:
             return self.call_of(kind, Contents(thing.__func__), thing.__self__)
-        if kind is types.BuiltinMethodType and id(thing.__self__) in self._met:
+        if kind is types.BuiltinMethodType and id(thing.__self__) in {*self._known, *self._met}:
             return self.call_of(getattr, thing.__self__, thing.__name__)
         if kind is functools.partial:
             return self.call_of(_partial, thing.func, thing.args, thing.keywords)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gradgauge import compat
-from gradgauge.joint.frontend.output_spec import Contents, Entries, Known, Template, TemplateBuilder
+from gradgauge.joint.frontend.output_spec import Contents, Entries, Template, TemplateBuilder
 from gradgauge.joint.frontend.unread import Unread, WasRead, stands_for
 from gradgauge.joint.record.interception import GradSpy
 from gradgauge.joint.record.substitutes import patched
@@ -147,11 +147,11 @@ def call_with_tensors(
     places = call.holders
     shown = with_stand_ins(places, by_id)
     known = {
-        id(by_id.get(id(thing), thing)): Known(side, place)
+        id(by_id.get(id(thing), thing)): (side, place)
         for side, found in enumerate((call.state, call.arguments))
         for place, thing in enumerate(found.objects)
     }
-    index, with_numbers = {id(holder): n for n, holder in enumerate(places)}, set()
+    index, with_numbers = {id(holder): n for n, holder in enumerate(places if call.slots else ())}, set()
     for number, slot in enumerate(call.slots):
         place = index[id(slot.holder)]
         if is_number(slot.value):
@@ -159,7 +159,7 @@ def call_with_tensors(
             stand_in = numbers[f"n{number}"]
         else:
             stand_in = Unread(slot.value, stand_ins.reads, writes)
-            known[id(stand_in)] = Known(2, number)
+            known[id(stand_in)] = (2, number)
         shown[place] = put(shown[place], slot, stand_in)
     arrays = [*call.state.arrays, *call.arguments.arrays]
     with showing(places, shown), _restored(arrays) as contents:
@@ -177,7 +177,8 @@ def call_with_tensors(
         cells = {id(holder.owner) for holder in places if isinstance(holder, holders.Fields)}
         builder = TemplateBuilder(known, getattr(spy, "numbers", {}), cells)
         template = builder.template_of(result)
-        changed = {n for n, holder in enumerate(places) if differ(holders.items(holder), shown[n])}
+        now = list(map(holders.items, places))
+        changed = {n for n, held in enumerate(now) if (held or shown[n]) and differ(held, shown[n])}
         calls = [(getattr(type(stands_for(target)), name), target, *args) for target, name, args in writes]
         calls += [
             (np.copyto, x, Contents(x.copy()))
@@ -191,15 +192,17 @@ def call_with_tensors(
             tuple(map(builder.template_of, spy.hooks.tensor_hooks())),
             tuple(builder.template_of((x.module, x.inputs, x.outputs)) for x in spy.hooks.module_calls),
         )
-        left = list(map(holders.items, call.state.holders))
-        return CallResult(
-            effects, builder.outputs, left, with_numbers - changed, _moved(call.state, shown, left), writes
-        )
+        left = now[: len(call.state.holders)]
+        moved = _moved(call.state, changed, shown, left)
+        return CallResult(effects, builder.outputs, left, with_numbers - changed, moved, writes)
 
 
-def _moved(state: Snapshot, before: Sequence[holders.Items], after: Sequence[holders.Items]) -> set[str]:
+def _moved(
+    state: Snapshot, changed: set[int], before: Sequence[holders.Items], after: Sequence[holders.Items]
+) -> set[str]:
     found = set()
-    for holder, path, old, new in zip(state.holders, state.holder_paths, before, after, strict=False):
+    for place in (n for n in changed if n < len(state.holders)):
+        holder, path, old, new = state.holders[place], state.holder_paths[place], before[place], after[place]
         if isinstance(holder, list | deque) and len(new) > len(old):
             found.add(snapshot.name_of(path))
         for (key, was), (same_key, now) in zip(old, new, strict=False):

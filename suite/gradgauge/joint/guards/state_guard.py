@@ -1,6 +1,7 @@
 """The function's own state, and a fast test that it is as it was."""
 
 import ctypes
+import gc
 import types
 from itertools import chain, repeat
 from typing import Any
@@ -26,6 +27,7 @@ class StateGuard:
         self._sized: list[Any] = []
         self._empty: list[Any] = []
         self._views: list[Any] = []
+        self._plain: list[Any] = []
         self._keys: tuple[list[Any], list[str]] = ([], [])
         self._attributes: tuple[list[Any], list[str]] = ([], [])
         self._polled = [(h, holders.items(h)) for h in snapshot.holders if isinstance(h, Polled)]
@@ -57,7 +59,12 @@ class StateGuard:
         if not holder:
             return
         if isinstance(holder, dict | types.MappingProxyType):
-            self._views += [holder.values(), holder.keys()] if with_keys else [holder.values()]
+            self._views += [holder.keys()] if with_keys else []
+            # The collector reads many dicts in one call, but it need not report every value.
+            if _identities((*gc.get_referents(holder),)) == _identities((*holder.values(),)):
+                self._plain.append(holder)
+            else:
+                self._views.append(holder.values())
         else:
             self._views.append(holder)
 
@@ -81,13 +88,13 @@ class StateGuard:
         return True
 
     def _now(self) -> tuple[Any, ...]:
-        return tuple(
-            chain(
-                *self._views,
-                map(dict.get, *self._keys, repeat(Absent)),
-                map(getattr, *self._attributes, repeat(Absent)),
-            )
-        )
+        found = gc.get_referents(*self._plain)
+        found += chain(*self._views)
+        if self._keys[0]:
+            found += map(dict.get, *self._keys, repeat(Absent))
+        if self._attributes[0]:
+            found += map(getattr, *self._attributes, repeat(Absent))
+        return tuple(found)
 
     def same_objects(self) -> bool:
         if self._identities is None or any(self._empty) or list(map(len, self._sized)) != self._lengths:

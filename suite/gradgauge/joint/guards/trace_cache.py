@@ -14,7 +14,7 @@ from gradgauge import compat
 from gradgauge.joint.autograd.executable import LOCK, BuildCache
 from gradgauge.joint.frontend import tracer
 from gradgauge.joint.frontend.eager_run import EagerRun
-from gradgauge.joint.frontend.observing import Observer
+from gradgauge.joint.frontend.observing import Observer, not_collecting
 from gradgauge.joint.frontend.substitute import CallInputs, StandIns, argument_name
 from gradgauge.joint.frontend.trace import BoundTrace, GuardedTrace, OtherBranch, TensorGuard
 from gradgauge.joint.frontend.unread import Unread, WasRead, stands_for
@@ -195,7 +195,7 @@ class TraceCache:
             return None
         self._backstop.waiting.discard(trace)
         self.build_cache.stats.verified += 1
-        with LOCK, _as_traced():
+        with LOCK, _as_traced(), not_collecting():  # its short-lived objects would set off a full collection
             return trace.check.difference(call, self.guards(call), plan)
 
     def _after_difference(
@@ -248,11 +248,7 @@ class TraceCache:
             grads = [tensor.grad if tensor.is_leaf else None for tensor in tensors]
             arguments.add(grads, "grads")
             tensors = state.snapshot.tensors + arguments.tensors
-        return (
-            state,
-            CallInputs(state.snapshot, arguments, tensors, grads),
-            (modes(), tuple(arguments.tokens)),
-        )
+        return state, CallInputs(state.snapshot, arguments, tensors, grads), (modes(), (*arguments.tokens,))
 
     def _snapshot_state(self, explain: bool = False) -> Snapshot:
         found = Snapshot(self.fn, explain=explain, changing=self._changing.names[STATE])
