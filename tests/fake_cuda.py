@@ -4,6 +4,7 @@ import ctypes
 import subprocess
 import tempfile
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -15,9 +16,11 @@ from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_leaves, tree_map
 
 from gradgauge import compat
+from gradgauge.case import prepared
 from gradgauge.catalog import Catalog
 from gradgauge.catalog.sources import ScenarioSource
 from gradgauge.objects import pytree
+from gradgauge.util import machine
 
 # Autograd asks a device for its stream, and torch's CPU wheel has nobody to answer for CUDA.
 DEVICE_GUARD = """
@@ -35,7 +38,7 @@ extern "C" void answer_for_cuda(bool answers) {
   answers ? new (hooks) Built : new (hooks) at::CUDAHooksInterface;
 }
 """
-GPU = torch.device("cuda", 0)
+GPU, SECOND_GPU = torch.device("cuda", 0), torch.device("cuda", 1)
 
 
 @cache
@@ -176,3 +179,26 @@ def tiny_case(name, variant=None):
     scenario = Catalog().scenario(name)
     sizes = {key: TINY.get(key, size) for key, size in scenario.sizes["small"].items()}
     return ScenarioSource.of(scenario, "small", variant or next(iter(scenario.variants), None), sizes).load()
+
+
+class ImitatedGpus:
+    """Two GPUs, with the case on the second. Its tensors really stay on the CPU."""
+
+    def __init__(self, monkeypatch):
+        self.generators = [torch.Generator(), torch.Generator()]
+        answers = {
+            "is_initialized": lambda: True,
+            "device_count": lambda: 2,
+            "synchronize": lambda device=None: None,
+            "manual_seed_all": lambda seed: [generator.manual_seed(seed) for generator in self.generators],
+            "get_rng_state": lambda device: self._generator(device).get_state(),
+            "set_rng_state": lambda state, device: self._generator(device).set_state(state),
+        }
+        for name, answer in answers.items():
+            monkeypatch.setattr(torch.cuda, name, answer)
+        prepare = prepared.prepare
+        monkeypatch.setattr(prepared, "prepare", lambda *given: replace(prepare(*given), device=SECOND_GPU))
+        monkeypatch.setattr(machine, "environment", lambda device, home: {"device": device})
+
+    def _generator(self, device):
+        return self.generators[device if isinstance(device, int) else device.index or 0]

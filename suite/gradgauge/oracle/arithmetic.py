@@ -13,6 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from gradgauge import compat
 from gradgauge.case.cloning import is_ordinary
 from gradgauge.compat import TorchDispatchMode
+from gradgauge.engines.alignment import aligning_bias
 from gradgauge.objects import pytree
 from gradgauge.objects.pytree import is_inexact
 from gradgauge.steps.standalone import seeded
@@ -52,7 +53,7 @@ def _with_operands(change: Callable[[Any], Any], op: Any, args: Sequence[Any], k
 
     declarations = compat.schema(op).arguments
     by_name = {declared.name: declared for declared in declarations}
-    return op(
+    return aligning_bias(op)(
         *(changed(declared, value) for declared, value in zip(declarations, args, strict=False)),
         **{name: changed(by_name[name], value) for name, value in kwargs.items()},
     )
