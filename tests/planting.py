@@ -25,7 +25,7 @@ def tap(x, change):
 
         @staticmethod
         def backward(ctx, gradient):
-            return change(gradient.clone())
+            return change(gradient if gradient.storage_offset() else gradient.clone())
 
     return Tap.apply(x)
 

@@ -66,7 +66,7 @@ def test_the_python_example_passes(tmp_path, capsys):
 def test_the_example_backend_gives_evidence(tmp_path):
     backend = runpy.run_path(example("docs/extending.md", "class SymbolicTrace", tmp_path))["SymbolicTrace"]()
     cell = judged(torch.nn.Linear(3, 3), (leaf(2, 3),), backend)
-    assert (cell.verdict, cell.evidence["forward"]) == ("ok", 6)
+    assert (cell.verdict, cell.evidence["forward"]) == ("ok", 10)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -95,7 +95,7 @@ def test_the_examples_of_compiling_train_and_deploy(tmp_path, monkeypatch):
 
 
 def test_the_example_of_both_routes_runs_on_onnxruntime():
-    (block,) = blocks("docs/engines.md", "python")
+    block = blocks("docs/engines.md", "python")[0]
     classifier = nn.Sequential(nn.Linear(3, 3).requires_grad_(False), nn.Linear(3, 2))
     scope = {**what_the_examples_assume(), "classifier": classifier, "images": torch.rand(4, 3)}
     exec(block.replace('"tensorrt"', '"onnxruntime"'), scope)

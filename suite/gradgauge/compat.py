@@ -1,5 +1,6 @@
 """The private names of torch that more than one folder may use. Tried on 2.8, 2.11, 2.13 and 2.14."""
 
+import inspect
 import sys
 import traceback
 import uuid
@@ -421,6 +422,23 @@ def example_of(size: Any) -> Any:
 
 def python_source(expr: sympy.Basic) -> str:
     return PythonPrinter().doprint(expr)
+
+
+def is_compiled(function: Any) -> bool:
+    own = vars(function)
+    return "get_compiler_config" in own and not own.get("_torchdynamo_disable")
+
+
+def compile_alike(module: torch.nn.Module, duplicate: torch.nn.Module) -> None:
+    """`deepcopy` forgets `Module.compile`. Repeat it on the copy, with the same backend and options."""
+    if duplicate is not module and (compiled := vars(module).get("_compiled_call_impl")):
+        duplicate._compiled_call_impl = inspect.getclosurevars(compiled).nonlocals["self"](
+            duplicate._call_impl
+        )
+
+
+def negative_view(tensor: Tensor) -> Tensor:
+    return torch._neg_view(tensor)
 
 
 def cold_graph_caches() -> AbstractContextManager[object]:

@@ -21,6 +21,10 @@ class Unavailable(Exception):
     """This machine lacks something that a scenario needs. The message names the remedy."""
 
 
+class Unfit(Exception):
+    """The probe asks for something that this backend does not claim to do."""
+
+
 @cache
 def is_user_file(filename: str) -> bool:
     """Whether code in this file belongs to a case, and not to a library or to gradgauge."""

@@ -23,7 +23,7 @@ def arguments(seed):
 
 
 def test_a_small_fault_upstream_of_flips_is_caught():
-    cell = judged(network, arguments(0), tampering(lambda g: g * 1.001))
+    cell = judged(network, arguments(0), tampering(lambda g: g * 1.001), "state")
     assert cell.verdict == "wrong"
     assert "slightly moved values, the gradient for first is off by 0.1%" in cell.detail
 

@@ -53,8 +53,12 @@ def test_the_shares_of_a_tie_must_add_up_to_one(size, shares, verdict):
 )
 def test_a_tie_of_many_may_go_to_any_of_its_members(shares, verdict):
     x = torch.tensor([2.0, 1.0, 2.0, 2.0, 2.0], requires_grad=True)
-    other = swapped_for(lambda x: x.amax().detach() + (torch.tensor(shares) * (x - x.detach())).sum())
-    assert judged(torch.amax, (x,), other).verdict == verdict
+
+    def other(x):
+        at_tie = x.amax().detach() + (torch.tensor(shares) * (x - x.detach())).sum()
+        return at_tie if x[0] == x[2] else x.amax()
+
+    assert judged(torch.amax, (x,), swapped_for(other)).verdict == verdict
 
 
 def test_a_kink_does_not_excuse_a_fault_elsewhere():

@@ -41,7 +41,8 @@ def test_a_script_observes_what_the_interpreter_does(probe):
     spec = capture(CASE, BackendSpec.named("eager"), probe, False, ())
     prepared, wanted = all_series(probe)
     compared = 0
-    with script.write(spec).imported() as module:
+    # The script turns TorchScript's optimiser off for good.
+    with script.write(spec).imported() as module, torch.jit.optimized_execution(False):
         for series, (compiler, calls) in zip(wanted, module.SERIES, strict=True):
             reference = Reference(prepared, series.transform)
             printed = module.play(calls, compiler)
@@ -54,6 +55,8 @@ def test_a_script_observes_what_the_interpreter_does(probe):
                     if item.kind is not ValueKind.STATE or ("state", item.label) in theirs
                 }
                 torch.testing.assert_close({key: theirs[key] for key in ours}, ours)
+                for item, slope in answer.seen.slopes.items():
+                    assert float(theirs["gradient", item.label]) == pytest.approx(slope.measured)
                 compared += len(ours)
                 reference.advance(answer, answer.seen)
     assert compared

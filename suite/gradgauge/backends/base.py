@@ -9,10 +9,7 @@ from typing import Any
 import torch
 
 from gradgauge.backends.recipe import Recipe
-
-
-class Unfit(Exception):
-    """The probe asks for something that this backend does not claim to do."""
+from gradgauge.errors import Unfit as Unfit
 
 
 @dataclass(frozen=True)
@@ -23,11 +20,13 @@ class Evidence:
         forward: Runs of compiled forward code.
         backward: Runs of compiled backward code; None where the backend leaves that to autograd.
         facts: Anything else worth reporting, as JSON values.
+        fallback: Why nothing was compiled, if the backend can tell.
     """
 
     forward: int
     backward: int | None = None
     facts: Mapping[str, Any] = field(default_factory=dict)
+    fallback: str | None = None
 
 
 class Compiled:
@@ -95,6 +94,10 @@ class Backend:
 
     def with_eager_draws(self) -> "Backend | None":
         """A variant that draws the same random numbers as eager, for a backend that draws its own."""
+        return None
+
+    def on_own_blocks(self) -> "Backend | None":
+        """A variant that compiles just those blocks which the case itself gives to `torch.compile`."""
         return None
 
     def excuse(self, error: Exception) -> str | None:

@@ -24,6 +24,7 @@ from gradgauge.util.machine import missing_cpp_compiler
 
 # The probes visit more states than Dynamo's default of 8, beyond which it would quietly run eager.
 _RECOMPILE_LIMIT = 64
+_IF_WRAPPED = "It skips torch's own layers inside a wrapper such as DDP, so compile the wrapped module"
 # Dynamo backends that each go one stage further.
 _STAGES = {
     "eager": "trace (Dynamo)",
@@ -50,12 +51,18 @@ def refusal_to_retain(error: Exception) -> str | None:
 class _Counted(Compiled):
     """A Dynamo backend that hands each graph to the real one, and counts the runs of what comes back."""
 
-    def __init__(self, fn: Callable[..., Any], real: Any, **options: Any) -> None:
+    def __init__(self, fn: Callable[..., Any], real: Any, own_blocks: bool, **options: Any) -> None:
         self._real = real
         self._watched = False
         self._graphs = self._forward = self._backward = 0
         self.__name__ = self.compiler_name = real.compiler_name
-        super().__init__(torch.compile(fn, backend=self, **options))
+        torch._dynamo.utils.counters.clear()
+
+        def with_own_blocks(*args: Any, **kwargs: Any) -> Any:
+            with torch.compiler.set_stance(force_backend=self):
+                return fn(*args, **kwargs)
+
+        super().__init__(with_own_blocks if own_blocks else torch.compile(fn, backend=self, **options))
 
     def __call__(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         run = self._real(graph, inputs)
@@ -101,7 +108,18 @@ class _Counted(Compiled):
             self._watched = False
 
     def evidence(self) -> Evidence:
-        return Evidence(self._forward, self._backward, {"graphs": self._graphs})
+        return Evidence(self._forward, self._backward, {"graphs": self._graphs}, self._fallback())
+
+    def _fallback(self) -> str | None:
+        counters = torch._dynamo.utils.counters
+        if self._forward:
+            return None
+        if reason := next(iter({**counters["graph_break"], **counters["unimplemented"]}), None):
+            first_line = reason.strip().splitlines()[0].rstrip(".")
+            return f"Dynamo fell back to eager at a graph break ({first_line}). {_IF_WRAPPED}"
+        if counters["frames"]["total"]:
+            return "Dynamo found no op to put into a graph"
+        return f"Dynamo skipped every frame, as it does inside a torch.func transform. {_IF_WRAPPED}"
 
 
 class _CountedOwn(_Counted):
@@ -159,7 +177,7 @@ class TorchCompile(Backend):
         self._backend, self._dynamic, self._fullgraph = backend, dynamic, fullgraph
         self._mode, self._options = mode, dict(options or {})
         self._own = pkgutil.resolve_name(backend) if "." in backend else None
-        self._eager_draws = False
+        self._eager_draws = self._own_blocks = False
         self._real()  # refuses an unknown mode or option now
 
     def _real(self) -> Any:
@@ -187,7 +205,7 @@ class TorchCompile(Backend):
         real = self._real()
         captures = self._backend == "cudagraphs" or getattr(real, "config", {}).get("triton.cudagraphs")
         counted = _CountedOwn if self._own else _CountedAndCopied if captures else _Counted
-        return counted(fn, real, dynamic=self._dynamic, fullgraph=self._fullgraph)
+        return counted(fn, real, self._own_blocks, dynamic=self._dynamic, fullgraph=self._fullgraph)
 
     def recipe(self) -> Recipe:
         def through(backend: str, stage: str, **more: Any) -> Recipe:
@@ -195,7 +213,9 @@ class TorchCompile(Backend):
             options = keywords(**{key: value for key, value in given.items() if value is not None})
             limit = f"torch._dynamo.config.recompile_limit = {_RECOMPILE_LIMIT}"
             own = self._own if backend == self._backend else None
-            call = f"torch.compile(model, backend={'function' if own else repr(backend)}{options})"
+            name = "function" if own else repr(backend)
+            call = f"torch.compile(model, backend={name}{options})"
+            call = f"with_own_blocks(model, {name})" if self._own_blocks else call
             return Recipe(stage, call, optional_setup=(limit,), function=own)
 
         stage = _STAGES.get(self._backend, "code generation")
@@ -215,6 +235,11 @@ class TorchCompile(Backend):
             return None
         variant = copy.copy(self)
         variant._eager_draws = True
+        return variant
+
+    def on_own_blocks(self) -> Backend | None:
+        variant = copy.copy(self)
+        variant._own_blocks = True
         return variant
 
     def excuse(self, error: Exception) -> str | None:

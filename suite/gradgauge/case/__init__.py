@@ -44,6 +44,7 @@ class Case:
         batch_dims: The dimension along which inputs hold independent samples: one number for
             every input, or a mapping from names as in `wrt`.
         loss: Turns `fn`'s result into the scalar to differentiate. It is never compiled.
+        reference: A plain function with the same arguments, which `fn` must agree with in `consistency`.
     """
 
     fn: Callable[..., Any]
@@ -53,6 +54,7 @@ class Case:
     more_inputs: Sequence[Any] = ()
     batch_dims: int | Mapping[str, int] | None = None
     loss: Callable[[Any], Any] | None = None
+    reference: Callable[..., Any] | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.fn):
@@ -64,6 +66,11 @@ class Case:
             raise UsageError(
                 f"A case's keyword arguments must be a dict, not {type(self.kwargs).__name__}. "
                 "Put all positional arguments in one tuple: (fn, (x, y))."
+            )
+        if not (self.reference is None or callable(self.reference)):
+            raise UsageError(
+                f"A case's reference must be a function, not {type(self.reference).__name__}. "
+                "Give one that takes the same arguments."
             )
         object.__setattr__(self, "args", as_arguments(self.args))
         object.__setattr__(self, "kwargs", dict(self.kwargs or {}))

@@ -1,15 +1,18 @@
 """Copies of tensors that keep what a compiler can see: strides, shared memory and being no leaf."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
+from gradgauge import compat
 from gradgauge.objects.pytree import is_inexact
 
 Convert = Callable[[Tensor], Tensor]
+
+_ALIGNMENT = 16
 
 
 def is_ordinary(tensor: Tensor) -> bool:
@@ -71,17 +74,20 @@ class Clones:
             for block in _blocks(tensors)
             for view in block.members
             if len(block.members) > 1
-            and view.grad_fn
             and view._base is not None
+            and (view.grad_fn or not (view.requires_grad or view._base.requires_grad))
+            and is_ordinary(view._base)
             and view._base.dtype == view.dtype
         }
         origins = [self.origin(tensor) for tensor in tensors]
         self._sources: dict[int, Tensor] = {}
         for block in _blocks(origins):
-            stretch = block.members[0].detach().as_strided((block.stop - block.start,), (1,), block.start)
+            # The offset keeps its alignment, without all the memory that comes before it.
+            start = block.start - min(block.start, _ALIGNMENT + block.start % _ALIGNMENT)
+            stretch = block.members[0].detach().as_strided((block.stop - start,), (1,), start)
             memory = _copied(stretch, convert)
             for member in block.members:
-                data = memory.as_strided(member.shape, member.stride(), member.storage_offset() - block.start)
+                data = memory.as_strided(member.shape, member.stride(), member.storage_offset() - start)
                 self._sources[id(member)] = _dressed(data, member)
         for origin in origins:
             if id(origin) not in self._sources:
@@ -93,8 +99,11 @@ class Clones:
     def source(self, tensor: Tensor) -> Tensor:
         return self._sources[id(self.origin(tensor))]
 
-    def deriver(self) -> Convert:
-        """Maps each tensor to its copy. Each deriver makes the non-leaves anew, from the same sources."""
+    def deriver(self, stand_ins: Mapping[int, Tensor] | None = None) -> Convert:
+        """Maps each tensor to its copy. Each deriver makes the non-leaves anew, from the same sources.
+
+        `stand_ins` replaces sources, by their `id`.
+        """
         made: dict[int, Tensor] = {}
 
         def derive(tensor: Tensor) -> Tensor:
@@ -105,13 +114,18 @@ class Clones:
                     offset = base.storage_offset() + tensor.storage_offset() - origin.storage_offset()
                     made[id(tensor)] = base.as_strided(tensor.shape, tensor.stride(), offset)
                 else:
-                    made[id(tensor)] = self.source(tensor) if tensor.is_leaf else self.source(tensor).clone()
+                    source = (stand_ins or {}).get(id(self.source(tensor)), self.source(tensor))
+                    made[id(tensor)] = source if tensor.is_leaf else source.clone()
             return made[id(tensor)]
 
         return derive
 
 
 def _copied(data: Tensor, convert: Convert | None) -> Tensor:
+    if data.is_conj():
+        return _copied(data.conj(), convert).conj()
+    if data.is_neg():
+        return compat.negative_view(_copied(compat.negative_view(data), convert))
     converted = convert(data) if convert else data
     return data.clone() if converted is data else converted
 

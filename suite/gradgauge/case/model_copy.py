@@ -39,6 +39,7 @@ class ModelCopy:
     hidden: dict[str, Tensor] = field(default_factory=dict)
     ranks: dict[int, int] = field(default_factory=dict)
     uncopied: Sequence[Any] = ()
+    reference: Callable[..., Any] | None = None
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -72,7 +73,8 @@ class ModelCopy:
                 scope.update(before)
 
     def reach(self) -> Reach:
-        return reach(self.fn, {**self.guests, "loss": self.loss}, self.ranks, self.uncopied)
+        others = {**self.guests, "loss": self.loss, "reference": self.reference}
+        return reach(self.fn, others, self.ranks, self.uncopied)
 
     def share_equal_weights(self, other: "ModelCopy") -> None:
         """Share the memory of each parameter that equals the other copy's."""
@@ -101,7 +103,8 @@ class ModelCopy:
                     members = dict(duplicate.named_modules())
                     memo.update({id(member): members[path] for path, member in module.named_modules()})
             memo.update({id(leaf): leaf for leaf in self.hidden.values()})
-            fn, loss, guests = copy.deepcopy((self.fn, self.loss, self.guests), memo)
+            parts = self.fn, self.loss, self.guests, self.reference
+            fn, loss, guests, reference = copy.deepcopy(parts, memo)
             bindings = [(variable, copy_or_share(variable.get(), memo)) for variable in found.variables]
             shared = [
                 value for edge, value in bindings if value is edge.value and not isinstance(value, Tensor)
@@ -115,8 +118,10 @@ class ModelCopy:
                 bindings += [
                     (Edge(None, "", "", Fields(leaf, [key]), key), value) for key, value in own.items()
                 ]
+            for module in found.modules.values():
+                compat.compile_alike(module, memo.get(id(module), module))
             ranks = {id(memo.get(id(each), each)): rank for rank, each in enumerate(found.unordered)}
-            return ModelCopy(fn, loss, guests, bindings, self.hidden, ranks, shared)
+            return ModelCopy(fn, loss, guests, bindings, self.hidden, ranks, shared, reference)
 
 
 def copy_or_share(thing: Any, memo: dict[int, Any] | None = None) -> Any:

@@ -1,7 +1,7 @@
 """A case made ready for probing: placed on its device, with a name for each tensor."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -75,9 +75,16 @@ class PreparedCase:
                 return model_copy.guests[self.guests[id(thing)]]
             if isinstance(thing, Tensor):
                 return derive(thing)
-            return pytree.map_tensors(own, thing) if pytree.tensors(thing) else copy_or_share(thing)
+            return thing
 
-        return Inputs(tuple(map(own, inputs.args)), {key: own(value) for key, value in inputs.kwargs.items()})
+        def copied(argument: Any) -> Any:
+            leaves = (leaf for _, leaf in pytree.named_leaves(argument, ""))
+            if any(isinstance(leaf, Tensor) or id(leaf) in self.guests for leaf in leaves):
+                return pytree.map_leaves(own, argument)
+            return copy_or_share(argument)
+
+        kwargs = {key: copied(value) for key, value in inputs.kwargs.items()}
+        return Inputs(tuple(map(copied, inputs.args)), kwargs)
 
 
 def prepare(case: Case, device: torch.device | None = None, dtype: torch.dtype | None = None) -> PreparedCase:
@@ -92,14 +99,14 @@ def prepare(case: Case, device: torch.device | None = None, dtype: torch.dtype |
         name: thing
         for root, argument in named_arguments(positional, case.inputs)
         for name, thing in pytree.named_leaves(argument, root)
-        if (isinstance(thing, nn.Module) and thing is argument) or id(thing) in own
+        if isinstance(thing, nn.Module) or id(thing) in own or (callable(thing) and reach(thing).tensors)
     }
     guest_names = {id(thing): name for name, thing in guests.items()}
-    original = ModelCopy(case.fn, case.loss, guests)
+    original = ModelCopy(case.fn, case.loss, guests, reference=case.reference)
     if device or dtype:
         original = original.copy(place)
     with original.installed():
-        found = original.reach()
+        found = replace(original, reference=None).reach()
 
     def placed(inputs: Inputs) -> Inputs:
         derive = Clones(pytree.tensors(inputs), place).deriver()

@@ -109,7 +109,7 @@ def _percent_left_in_torch(case: CaseSpec, engine: str) -> float:
     from gradgauge.dry_run import partition
     from gradgauge.engines import find_engine
     from gradgauge.engines.segmented import SegmentedEngine
-    from gradgauge.steps.interpreter import seed_everything
+    from gradgauge.util.seeding import seed_everything
 
     found = find_engine(engine)
     assert isinstance(found, SegmentedEngine)

@@ -54,14 +54,21 @@ def tensors(tree: Any) -> list[Tensor]:
     return [leaf for _, leaf in named_leaves(tree, "") if isinstance(leaf, Tensor)]
 
 
-def map_tensors(change: Callable[[Tensor], Any], tree: Any, _ancestors: tuple[int, ...] = ()) -> Any:
+def map_tensors(change: Callable[[Tensor], Any], tree: Any) -> Any:
     """A copy of the containers, with each tensor changed in the order of `tensors`."""
+    return map_leaves(lambda leaf: change(leaf) if isinstance(leaf, Tensor) else leaf, tree)
+
+
+def map_leaves(change: Callable[[Any], Any], tree: Any, _ancestors: tuple[int, ...] = ()) -> Any:
+    """A copy of the containers, with each leaf changed in the order of `named_leaves`."""
     if isinstance(tree, Tensor):
         return change(tree)
+    held = children(tree)
+    if not held:
+        return change(type(tree)() if type(tree) in (dict, list) else tree)
     if id(tree) in _ancestors:
         return tree
-    held = children(tree)
-    changed = {key: map_tensors(change, child, (*_ancestors, id(tree))) for key, child in held.items()}
+    changed = {key: map_leaves(change, child, (*_ancestors, id(tree))) for key, child in held.items()}
     if type(tree) is dict:
         return changed
     if type(tree) in (list, tuple):

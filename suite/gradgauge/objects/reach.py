@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradgauge import compat
 from gradgauge.objects import scopes
 from gradgauge.objects.walk import ATOMS, Edge, edges, parts
 
@@ -27,20 +28,22 @@ class Reach:
         registered: The names of those that are parameters or buffers.
         modules: Every module, parents first.
         roots: The modules that are no other's child.
-        floats: The Python floats that can be replaced.
+        numbers: The Python floats and integers that can be replaced.
         variables: Data that `copy.deepcopy` does not follow, because a function or a class holds it.
         foreign: Objects that the walk cannot look into.
         unordered: The members of sets.
+        holds_compiled: Whether a function or module that `torch.compile` made is among them.
     """
 
     tensors: dict[str, Tensor] = field(default_factory=dict)
     registered: set[str] = field(default_factory=set)
     modules: dict[str, nn.Module] = field(default_factory=dict)
     roots: dict[str, nn.Module] = field(default_factory=dict)
-    floats: dict[str, Edge] = field(default_factory=dict)
+    numbers: dict[str, Edge] = field(default_factory=dict)
     variables: list[Edge] = field(default_factory=list)
     foreign: list[Any] = field(default_factory=list)
     unordered: list[Any] = field(default_factory=list)
+    holds_compiled: bool = False
 
 
 def reach(
@@ -100,8 +103,8 @@ class _Walk:
 
     def _follow(self, name: str, edge: Edge) -> None:
         name = name.removeprefix(".")
-        if type(edge.value) is float and edge.holder is not None:
-            self.found.floats[unused_name(name, self.found.floats)] = edge
+        if type(edge.value) in (float, int) and edge.holder is not None:
+            self.found.numbers[unused_name(name, self.found.numbers)] = edge
         self.visit(name, edge.value)
 
     def _module(self, name: str, root: nn.Module) -> None:
@@ -122,6 +125,7 @@ class _Walk:
                     self._follow(path + edge.step, edge)
 
     def _code(self, code: Any) -> None:
+        self.found.holds_compiled |= compat.is_compiled(code)
         for edge in edges(code):
             value = edge.value
             is_wanted = scopes.is_users(code if edge.scope is None else edge.scope) or isinstance(

@@ -11,6 +11,8 @@ SAFETY = 3.0
 # Independent rounding errors do not all come near their bounds, so many elements together get less room.
 _ROOM_FOR_ALL = 1 / 3
 _MANY = 32
+# In half precision the elements' room is wide, so a tensor's norm and scale get allowances of their own.
+_ROOM_FOR_NORM = 1.5
 _FAR = 10
 _LINE_SAMPLE = 64
 _CHUNK = 1 << 17
@@ -97,7 +99,13 @@ class TensorComparison:
     """One tensor against eager's, with allowances that grow as replays show what rounding does to it."""
 
     def __init__(
-        self, eager: Tensor, got: Tensor, *, is_gradient: bool, among_millions: bool = False
+        self,
+        eager: Tensor,
+        got: Tensor,
+        *,
+        is_gradient: bool,
+        among_millions: bool = False,
+        autocast: bool = False,
     ) -> None:
         # Among millions of elements a few always stray further, so each gets more room; all together do not.
         self._tail = 2 if among_millions else 1
@@ -106,6 +114,10 @@ class TensorComparison:
         self._is_gradient = is_gradient
         self._rows = len(eager) if eager.dim() > 1 and not eager.is_nested else 1
         self._median = 0.0 if self.is_discrete else median_size(self.eager)
+        self._is_half = (
+            is_gradient and len(self.eager) >= _MANY and (autocast or self.eager.element_size() <= 2)
+        )
+        self._moved_as_a_whole: tuple[float, float] | None = None
         self._exact: Tensor | None = None
         self._spread: Tensor | None = None
         self._work = (
@@ -124,9 +136,57 @@ class TensorComparison:
         if replayed is None or len(values := elements(replayed)) != len(self.eager):
             return
         work = torch.promote_types(self._work, values.dtype)
-        moved = (values.to(work) - self.eager.to(work)).abs_()
-        moved = moved.nan_to_num_(0, 0, 0).clamp_(max=most).to(self._work)
+        moved = (values.to(work) - self.eager.to(work)).nan_to_num_(0, 0, 0).clamp_(-most, most)
+        if self._is_half:
+            norm, scale = self._moved_as_a_whole or (0.0, 0.0)
+            self._moved_as_a_whole = max(norm, float(moved.double().norm())), max(scale, self._scale(moved))
+        moved = moved.abs_().to(self._work)
         self._widen(_with_rows_and_columns(moved, self._rows) if most == math.inf else moved)
+
+    def _scale(self, difference: Tensor) -> float:
+        """How much of a difference lies along eager's tensor, as a share of that."""
+        eager = self.eager.double().nan_to_num(0, 0, 0)
+        return abs(float(eager @ difference.double().nan_to_num(0, 0, 0))) / (
+            float(eager @ eager) or math.inf
+        )
+
+    def _room_as_a_whole(self) -> tuple[float, float]:
+        """For the norm of the error, and for the scale."""
+        if self._moved_as_a_whole is None:
+            return math.inf, math.inf
+        norm, scale = self._moved_as_a_whole
+        room = _ROOM_FOR_NORM * norm + float(self._floor().double().norm())
+        # Along any one direction, noise in few elements is no smaller than its norm allows.
+        size = float(_finite_size(self.eager).double().norm()) or math.inf
+        return room, SAFETY * max(scale, norm / size / len(self.eager) ** 0.5) + torch.finfo(
+            torch.bfloat16
+        ).eps
+
+    def _ratio_as_a_whole(self, excused: Tensor | None) -> float:
+        for_norm, for_scale = self._room_as_a_whole()
+        if for_norm == math.inf:
+            return 0.0
+        judged = 1 if excused is None else ~excused
+        others = [self.eager] if self._exact is None else [self.eager, self._exact]
+        scale = min(self._scale((self.got.double() - other) * judged) for other in others)
+        return max(float((self.error() * judged).nan_to_num(0).double().norm()) / for_norm, scale / for_scale)
+
+    def smallest_error(self) -> float:
+        """The least factor, less one, by which the whole tensor could be off and lie beyond its allowance."""
+        part = slice(None, None, len(self.eager) // _CHUNK | 1)
+        shares = (_finite_size(self.eager[part]) / self.allowance(part)).double()
+        together = float(shares.square().mean().sqrt()) / _ROOM_FOR_ALL if len(shares) >= _MANY else 0.0
+        return min(1 / (max(float(shares.max()), together) or math.ulp(0) * 1e20), self._room_as_a_whole()[1])
+
+    def is_noise(self) -> bool:
+        """Whether rounding moves the tensor by as much as its own size."""
+        return self._spread is not None and bool(
+            _finite_size(self.eager).max() <= SAFETY * self._spread.max()
+        )
+
+    def relative_error(self) -> float:
+        size = float(_finite_size(self.eager).double().norm())
+        return float(self.error().double().norm()) / size if size else 0.0
 
     @property
     def spread(self) -> RoundingSpread | None:
@@ -190,6 +250,8 @@ class TensorComparison:
             error = torch.minimum(error, (self._distance(got, exact) - head_start).clamp_(min=0))
         if self._is_gradient and not error.sum().isfinite():
             error.masked_fill_(eager.isnan(), 0)  # eager has no answer there
+        if self._exact is not None and not eager.sum().isfinite():  # eager overflowed, and a backend need not
+            error.masked_fill_(eager.isinf() & self._exact[part].isfinite() & got.isfinite(), 0)
         return error
 
     def _distance(self, got: Tensor, wanted: Tensor) -> Tensor:
@@ -217,6 +279,7 @@ class TensorComparison:
             count += int((ratios > 1).sum()) if highest > 1 else 0
         together = math.sqrt(squares / len(self.eager)) / _ROOM_FOR_ALL if len(self.eager) >= _MANY else 0.0
         together *= 1 if self._spread is None else self._tail
+        together = max(together, self._ratio_as_a_whole(excused))
         if not count and together > worst.ratio:
             return Excess(together, worst.index, worst.error, worst.error / together)
         return Excess(worst.ratio, worst.index, worst.error, worst.allowance, count)

@@ -69,6 +69,13 @@ def _noting_draws(op: Any, kwargs: Any, run: Callable[[], Any]) -> tuple[Any, bo
     return result, (kwargs or {}).get("generator") is not None or generator_state(device) != before
 
 
+class SameArithmetic(TorchDispatchMode):
+    """Changes nothing. But some backward formulas take another path under any mode, as when traced."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return op(*args, **(kwargs or {}))
+
+
 class Float64(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def change(value: Any) -> Any:

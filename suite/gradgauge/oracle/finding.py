@@ -38,15 +38,21 @@ class Finding:
 
 
 def difference(
-    item: Item, like: Tensor, comparison: TensorComparison, excess: Excess, is_missing: bool
+    item: Item,
+    like: Tensor,
+    comparison: TensorComparison,
+    excess: Excess,
+    is_missing: bool = False,
+    is_extra: bool = False,
 ) -> Fault:
-    """Say how a tensor differs. `like` is the tensor that gives its shape."""
+    """Say how a tensor differs. `like` gives its shape. `is_extra` means that eager gives None."""
     got, eager = comparison.got, comparison.eager
-    if item.kind is ValueKind.GRADIENT and not got.any():
+    is_for_leaf = item.kind is ValueKind.GRADIENT and item.leaf is not None
+    if is_for_leaf and not got.any():
         size = float(eager.double().abs().nan_to_num(0, math.inf).max())
         state = "is missing" if is_missing else "is all zeros"
         return Fault(Verdict.DROPPED, item, f"{item.label} {state}, where eager's reaches {size:.4g}")
-    if item.kind is ValueKind.GRADIENT and not eager.any():
+    if is_for_leaf and is_extra:
         size = float(got.double().abs().max())
         return Fault(Verdict.SPURIOUS, item, f"{item.label} reaches {size:.4g}, where eager has none")
 

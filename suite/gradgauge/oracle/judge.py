@@ -4,7 +4,7 @@ A pass is cheap and a fault is dear: each replay runs only for tensors that are 
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,10 +12,12 @@ from torch import Tensor
 
 from gradgauge.oracle import own_forward
 from gradgauge.oracle.allowance import Excess, TensorComparison, elements
+from gradgauge.oracle.basis import Basis
 from gradgauge.oracle.finding import Fault, Finding, difference
 from gradgauge.oracle.reference import Answer
 from gradgauge.oracle.subgradients import excused_by_kinks
 from gradgauge.results import TensorError, Verdict
+from gradgauge.steps.derivatives import Forward
 from gradgauge.steps.interpreter import Interpreter
 from gradgauge.steps.observation import Item, Observation, ValueKind
 
@@ -24,25 +26,32 @@ _REPLAYS = 12
 _LARGE = 1 << 22  # elements, from which replays are too dear to repeat for each cotangent
 
 
-def judge(answer: Answer, seen: Observation, backend: Interpreter) -> Finding:
+def judge(answer: Answer, seen: Observation, backend: Interpreter, basis: Basis) -> Finding:
     eager = answer.seen
     # After an error, what came before it is still judged: a silent fault outranks a loud one.
     items = [item for item in {**eager.values, **seen.values} if item in seen.values or not seen.error]
-    items = [item for item in items if item in eager.values or item.kind is not ValueKind.STATE]
+    items = [item for item in items if item.kind is not ValueKind.STATE or _is_telling(item, answer, seen)]
     finding = Finding()
     if fault := next(_flag_faults(eager, seen), None):
         return Finding(fault)
     # Other draws usually show in the outputs, which spares the replays of every gradient.
     outputs = [item for item in items if item.kind is ValueKind.OUTPUT]
     finding.fault = _compare(answer, seen, outputs, Finding()) if answer.is_random else None
-    finding.fault = finding.fault or _compare(answer, seen, items, finding)
+    finding.fault = finding.fault or _compare(answer, seen, items, finding, basis)
     if finding.fault and answer.is_random and own_forward.draws_differ(answer, seen):
         finding = Finding(other_draws=True)
         certain = [item for item in items if item not in answer.random_items]
-        finding.fault = _compare(answer, seen, certain, finding)
+        finding.fault = _compare(answer, seen, certain, finding, basis)
         if not (finding.fault or seen.error):
-            finding.fault = own_forward.check(answer, seen, backend, finding)
+            finding.fault = own_forward.check(answer, seen, backend, finding, basis)
     return finding
+
+
+def _is_telling(state: Item, answer: Answer, seen: Observation) -> bool:
+    """A weight that both sides stepped only repeats its gradient. `Case.reference` need keep no state."""
+    asks_plain = any(isinstance(step, Forward) and step.asks_plain_function for step in answer.call.steps)
+    is_stepped = state.leaf in answer.seen.stepped & seen.stepped
+    return state in answer.seen.values and not (is_stepped or asks_plain)
 
 
 def _flag_faults(eager: Observation, seen: Observation) -> Iterator[Fault]:
@@ -71,7 +80,14 @@ def _as_tensors(item: Item, wanted: Any, got: Any) -> tuple[Any, Any]:
     return wanted, got
 
 
-def _compare(answer: Answer, seen: Observation, items: Iterable[Item], finding: Finding) -> Fault | None:
+def _compare(
+    answer: Answer, seen: Observation, items: Sequence[Item], finding: Finding, basis: Basis | None = None
+) -> Fault | None:
+    if idle := [item for item in items if _is_zeros_for_none(item, answer.seen, seen)]:
+        finding.notes.append(
+            f"Eager gives None and the backend zeros, or the reverse, as {idle[0].label}. "
+            "An optimiser with weight decay or momentum would tell them apart."
+        )
     pairs = {item: _as_tensors(item, answer.seen.values.get(item), seen.values.get(item)) for item in items}
     is_large = sum(wanted.numel() for wanted, _ in pairs.values() if isinstance(wanted, Tensor)) > _LARGE
     comparisons: dict[Item, TensorComparison] = {}
@@ -84,9 +100,13 @@ def _compare(answer: Answer, seen: Observation, items: Iterable[Item], finding: 
                 return Fault(verdict, item, f"{item.label} is {_form(got)}, where eager's is {_form(wanted)}")
         elif isinstance(wanted, Tensor) and wanted.numel():
             if item.kind is ValueKind.GRADIENT:
-                _count_gradient(item, wanted, finding)
+                _note_nans(item, wanted, finding)
             comparisons[item] = TensorComparison(
-                wanted, got, is_gradient=item.kind is ValueKind.GRADIENT, among_millions=is_large
+                wanted,
+                got,
+                is_gradient=item.kind is ValueKind.GRADIENT,
+                among_millions=is_large,
+                autocast=bool(answer.call.autocast),
             )
             comparisons[item].recall(answer.spreads.pop(item, None))
 
@@ -98,19 +118,39 @@ def _compare(answer: Answer, seen: Observation, items: Iterable[Item], finding: 
             finding.tensors.append(TensorError(item.label, excess.error, excess.allowance))
     faulty = [item for item, excess in excesses.items() if excess.ratio > 1]
     if not faulty:
+        if basis and not seen.error:
+            finding.gradients += basis.assess(answer, _derivatives(answer, comparisons, basis))
         return None
     # A wrong output explains its wrong gradients, so it is the one to name.
     item = max(
         (item for item in faulty if item.kind is faulty[0].kind), key=lambda item: excesses[item].ratio
     )
-    return difference(item, pairs[item][0], comparisons[item], excesses[item], seen.values.get(item) is None)
+    is_missing, is_extra = (side.values.get(item) is None for side in (seen, answer.seen))
+    return difference(item, pairs[item][0], comparisons[item], excesses[item], is_missing, is_extra)
 
 
-def _count_gradient(item: Item, wanted: Tensor, finding: Finding) -> None:
+def _derivatives(
+    answer: Answer, comparisons: dict[Item, TensorComparison], basis: Basis
+) -> dict[Item, TensorComparison]:
+    """The gradients; or for a function that returns derivatives and offers no others, its results."""
+    kind = ValueKind.GRADIENT
+    if not (answer.seen.differentiable or any(i.kind is kind for i in comparisons)):
+        kind = ValueKind.OUTPUT if not basis.smallest and answer.differentiates_itself else kind
+    return {item: each for item, each in comparisons.items() if item.kind is kind and not each.is_discrete}
+
+
+def _is_zeros_for_none(item: Item, eager: Observation, seen: Observation) -> bool:
+    values = [each for each in (eager.values.get(item), seen.values.get(item)) if each is not None]
+    return (
+        bool(item.kind is ValueKind.GRADIENT and item.leaf)
+        and len(values) == 1
+        and not elements(values[0]).any()
+    )
+
+
+def _note_nans(item: Item, wanted: Tensor, finding: Finding) -> None:
     values = elements(wanted)
-    unanswered = int(values.isnan().sum()) if values.sum().isnan() else 0
-    finding.gradients += unanswered < len(values)
-    if unanswered:
+    if values.sum().isnan() and values.isnan().any():
         finding.notes.append(f"Eager gives NaN in {item.label}; those values are not judged.")
 
 

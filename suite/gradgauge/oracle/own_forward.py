@@ -5,16 +5,17 @@ test on eager shows where that need not hold (a straight-through estimator) and 
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from statistics import fmean, variance
 
 import torch
 from torch import Tensor
 
 from gradgauge.case.model_copy import preserved
 from gradgauge.oracle.allowance import elements
+from gradgauge.oracle.basis import Basis
+from gradgauge.oracle.distribution import RunCall, unlike_distribution
 from gradgauge.oracle.finding import Fault, Finding
 from gradgauge.oracle.reference import Answer
 from gradgauge.results import Verdict
@@ -24,10 +25,6 @@ from gradgauge.steps.interpreter import Interpreter, Variation
 from gradgauge.steps.observation import Item, Observation, ValueKind
 from gradgauge.steps.standalone import cotangent, seeded
 
-RunCall = Callable[[Variation, Call], Observation]
-
-_SEEDS = 12
-_STANDARD_ERRORS = 12.0
 _MOST_GROUPS = 4
 _LARGE = 1 << 20
 _MARGIN = 6.0
@@ -56,7 +53,9 @@ def _gap(value: object, eager: Tensor) -> float:
     return float((elements(value).double() - elements(eager).double()).nan_to_num(0, 1e100, 1e100).norm())
 
 
-def check(answer: Answer, seen: Observation, backend: Interpreter, finding: Finding) -> Fault | None:
+def check(
+    answer: Answer, seen: Observation, backend: Interpreter, finding: Finding, basis: Basis
+) -> Fault | None:
     def run_backend(variation: Variation, call: Call) -> Observation:
         with preserved(backend.state()), backend.model_copy.rewinding():
             return backend.run(call, variation)
@@ -65,48 +64,11 @@ def check(answer: Answer, seen: Observation, backend: Interpreter, finding: Find
         if eager is not None and seen.values.get(item) is None and elements(eager).any():
             return Fault(Verdict.DROPPED, item, f"{item.label} is missing, where eager has one")
     # These take many calls, so they run when a state is new, and once more when executors have settled.
-    if answer.visit == 1 and (fault := _unlike_distribution(answer, run_backend)):
+    visit = 0 if seen.stepped else next(answer.visits)  # after a step, the backend has left eager's weights
+    if visit == 1 and (fault := unlike_distribution(answer, run_backend)):
         return fault
-    if answer.visit in (1, 3) and answer.call.is_first_order:
-        return _unlike_slope(answer, run_backend, finding)
-    return None
-
-
-def _unlike_distribution(answer: Answer, run_backend: RunCall) -> Fault | None:
-    """Compare the random outputs' mean and mean size over many seeds."""
-    call = replace(answer.call, steps=answer.call.steps[:1])
-
-    def moments(run: RunCall) -> dict[tuple[Item, str], list[float]]:
-        found: dict[tuple[Item, str], list[float]] = {}
-        for seed in range(_SEEDS):
-            for item, value in run(Variation(draws=call.seed + seed), call).of_kind(ValueKind.OUTPUT).items():
-                if item in answer.random_items and isinstance(value, Tensor) and value.numel():
-                    values = elements(value).double()
-                    found.setdefault((item, "mean"), []).append(float(values.mean()))
-                    found.setdefault((item, "mean size"), []).append(float(values.abs().mean()))
-        return found
-
-    ours = moments(run_backend)
-    for (item, moment), theirs in moments(answer.replay).items():
-        mine = ours.get((item, moment), [])
-        # Few distinct values mean rare events, which so few seeds cannot count.
-        if (
-            len(mine) == len(theirs) == _SEEDS
-            and len(set(theirs)) > _SEEDS // 2
-            and math.isfinite(sum(theirs))
-        ):
-            sound = math.isfinite(sum(mine))
-            spread = math.sqrt((variance(mine) + variance(theirs)) / _SEEDS) if sound else 0.0
-            if (
-                not abs(fmean(mine) - fmean(theirs))
-                <= _STANDARD_ERRORS * spread + 1e-3 * abs(fmean(theirs)) + 1e-6
-            ):
-                return Fault(
-                    Verdict.WRONG,
-                    item,
-                    f"{item.label} has a {moment} of {fmean(mine):.4g} over {_SEEDS} seeds, "
-                    f"where eager's has {fmean(theirs):.4g}",
-                )
+    if visit in (1, 3) and answer.call.is_first_order:
+        return _unlike_slope(answer, run_backend, finding, basis)
     return None
 
 
@@ -187,7 +149,7 @@ def _slope(run: RunCall, call: Call, gradients: dict[Item, Tensor], towards: dic
     )
 
 
-def _unlike_slope(answer: Answer, run_backend: RunCall, finding: Finding) -> Fault | None:
+def _unlike_slope(answer: Answer, run_backend: RunCall, finding: Finding, basis: Basis) -> Fault | None:
     plain = replace(answer.call, steps=FORWARD_AND_GRAD)
     aims = {
         item: gradient.to_dense()
@@ -203,6 +165,9 @@ def _unlike_slope(answer: Answer, run_backend: RunCall, finding: Finding) -> Fau
         if not (inherent < 1 / (2 * _MARGIN) and math.isfinite(ours.doubt)):
             continue
         finding.gradients += 1
+        if ours.scale:
+            room = _MARGIN * (ours.doubt / ours.scale + inherent)
+            basis.add(ours.item.leaf or "", room, answer.call.autocast)
         if not ours.gap <= _MARGIN * (ours.doubt + inherent * ours.scale):
             return Fault(
                 Verdict.WRONG,

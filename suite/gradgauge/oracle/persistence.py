@@ -62,7 +62,7 @@ def persistent_fault(
             if _recurs(differences[item]) and (exact := answer.in_float64(variation)):
                 own_error = (comparison.eager - elements(exact.values[item]))[far].norm()
                 if differences[item][-1][0][far].double().norm() > _EAGER_IS_NEARER * own_error:
-                    return difference(item, wanted, comparison, comparison.excess(), is_missing=False)
+                    return difference(item, wanted, comparison, comparison.excess())
         if not differences:
             break
         reference.advance(answer, seen)

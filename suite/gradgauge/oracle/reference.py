@@ -1,16 +1,21 @@
 """Eager's answers: the specification."""
 
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import count
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from gradgauge.case.cloning import Convert, is_alike
 from gradgauge.case.prepared import PreparedCase
-from gradgauge.oracle.allowance import RoundingSpread
-from gradgauge.oracle.arithmetic import CoarseRounding, Float64, Lineage, widen
+from gradgauge.objects.pytree import is_inexact
+from gradgauge.oracle.allowance import RoundingSpread, TensorComparison
+from gradgauge.oracle.arithmetic import CoarseRounding, Float64, Lineage, SameArithmetic, widen
+from gradgauge.oracle.rehearsal import rehearsed
 from gradgauge.steps.call import Call
 from gradgauge.steps.frame import Cotangents
 from gradgauge.steps.interpreter import PLAIN, Interpreter, Variation
@@ -26,7 +31,7 @@ class Reference:
         self.cotangents: Cotangents = {}
         self._transform = transform
         self._spreads: dict[object, dict[Item, RoundingSpread]] = {}
-        self._visits: Counter[object] = Counter()
+        self._visits: defaultdict[object, Iterator[int]] = defaultdict(lambda: count(1))
         self._model_copy = prepared.original.copy(fresh_scripts=True)
         self._model_copy.share_equal_weights(prepared.original)
 
@@ -44,17 +49,18 @@ class Reference:
         if not keep_cotangents:
             self.cotangents.clear()
         interpreter = self.interpreter()
-        seen = interpreter.run(call, variation)
+        seen = rehearsed(interpreter, call, variation)
         interpreter.model_copy.share_equal_weights(self._model_copy)  # both are only copied from now on
         state = interpreter.state()
         for item in seen.of_kind(ValueKind.STATE):
             if item.leaf in state:
                 seen.values[item] = state[item.leaf].detach()
-        situation = id(call.inputs), call.requires_grad, call.training, call.mode
-        self._visits[situation] += 1
+        situation = id(call.inputs), call.requires_grad, call.training, call.mode, call.autocast
         question = situation, frozenset(name for _, name in self.cotangents), call.is_first_order
         self._spreads = {question: self._spreads.get(question, {})}
-        return Answer(self, call, interpreter, seen, self._visits[situation], self._spreads[question])
+        return Answer(
+            self, call, interpreter, seen, self._visits[situation], self._spreads[question], variation
+        )
 
     def advance(self, answer: "Answer", judged: Observation) -> None:
         """Move past a call, taking the backend's judged buffers so that rounding does not pile up."""
@@ -71,7 +77,7 @@ class Answer:
     """Eager's answer to one call, and the costlier replays that settle a difference from it.
 
     Attributes:
-        visit: The calls so far with these inputs, flags and mode, this one included.
+        visits: Numbers the calls with these inputs, flags and mode on which the backend drew other numbers.
         spreads: What replays showed on the calls just before, if they asked the same question.
     """
 
@@ -79,8 +85,9 @@ class Answer:
     call: Call
     interpreter: Interpreter
     seen: Observation
-    visit: int
+    visits: Iterator[int]
     spreads: dict[Item, RoundingSpread]
+    variation: Variation
 
     @property
     def is_random(self) -> bool:
@@ -91,19 +98,36 @@ class Answer:
 
     def in_float64(self, variation: Variation = PLAIN) -> Observation | None:
         """None for a random function, whose draws depend on the dtype, and for one that refuses float64."""
-        if self.is_random:
+        if self.is_random or self._bias:
             return None
         seen = self.replay(replace(variation, convert=widen, around=Float64))
         return None if seen.error else seen
 
     def coarsely_rounded(self, sample: int) -> Observation:
-        return self.replay(Variation(around=lambda: CoarseRounding(sample)))
+        seen = self.replay(Variation(around=lambda: CoarseRounding(sample)))
+        for item, bias in self._bias.items():
+            if isinstance(value := seen.values.get(item), Tensor) and is_alike(value, bias):
+                seen.values[item] = value - bias
+        return seen
+
+    @cached_property
+    def _bias(self) -> dict[Item, Tensor]:
+        """How a replay differs under the same arithmetic. A compiler may share that fault."""
+        found = {}
+        for item, value in self.replay(replace(self.variation, around=SameArithmetic)).values.items():
+            eager: Any = self.seen.values.get(item)
+            is_comparable = isinstance(eager, Tensor) and isinstance(value, Tensor) and is_alike(eager, value)
+            if is_comparable and is_inexact(value) and not torch.equal(eager, value):
+                comparison = TensorComparison(eager, value, is_gradient=True)
+                if comparison.far_beyond_floor().any():
+                    found[item] = (value - eager).nan_to_num(0, 0, 0)
+        return found
 
     @cached_property
     def differentiates_itself(self) -> bool:
         """Whether the forward takes a derivative, so that its outputs may be gradients."""
         lineage = Lineage()
-        self.replay(Variation(around=lambda: lineage), replace(self.call, steps=self.call.steps[:1]))
+        self.replay(Variation(around=lambda: lineage), self.call.forward_only)
         return lineage.differentiated
 
     @cached_property

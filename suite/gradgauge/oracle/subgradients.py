@@ -23,6 +23,7 @@ _MOST_SAMPLES = 256
 _MOST_COLUMNS = 1 << 18
 # In float64, far enough to undo a tie that only float32's rounding made.
 _NUDGE = 2.0**-21
+_DRIFT = 2.0**-12
 
 
 @dataclass
@@ -73,6 +74,8 @@ def excused_by_kinks(answer: Answer, comparisons: Mapping[Item, TensorComparison
         gather({item: pick(span) for item, span in spans.items()})[continuous]
         for pick in (lambda s: s.comparison.eager, lambda s: s.comparison.got, lambda s: s.allowance)
     )
+    # The nudge moves each side a little too, which shows where eager's gradient, and its allowance, is zero.
+    allowance = allowance.maximum(_DRIFT * (samples.amax(0) - samples.amin(0)))
     eager = eager.where(eager.isfinite(), samples[0])
     got = got.where(got.isfinite(), eager)  # judged below, where nothing excuses a NaN
     if continuous.any() and not _could_be_in_hull(samples, eager, got, allowance):

@@ -1,19 +1,26 @@
 """What a probe may know of the case. It never sees the backend."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
 from torch import Tensor
 
 from gradgauge.case.prepared import PreparedCase
 from gradgauge.objects import pytree
+from gradgauge.objects.reach import Reach
+from gradgauge.oracle.allowance import elements
 from gradgauge.oracle.reference import Reference
+from gradgauge.oracle.rehearsal import rehearsed
 from gradgauge.steps.call import Call
-from gradgauge.steps.observation import Observation
+from gradgauge.steps.derivatives import FORWARD_AND_BACKWARD
+from gradgauge.steps.observation import Observation, ValueKind
 
 Thing = TypeVar("Thing")
+
+GIVEN = Call("as given", FORWARD_AND_BACKWARD)
+_NOTICEABLE = 1e-4
 
 
 class NoAnswer(Exception):
@@ -27,19 +34,71 @@ class ProbeContext:
     prepared: PreparedCase
     warmup: int
 
-    def try_eager(self, call: Call) -> Observation:
-        return Reference(self.prepared).interpreter().run(call)
+    @cached_property
+    def _reference(self) -> Reference:
+        return Reference(self.prepared)
+
+    def try_eager(self, *calls: Call, around_fn: Any = None) -> Observation:
+        """What the last of these calls shows, on a new copy of the model. `around_fn` makes a context."""
+        interpreter = self._reference.interpreter()
+        if around_fn:
+            interpreter = replace(interpreter, fn=partial(_within, around_fn, interpreter.fn))
+        return [rehearsed(interpreter, call) for call in calls][-1]
+
+    @cached_property
+    def as_given(self) -> Observation:
+        return self.try_eager(GIVEN)
 
     @cached_property
     def outputs(self) -> list[str]:
         """The results that are differentiated."""
-        return self.try_eager(Call("first look")).differentiable
+        return self.as_given.differentiable
+
+    @cached_property
+    def model(self) -> Reach:
+        """What the function holds, by name. Its objects are the user's own, and must not be changed."""
+        with self.prepared.original.installed():
+            return replace(self.prepared.original, reference=None).reach()
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        """The tensors that training would move."""
+        prepared = self.prepared
+        others = {*prepared.arguments, *prepared.original.hidden}
+        return tuple(name for name in prepared.targets if name not in others)
+
+    @property
+    def warmed_up(self) -> list[Call]:
+        return [GIVEN] * self.warmup
+
+    def matters(self, *calls: Call) -> bool:
+        """Whether eager takes these calls, and the last shows the same kind of result with other values."""
+        before, after = self.as_given, self.try_eager(*calls)
+        if after.error or (after.generator_state is None) != (before.generator_state is None):
+            return False
+        pairs: list[tuple[Tensor, Any]] = [
+            (value, after.values.get(item))
+            for item, value in before.values.items()
+            if isinstance(value, Tensor) and item.kind is not ValueKind.STATE
+        ]
+        if not all(isinstance(new, Tensor) and new.dtype == old.dtype for old, new in pairs):
+            return False
+        rows = [(elements(old).double(), elements(new).double()) for old, new in pairs]
+        if any(old.shape != new.shape or (old.isfinite() > new.isfinite()).any() for old, new in rows):
+            return False
+        largest = max((float(old.nan_to_num(0, 0, 0).norm()) for old, _ in rows), default=0.0)
+        return any((new - old).nan_to_num(0, 0, 0).norm() > _NOTICEABLE * largest for old, new in rows)
 
     def plain_arguments(self, transform: str) -> dict[str, Tensor]:
         tensors = self.prepared.named_tensors(self.prepared.inputs)
         if not tensors or len(tensors) != len(pytree.tensors(self.prepared.inputs)):
             raise NoAnswer(f"{transform} needs tensor arguments that are not the model's own")
         return tensors
+
+
+def _within(context: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with context():
+        return fn(*args, **kwargs)
 
 
 def evenly_spaced(things: Sequence[Thing], most: int) -> list[Thing]:

@@ -4,9 +4,20 @@ from collections.abc import Iterator
 
 from gradgauge.probes.context import ProbeContext, evenly_spaced
 from gradgauge.steps.call import Call, Series
-from gradgauge.steps.derivatives import FORWARD_AND_BACKWARD, FORWARD_AND_GRAD, Backward, Forward, Grad
+from gradgauge.steps.changes import MoveValues
+from gradgauge.steps.derivatives import (
+    FORWARD_AND_BACKWARD,
+    FORWARD_AND_GRAD,
+    TWO_FORWARDS,
+    Backward,
+    Forward,
+    Grad,
+    GradInResult,
+    NoteWrites,
+)
 
 _MOST_OUTPUTS_ALONE = 12
+_MOST_INNER_RESULTS = 4
 
 
 def series(context: ProbeContext) -> Iterator[Series]:
@@ -24,5 +35,23 @@ def series(context: ProbeContext) -> Iterator[Series]:
         Call("autograd.grad for some tensors only", (Forward(), Grad(wrt=some))),
         *(Call(f"{name} alone", (Forward(), Grad(outputs=(name,)))) for name in alone),
         Call("retain_graph", (Forward(), *twice)),
+        Call("the cotangent of a sum", (Forward(), Backward(change="constant"))),
+        Call("two forwards before a backward", TWO_FORWARDS, invented=True),
+        *_further_results(context),
     ]
+    if context.parameters:  # at their first values, half of an adapter's gradients are zero
+        calls.append(Call("moving the weights", (MoveValues(context.parameters),)))
+        calls.append(Call("with moved weights", FORWARD_AND_BACKWARD, invented=True))
     yield Series(calls)
+
+
+def _further_results(context: ProbeContext) -> Iterator[Call]:
+    look = Call("a look", (NoteWrites(),))
+    # A list that grows has its newest tensor under another name on each call.
+    first = context.try_eager(look).written
+    if first and (also := tuple(name for name in context.try_eager(look, look).written if name in first)):
+        yield Call("results that are written and not returned", (Forward(also=also), Backward()))
+    for name in evenly_spaced(context.outputs, _MOST_INNER_RESULTS) if len(context.outputs) > 1 else ():
+        call = Call("a gradient in another result", (Forward(), GradInResult(name)), about=name)
+        if not context.try_eager(call).error:
+            yield call

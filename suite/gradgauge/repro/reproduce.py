@@ -76,9 +76,9 @@ class ReproRequest:
             return reply.value
         raise UsageError(reply.message if isinstance(reply, Refused) else reply.sentence)
 
-    def spec(self, eager_draws: bool) -> ReproSpec:
+    def spec(self, eager_draws: bool, own_blocks: bool = False) -> ReproSpec:
         cell = self.case, self.backend, self.probe
-        return self.in_worker(partial(capture, *cell, eager_draws, self.isolation.import_path))
+        return self.in_worker(partial(capture, *cell, eager_draws, self.isolation.import_path, own_blocks))
 
 
 def reproduce(request: ReproRequest) -> Reproducer:
@@ -92,7 +92,7 @@ def reproduce(request: ReproRequest) -> Reproducer:
         raise UsageError(
             f"This cell makes no calls to write. {outcome.detail} Choose another probe or backend."
         )
-    spec = request.spec(eager_draws=outcome.other_draws)
+    spec = request.spec(outcome.other_draws, bool(outcome.location and outcome.location.in_own_blocks))
     if outcome.verdict is Verdict.TIMEOUT:
         spec = replace(spec, time_limit=request.isolation.timeout)
     patient = replace(request.isolation, timeout=3 * request.isolation.timeout + 60)

@@ -15,7 +15,8 @@ from gradgauge.case.model_copy import preserved
 from gradgauge.case.prepared import PreparedCase
 from gradgauge.objects import pytree
 from gradgauge.steps.call import Call, Series
-from gradgauge.steps.interpreter import Interpreter, seed_everything
+from gradgauge.steps.interpreter import Interpreter
+from gradgauge.util.seeding import seed_everything
 
 _NAMES_FILE = "names.json"
 _SAVED = "saved"
@@ -53,7 +54,13 @@ def _compiled_copy(
         return {name: held[alias] for name, alias in aliases.items() if alias in held}
 
     interpreter = replace(
-        interpreter, fn=compiled.fn, context=context, kept_apart=kept_apart, follow_mode=compiled.follow_mode
+        interpreter,
+        fn=compiled.fn,
+        context=context,
+        kept_apart=kept_apart,
+        follow_mode=compiled.follow_mode,
+        own_module=compiled.module,
+        is_reference=False,
     )
     return CompiledCopy(interpreter, compiled, aliases, seconds)
 

@@ -15,12 +15,14 @@ class FaultLocation:
     Attributes:
         kind: That of the value which shows the fault, or `error`.
         label: The value's name, or the error's type.
+        in_own_blocks: The backend compiled only the blocks that the case itself compiles.
     """
 
     series: int
     call: int
     kind: str = "error"
     label: str = ""
+    in_own_blocks: bool = False
 
 
 @dataclass(frozen=True)

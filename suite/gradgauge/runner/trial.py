@@ -1,13 +1,17 @@
 """One probe, put to eager and to one backend."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torch import Tensor
 
 from gradgauge.backends.base import Backend, Unfit
+from gradgauge.backends.eager import Eager
 from gradgauge.case.prepared import PreparedCase
 from gradgauge.errors import known_remedy, summarise
+from gradgauge.oracle.allowance import elements
+from gradgauge.oracle.consistency import judge_slopes
 from gradgauge.oracle.judge import judge
 from gradgauge.oracle.persistence import persistent_fault
 from gradgauge.oracle.reference import Answer, Reference
@@ -16,6 +20,7 @@ from gradgauge.runner.compiling import CompiledCopy
 from gradgauge.runner.outcome import FaultLocation
 from gradgauge.runner.verdict_builder import VerdictBuilder
 from gradgauge.steps.call import Call, Series
+from gradgauge.steps.changes import is_refusal_of_write
 from gradgauge.steps.observation import Item, Observation, ValueKind
 
 _FAILED_FORWARDS = 2  # a compiler that failed twice will not succeed on the third call
@@ -26,21 +31,35 @@ def try_probe(
 ) -> VerdictBuilder:
     """It ends at the first silent fault, which no later one could outrank."""
 
-    def run(backend: Backend, builder: VerdictBuilder) -> VerdictBuilder:
-        for index, series in enumerate(all_series):
-            if not builder.silent:
-                _SeriesRun(prepared, backend, series, index, saved, builder).run(seed)
-        return builder
+    builder = VerdictBuilder(
+        unjudged_leaf=prepared.has_unjudged_leaf, doubts_eager=all_series[0].doubts_eager
+    )
 
-    builder = run(backend, VerdictBuilder(unjudged_leaf=prepared.has_unjudged_leaf))
+    def run(backend: Backend, in_own_blocks: bool = False) -> None:
+        for index, series in enumerate(all_series):
+            if series.doubts_eager and not isinstance(backend, Eager):
+                builder.skipped.append("this probe judges eager alone")
+            elif not (builder.silent or (in_own_blocks and series.transform)):
+                start = FaultLocation(index, 0, in_own_blocks=in_own_blocks)
+                _SeriesRun(prepared, backend, series, start, saved, builder).run(seed)
+
+    run(backend)
     if builder.other_draws and not builder.silent:
         builder.notes.append(
             "The backend draws its own random numbers, so it was held against its own forward."
         )
         # Slopes are a coarse test. With eager's draws, the rest of the program can be judged in full.
         if aligned := backend.with_eager_draws():
-            run(aligned, builder)
+            run(aligned)
+    # Compiling the whole would inline those blocks, and hide what goes wrong at their edges.
+    if (regional := backend.on_own_blocks()) and _compiles_itself(prepared):
+        run(regional, in_own_blocks=True)
     return builder
+
+
+def _compiles_itself(prepared: PreparedCase) -> bool:
+    with prepared.original.installed():
+        return prepared.original.reach().holds_compiled
 
 
 @dataclass(frozen=True)
@@ -53,7 +72,9 @@ class _Turn:
 
     @property
     def where(self) -> str:
-        return f"call {self.location.call + 1} ({self.title})"
+        return (
+            f"call {self.location.call + 1} ({self.title}{f': {self.call.about}' if self.call.about else ''})"
+        )
 
 
 class _SeriesRun:
@@ -64,28 +85,33 @@ class _SeriesRun:
         prepared: PreparedCase,
         backend: Backend,
         series: Series,
-        index: int,
+        start: FaultLocation,
         saved: Path | None,
         builder: VerdictBuilder,
     ) -> None:
         self._prepared, self._backend, self._series = prepared, backend, series
-        self._index, self._saved, self._builder = index, saved, builder
+        self._start, self._saved, self._builder = start, saved, builder
         self._reference = Reference(prepared, series.transform)
         self._compiled_copy: CompiledCopy | None = None
         self._suspicions: list[tuple[_Turn, list[Item]]] = []
         self._strays: dict[int, Tensor] = {}
         self._failed_forwards = 0
-        self._agreed = self._differentiated = False
+        self._agreed = self._differentiated = self._has_diverged = False
 
     def run(self, seed: int) -> None:
         series, builder = self._series, self._builder
         builder.notes += [series.caveat] if series.caveat else []
         for number, call in enumerate(series.calls):
-            title = ", ".join(filter(None, (call.label, series.label)))
+            blocks = "with only the case's own compiled blocks" * self._start.in_own_blocks
+            title = ", ".join(filter(None, (call.label, series.label, blocks)))
             self._take(
-                _Turn(replace(call, seed=1000 * seed + number), title, FaultLocation(self._index, number))
+                _Turn(replace(call, seed=1000 * seed + number), title, replace(self._start, call=number))
             )
-            if builder.silent or (self._failed_forwards >= _FAILED_FORWARDS and not self._agreed):
+            if (
+                builder.silent
+                or self._has_diverged
+                or (self._failed_forwards >= _FAILED_FORWARDS and not self._agreed)
+            ):
                 break
         if self._compiled_copy is None:
             return
@@ -94,7 +120,9 @@ class _SeriesRun:
             if fault := persistent_fault(
                 self._reference, self._compiled_copy.interpreter, turn.call, suspects
             ):
-                builder.add_fault(fault, f"{turn.where}, repeated with slightly moved values", turn.location)
+                builder.add_fault(
+                    fault, f"{turn.where}, repeated with slightly moved values", turn.title, turn.location
+                )
         needs_backward = self._differentiated and series.transform is None
         evidence = self._compiled_copy.compiled.evidence()
         builder.add_evidence(evidence, series.label, agreed=self._agreed, needs_backward=needs_backward)
@@ -108,14 +136,20 @@ class _SeriesRun:
         if self._strays.keys() & answer.seen.strays.keys():  # so the function did not make it
             self._builder.unjudged_leaf = True
         self._strays = answer.seen.strays
+        if answer.seen.slopes:
+            self._take_slopes(turn, answer)
+            return
         worker.announce(f"the backend was running {turn.where}")
         try:
             compiled_copy = self._compiled_copy = self._compiled_copy or self._compile(turn.call)
         except Exception as error:
-            self._note_error(error, "loading" if self._saved else "compiling", turn.location)
+            self._note_error(error, "loading" if self._saved else "compiling", turn)
             self._failed_forwards = _FAILED_FORWARDS
             return
         seen = compiled_copy.interpreter.run(turn.call)
+        if turn.call.is_change:
+            self._follow_change(turn, answer, seen)
+            return
         self._failed_forwards += not seen.returned
         self._differentiated |= any(value is not None for value in seen.of_kind(ValueKind.GRADIENT).values())
         if not seen.error:
@@ -128,6 +162,22 @@ class _SeriesRun:
         self._judge(turn, answer, seen, compiled_copy)
         self._reference.advance(answer, seen)
 
+    def _take_slopes(self, turn: _Turn, answer: Answer) -> None:
+        finding = judge_slopes(answer.seen, self._builder.basis)
+        self._builder.add_finding(finding)
+        if finding.fault:
+            self._builder.add_fault(finding.fault, turn.where, turn.title, turn.location)
+        elif finding.gradients:
+            self._builder.add_agreement(finding)
+            self._builder.compiled_all_series += 1  # eager has nothing to fall back from
+
+    def _follow_change(self, turn: _Turn, answer: Answer, seen: Observation) -> None:
+        if seen.error:  # the two models now differ, so no later call would say anything
+            self._builder.skipped.append(f"{turn.title}, and what follows: {summarise(seen.error)}")
+            self._has_diverged = True
+        else:
+            self._reference.advance(answer, seen)
+
     def _compile(self, call: Call) -> CompiledCopy:
         if self._saved:
             compiled_copy = compiling.load_copy(self._prepared, self._backend, self._saved)
@@ -137,42 +187,48 @@ class _SeriesRun:
         return compiled_copy
 
     def _judge(self, turn: _Turn, answer: Answer, seen: Observation, compiled_copy: CompiledCopy) -> None:
-        finding, builder = judge(answer, seen, compiled_copy.interpreter), self._builder
+        builder = self._builder
+        finding = judge(answer, seen, compiled_copy.interpreter, builder.basis)
         builder.add_finding(finding)
         if finding.fault:
-            builder.add_fault(finding.fault, turn.where, turn.location)
+            builder.add_fault(finding.fault, turn.where, turn.title, turn.location)
+        elif turn.call.is_misuse and is_refusal_of_write(seen.error):
+            builder.add_agreement(finding)
         elif seen.error:
-            self._note_error(seen.error, turn.where, turn.location)
+            self._note_error(seen.error, turn.where, turn)
         elif finding.gradients or not finding.other_draws:
             self._agreed = True
             self._suspicions += [(turn, finding.suspects)] if finding.suspects else []
-            builder.agreed += 1
-            builder.saw_gradient = (
-                builder.saw_gradient or finding.gradients > 0 or _returns_derivatives(answer)
-            )
+            builder.add_agreement(finding)
+            builder.saw_gradient = builder.saw_gradient or _returns_derivatives(answer)
 
-    def _note_error(self, error: Exception, where: str, location: FaultLocation) -> None:
+    def _note_error(self, error: Exception, where: str, turn: _Turn) -> None:
         if excuse := str(error) if isinstance(error, Unfit) else self._backend.excuse(error):
             self._builder.skipped.append(excuse)
+        elif self._series.doubts_eager:
+            self._builder.skipped.append(f"{turn.title}: eager raised {summarise(error)}")
         else:
             worker.log_error(error)
             self._builder.add_error(
                 f"{where[0].upper()}{where[1:]} raised {summarise(error).rstrip('.')}.",
-                replace(location, label=type(error).__name__),
+                turn.title,
+                replace(turn.location, label=type(error).__name__),
             )
 
 
 def _returns_derivatives(answer: Answer) -> bool:
+    return any(not nans.all() for nans in _nans(answer)) and answer.differentiates_itself
+
+
+def _nans(answer: Answer) -> Iterator[Tensor]:
     outputs = answer.seen.of_kind(ValueKind.OUTPUT).values()
-    usable = any(isinstance(value, Tensor) and not value.isnan().all() for value in outputs)
-    return usable and answer.differentiates_itself
+    return (elements(value).isnan() for value in outputs if isinstance(value, Tensor))
 
 
 def _unanswered(answer: Answer) -> str | None:
     if answer.seen.error:
         error = answer.seen.error
         return f"eager raised {summarise(error).rstrip('.')}. {known_remedy(error) or ''}".strip()
-    outputs = answer.seen.of_kind(ValueKind.OUTPUT).values()
-    if answer.call.invented and any(isinstance(value, Tensor) and value.isnan().any() for value in outputs):
+    if answer.call.invented and any(nans.any() for nans in _nans(answer)):
         return "eager gives NaN for these inputs"
     return None

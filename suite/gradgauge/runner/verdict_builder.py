@@ -1,15 +1,22 @@
 """What a cell's calls have shown so far, and the verdict that follows."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gradgauge.backends.base import Evidence
+from gradgauge.oracle.basis import GROSS, Basis
 from gradgauge.oracle.finding import Fault, Finding
 from gradgauge.results import TensorError, Verdict
 from gradgauge.runner.outcome import CellOutcome, FaultLocation
 
 _TENSORS_KEPT = 16
-_NOTES_KEPT = 12
+_NOTES_KEPT = 16
+_NAMES_KEPT = 3
+_FALLBACKS = {
+    "code": "the backend left every op to PyTorch",
+    "backward": "the backend left the derivatives to autograd, as it does for views",
+}
 _UNNAMED_LEAF = "eager's graph reaches a leaf that has no name. Hold it in a module, or pass it in"
 
 
@@ -23,12 +30,20 @@ class VerdictBuilder:
     saw_gradient: bool = False
     other_draws: bool = False
     unjudged_leaf: bool = False
+    doubts_eager: bool = False
     skipped: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     evidence: dict[str, Any] = field(default_factory=dict)
     tensors: dict[str, TensorError] = field(default_factory=dict)
     call_seconds: list[tuple[str, float]] = field(default_factory=list)
     compile_seconds: float | None = None
+    basis: Basis = field(default_factory=Basis)
+    faulty_call: str | None = None
+    fallback: str | None = None
+
+    def add_agreement(self, finding: Finding) -> None:
+        self.agreed += 1
+        self.saw_gradient |= finding.gradients > 0
 
     def add_finding(self, finding: Finding) -> None:
         self.notes += finding.notes
@@ -36,13 +51,14 @@ class VerdictBuilder:
         for tensor in finding.tensors:
             self.tensors[tensor.name] = max(tensor, self.tensors.get(tensor.name, tensor), key=_closeness)
 
-    def add_fault(self, fault: Fault, where: str, location: FaultLocation) -> None:
+    def add_fault(self, fault: Fault, where: str, title: str, location: FaultLocation) -> None:
+        self.faulty_call = title
         self.silent = fault.verdict, f"On {where}, {fault.sentence}."
         self.location = replace(location, kind=fault.item.kind.value, label=fault.item.label)
 
-    def add_error(self, sentence: str, location: FaultLocation) -> None:
+    def add_error(self, sentence: str, title: str, location: FaultLocation) -> None:
         if self.loud is None:
-            self.loud, self.location = sentence, location
+            self.loud, self.faulty_call, self.location = sentence, title, location
 
     def add_evidence(
         self, evidence: Evidence | None, series: str, *, agreed: bool, needs_backward: bool
@@ -61,6 +77,7 @@ class VerdictBuilder:
         has_run = {"forward": evidence.forward > 0, "backward": not needs_backward or evidence.backward != 0}
         missing = next((part for part, ran in has_run.items() if not ran), None)
         if agreed and missing:
+            self.fallback = self.fallback or evidence.fallback
             self.notes.append(f"No compiled {missing} ran{f' ({series})' if series else ''}.")
         self.compiled_all_series += agreed and not missing
 
@@ -71,32 +88,64 @@ class VerdictBuilder:
             return CellOutcome(Verdict.ERROR, self.loud)
         if self.unjudged_leaf:
             return CellOutcome.unjudged(_UNNAMED_LEAF)
+        if astray := [name for name in self.basis.left_out if name in self.basis.astray]:
+            return CellOutcome(
+                Verdict.INCONCLUSIVE,
+                f"The gradient for {astray[0]} is over {GROSS:.0%} from eager's, but rounding could explain "
+                "that. Check the case in float64, or at better conditioned values.",
+            )
         if not self.saw_gradient:
             lack = "eager gives no usable gradient; an argument or parameter must require grad"
+            reasons = self.skipped
+            for name, why in list(self.basis.left_out.items())[:1]:
+                reasons = [f"there is no usable gradient for {name}, since {why}"]
             if self.other_draws:
                 lack = (
                     "the backend draws its own random numbers, and its own forward cannot settle this probe"
                 )
-            return CellOutcome.unjudged(next(iter(self.skipped), lack))
+            return CellOutcome.unjudged(next(iter(reasons), lack))
         if not self.compiled_all_series:
             part = "backward" if self.evidence.get("forward") else "code"
-            return CellOutcome(Verdict.NOT_COMPILED, f"The values agree, but no compiled {part} ran.")
-        basis = ", judged on values only" if self.evidence.get("values_only") else ""
+            why = self.fallback or _FALLBACKS[part]
+            return CellOutcome(Verdict.NOT_COMPILED, f"The values agree, but no compiled {part} ran: {why}.")
+        values_only = ", judged on values only" if self.evidence.get("values_only") else ""
         skipped = f"; {len(self.skipped)} skipped" if self.skipped else ""
-        return CellOutcome(Verdict.OK, f"{self.agreed} calls agree with eager{basis}{skipped}.")
+        agree = "agree" if self.doubts_eager else "agree with eager"
+        return CellOutcome(
+            Verdict.OK, f"{self.agreed} calls {agree}{values_only}{skipped}. {self._rests_on()}"
+        )
+
+    def _rests_on(self) -> str:
+        judged, left_out, error = len(self.basis.judged), len(self.basis.left_out), self.basis.smallest_error
+        caught = f"; an error of {100 * error:.3g}% in any would have been caught" if error else ""
+        return f"Tensors judged: {judged}{f', left out: {left_out}' if left_out else ''}{caught}."
+
+    def _left_out(self) -> Iterator[str]:
+        left_out = self.basis.left_out
+        for why in dict.fromkeys(left_out.values()):
+            names = [name for name in left_out if left_out[name] == why]
+            more = f" and {len(names) - _NAMES_KEPT} more" if names[_NAMES_KEPT:] else ""
+            yield f"Left out: {', '.join(names[:_NAMES_KEPT])}{more}, since {why}."
 
     def outcome(self) -> CellOutcome:
-        notes = [*(f"Skipped: {reason.rstrip('.')}." for reason in self.skipped), *self.notes]
+        decided = self._decided()
+        evidence = {**self.evidence, **({} if decided.verdict.is_fault else self.basis.as_evidence())}
+        evidence |= {"faulty_call": self.faulty_call} if self.faulty_call else {}
+        notes = [
+            *(() if decided.verdict.is_fault else self._left_out()),
+            *list(dict.fromkeys(f"Skipped: {reason.rstrip('.')}." for reason in self.skipped))[
+                : _NOTES_KEPT // 2
+            ],
+            *self.notes,
+        ]
         findings = {
             "notes": tuple(dict.fromkeys(notes))[:_NOTES_KEPT],
-            "evidence": self.evidence,
+            "evidence": evidence,
             "tensors": tuple(sorted(self.tensors.values(), key=_closeness, reverse=True)[:_TENSORS_KEPT]),
             "call_seconds": tuple(self.call_seconds),
             "compile_seconds": self.compile_seconds,
         }
-        return replace(
-            self._decided(), findings=findings, location=self.location, other_draws=self.other_draws
-        )
+        return replace(decided, findings=findings, location=self.location, other_draws=self.other_draws)
 
 
 def _closeness(tensor: TensorError) -> float:

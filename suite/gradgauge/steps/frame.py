@@ -6,9 +6,10 @@ from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradgauge.case import Inputs
+from gradgauge.case.model_copy import ModelCopy
 from gradgauge.objects import pytree
 from gradgauge.objects.graph import leaves_under
 from gradgauge.steps.observation import Item, Observation, ValueKind
@@ -19,9 +20,12 @@ Cotangents = dict[tuple[str, str], Tensor]
 
 @dataclass(frozen=True)
 class Setup:
-    """A copy's tensors by name. Gradients are taken for the `targets` among the `leaves`."""
+    """A copy's tensors by name. Gradients are taken for the `targets` among the `leaves`.
 
-    arguments: Callable[[], Inputs]
+    `arguments` may be given stand-ins for some of the leaves.
+    """
+
+    arguments: Callable[..., Inputs]
     name_tensors: Callable[[Inputs], dict[str, Tensor]]
     leaves: dict[str, Tensor]
     targets: dict[str, Tensor]
@@ -32,14 +36,18 @@ class Frame:
     """One side of one call.
 
     Attributes:
+        own_module: The compiled module, where the backend has one.
         mode: Surrounds each forward.
         cotangents: By variable and result. Both sides and all replays share them, whatever their dtypes.
         variables: Named results that require grad, for later steps to differentiate.
-        given: The argument tensors of the latest forward.
+        results: What each forward returned, by variable.
+        inputs: The arguments of the latest forward.
     """
 
     fn: Callable[..., Any]
-    loss: Callable[[Any], Any] | None
+    model_copy: ModelCopy
+    own_module: nn.Module | None
+    is_reference: bool
     setup: Setup
     mode: Callable[[], AbstractContextManager[object]]
     seed: int
@@ -47,17 +55,34 @@ class Frame:
     seen: Observation
     cleanup: ExitStack
     variables: dict[str, dict[str, Tensor]] = field(default_factory=dict)
+    results: dict[str, Any] = field(default_factory=dict)
+    handles: list[Any] = field(default_factory=list)
+    inputs: Inputs = field(default_factory=lambda: Inputs(()))
     given: dict[str, Tensor] = field(default_factory=dict)
 
-    def evaluate(self, flat: bool = False) -> Any:
-        """With `flat`, the function takes only the arguments' tensors."""
-        inputs = self.setup.arguments()
-        self.given = self.setup.name_tensors(inputs)
-        inputs = Inputs(tuple(self.given.values())) if flat else inputs
+    @property
+    def modules(self) -> dict[str, nn.Module]:
+        return self.model_copy.reach().modules
+
+    def pass_in(self, inputs: Inputs) -> None:
+        self.inputs, self.given = inputs, self.setup.name_tensors(inputs)
+
+    def evaluate(self, fn: Callable[..., Any], inputs: Inputs) -> Any:
         with self.mode():
-            result = self.fn(*inputs.args, **inputs.kwargs)
+            result = fn(*inputs.args, **inputs.kwargs)
         self.seen.returned = True
         return result
+
+    def held(self) -> dict[str, Tensor]:
+        """The tensors in the latest arguments and in the modules' attributes, under a reproducer's names."""
+        places = {"args": self.inputs.args, "kwargs": self.inputs.kwargs}
+        for name, module in self.modules.items():
+            own = {
+                key: value for key, value in vars(module).items() if key not in ("_parameters", "_buffers")
+            }
+            places |= {f"{name}.{key}".lstrip("."): value for key, value in own.items()}
+        named = (entry for root, place in places.items() for entry in pytree.named_leaves(place, root))
+        return {name: leaf for name, leaf in named if isinstance(leaf, Tensor)}
 
     def show(self, result: Any, root: str, suffix: str = "") -> dict[str, Tensor]:
         """Observe a result. Returns its tensors that require grad."""
@@ -73,9 +98,11 @@ class Frame:
                 self.seen.values[item] = leaf
         return differentiable
 
-    def show_gradients(self, what: str, gradients: Mapping[str, Tensor | None]) -> None:
+    def show_gradients(
+        self, what: str, gradients: Mapping[str, Tensor | None], of_leaves: bool = True
+    ) -> None:
         for target, gradient in gradients.items():
-            item = Item(ValueKind.GRADIENT, f"the {what} for {target}", target)
+            item = Item(ValueKind.GRADIENT, f"the {what} for {target}", target if of_leaves else None)
             self.seen.values[item] = None if gradient is None else gradient.detach()
 
     def protect_strays(self, results: Mapping[str, Tensor]) -> None:

@@ -1,17 +1,15 @@
 """Running a call on a copy of the model."""
 
-import random
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from gradgauge.case import Inputs
 from gradgauge.case.cloning import Clones, Convert
 from gradgauge.case.model_copy import ModelCopy
 from gradgauge.case.prepared import PreparedCase, named_sources, state_name
@@ -19,6 +17,7 @@ from gradgauge.steps.call import Call
 from gradgauge.steps.frame import Cotangents, Frame, Setup
 from gradgauge.steps.observation import Item, Observation, ValueKind
 from gradgauge.util import devices
+from gradgauge.util.seeding import seed_everything
 
 
 @contextmanager
@@ -26,15 +25,6 @@ def really_eager() -> Iterator[None]:
     """Keep whatever the case itself scripts or compiles from being optimised."""
     with torch.jit.optimized_execution(False), torch.compiler.set_stance("force_eager"):
         yield
-
-
-def seed_everything(seed: int) -> None:
-    # `torch.manual_seed` takes a millisecond, and queues a seed for a GPU that the caller may use later.
-    torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed_all(seed)
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
 
 
 @dataclass(frozen=True)
@@ -63,6 +53,7 @@ class Interpreter:
 
     Attributes:
         kept_apart: The parameters and buffers that the callable holds in place of the model copy's.
+        own_module: The compiled module, where the backend has one.
         cotangents: Those of the current call. Interpreters share them, whatever their arithmetic.
     """
 
@@ -73,10 +64,10 @@ class Interpreter:
     kept_apart: Callable[[], dict[str, Tensor]] = dict
     follow_mode: Callable[[], None] = lambda: None
     cotangents: Cotangents = field(default_factory=dict)
+    own_module: torch.nn.Module | None = None
+    is_reference: bool = True
 
-    def state(
-        self,
-    ) -> dict[str, Tensor]:
+    def state(self) -> dict[str, Tensor]:
         with self.model_copy.installed():
             return self._state()
 
@@ -104,8 +95,12 @@ class Interpreter:
                 leaf.requires_grad_(wanted).grad = None
                 if wanted and prepared.is_chosen(name):
                     targets[name] = leaf
-        make = partial(prepared.arguments_for, self.model_copy, inputs)
-        return Setup(lambda: make(clones.deriver()), prepared.named_tensors, leaves, targets)
+
+        def arguments(moved: dict[str, Tensor] | None = None) -> Inputs:
+            stand_ins = {id(leaves[name]): tensor for name, tensor in (moved or {}).items()}
+            return prepared.arguments_for(self.model_copy, inputs, clones.deriver(stand_ins))
+
+        return Setup(arguments, prepared.named_tensors, leaves, targets)
 
     def _set_mode(self, training: bool | None) -> None:
         found = self.model_copy.reach()
@@ -128,8 +123,8 @@ class Interpreter:
                 if variation.adjust:
                     with torch.no_grad():
                         variation.adjust(setup.leaves)
-                loss = self.model_copy.loss
-                frame = Frame(self.fn, loss, setup, call.grad_mode, call.seed, self.cotangents, seen, cleanup)
+                side = self.fn, self.model_copy, self.own_module, self.is_reference
+                frame = Frame(*side, setup, call.grad_mode, call.seed, self.cotangents, seen, cleanup)
                 seed_everything(call.seed if variation.draws is None else variation.draws)
                 untouched = devices.generator_state(device)
                 with self.context(), variation.around():

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -22,6 +22,15 @@ class Item:
     leaf: str | None = None
 
 
+class Slope(NamedTuple):
+    """`outcome` is "agrees", "refutes" or "unsure". A relative error above `room` would have shown."""
+
+    outcome: str
+    claimed: float
+    measured: float
+    room: float
+
+
 @dataclass
 class Observation:
     """What a call showed, up to its error if it raised.
@@ -30,6 +39,10 @@ class Observation:
         returned: Whether the forward came back.
         generator_state: Where the call left the random generators, if it drew from them.
         differentiable: The results of the latest forward that a backward starts from.
+        written: The tensors that the latest forward left in its arguments or modules, if a step looked.
+        stepped: The parameters that an optimiser moved along a gradient.
+        slopes: What finite differences said of eager's own derivatives.
+        stops: The ops at which the function stops or replaces a gradient on purpose.
         strays: The leaves in its autograd graph that have no name, by `id`.
     """
 
@@ -40,6 +53,10 @@ class Observation:
     generator_state: bytes | None = None
     seconds: float = 0.0
     differentiable: list[str] = field(default_factory=list)
+    written: list[str] = field(default_factory=list)
+    stepped: set[str] = field(default_factory=set)
+    slopes: dict[Item, Slope] = field(default_factory=dict)
+    stops: list[str] = field(default_factory=list)
     strays: dict[int, Tensor] = field(default_factory=dict)
 
     def of_kind(self, kind: ValueKind) -> dict[Item, Any]:

@@ -1,7 +1,7 @@
 """What a step needs to know in order to print itself in a reproducer."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -37,7 +37,8 @@ class Spelling:
         pair: The same as a tuple and a dict.
         mode: The context manager around each forward.
         holds_state: Whether the script has `holders(model)`.
-        keeps_arguments: Whether a forward must leave its arguments in `args` and `kwargs`.
+        keeps_arguments: Whether a forward must leave its arguments in `args` and `kwargs`, and its result.
+        places: For each number that a step sets, the left side of that assignment.
     """
 
     inputs: Sequence[Input]
@@ -48,6 +49,7 @@ class Spelling:
     has_loss: bool = False
     holds_state: bool = False
     keeps_arguments: bool = False
+    places: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def names(self) -> str:

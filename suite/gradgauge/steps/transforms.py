@@ -9,8 +9,8 @@ from torch import Tensor
 from gradgauge.case.model_copy import ModelCopy
 from gradgauge.case.prepared import PreparedCase
 from gradgauge.objects import pytree
-from gradgauge.steps import standalone
 from gradgauge.steps.spelling import Spelling, indented
+from gradgauge.steps.standalone import transforms
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Transform:
     """The transformed function takes the arguments' tensors, and returns derivatives by name.
 
     Attributes:
-        name: A subclass of `standalone.Differentiated`, which takes `options`.
+        name: A subclass of `Differentiated`, which takes `options`.
         around: The backend compiles the transform too. Only then do the parameters take part, since those of
             a compiled object cannot be swapped from outside.
         wrt: The arguments to differentiate for.
@@ -41,7 +41,7 @@ class Transform:
 
         modules = model_copy.reach().roots if self.around else {}
         names = list(prepared.named_tensors(prepared.inputs))
-        return getattr(standalone, self.name)(flat, names, self.wrt, modules, **dict(self.options))
+        return getattr(transforms, self.name)(flat, names, self.wrt, modules, **dict(self.options))
 
     def source(self, spelling: Spelling) -> Iterator[str]:
         yield f"def flat({spelling.names}):"

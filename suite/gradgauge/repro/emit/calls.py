@@ -6,6 +6,7 @@ from itertools import groupby
 from gradgauge.repro.emit.spec import ArgumentSource, ReproSpec, ScriptCall, ScriptSeries
 from gradgauge.repro.source.listing import words
 from gradgauge.repro.source.literals import as_tuple, tensor_literal
+from gradgauge.steps.derivatives import Forward
 from gradgauge.steps.spelling import Spelling, dictionary, within
 
 
@@ -69,14 +70,16 @@ class ScriptWriter:
             mode=call.mode,
             has_loss=self._spec.has_loss,
             holds_state=bool(self._spec.holders),
-            keeps_arguments=self._shows_state,
+            keeps_arguments=self._shows_state or any(step.needs_arguments for step in call.steps),
+            places=self._spec.places,
         )
 
     def call(self, call: ScriptCall, series: ScriptSeries) -> Iterator[str]:
-        yield from self._unpack(call) if series.transform else self._prepare(call, "run")
+        if not call.is_change:
+            yield from self._unpack(call) if series.transform else self._prepare(call, "run")
         for each in call.steps:
             yield from each.source(self._spelling(call))
-        if self._shows_state and not series.transform:
+        if self._shows_state and any(isinstance(step, Forward) for step in call.steps):
             held = ", state(model, run)" if self._spec.holders else ""
             yield f'show_state(seen, named(args, "args"), named(kwargs, "kwargs"){held})'
 

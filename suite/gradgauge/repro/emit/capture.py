@@ -22,15 +22,22 @@ from gradgauge.repro.source.bundle import Bundle
 from gradgauge.repro.source.literals import Unwritable
 from gradgauge.repro.source.paths import Paths
 from gradgauge.runner.specs import BackendSpec, CaseSpec
-from gradgauge.steps.call import Call
+from gradgauge.steps.call import Call, Series
+from gradgauge.steps.changes import SetNumber
 
 
 def capture(
-    case: CaseSpec, backend_spec: BackendSpec, probe: str, eager_draws: bool, import_path: tuple[Path, ...]
+    case: CaseSpec,
+    backend_spec: BackendSpec,
+    probe: str,
+    eager_draws: bool,
+    import_path: tuple[Path, ...],
+    own_blocks: bool = False,
 ) -> ReproSpec:
-    """With `eager_draws`, the script uses the backend's variant that draws eager's random numbers."""
+    """`eager_draws` and `own_blocks` choose those variants of the backend."""
     prepared, backend = case.prepare(), backend_spec.build()
     backend = (eager_draws and backend.with_eager_draws()) or backend
+    backend = (own_blocks and backend.on_own_blocks()) or backend
     context = ProbeContext(prepared, case.warmup)
     all_series = list(load_probe(probe)(context))
     context.try_eager(Call("first look"))  # runs every import inside the case's functions
@@ -63,6 +70,7 @@ def capture(
         recipe=recipe,
         as_given=tuple(name for name, wanted in prepared.leaves.items() if wanted),
         holders=holders,
+        places=_places(all_series, unplaced, paths),
         has_loss=prepared.case.loss is not None,
         reloads=all_series[0].reloads,
         adapted=recipe.traces,
@@ -109,6 +117,13 @@ def _holders(prepared: PreparedCase, paths: Paths) -> dict[str, str]:
     return {name: path for name, thing in things.items() if (path := paths.of(thing))}
 
 
+def _places(all_series: list[Series], prepared: PreparedCase, paths: Paths) -> dict[str, str]:
+    steps = (step for series in all_series for call in series.calls for step in call.steps)
+    numbers = prepared.original.reach().numbers
+    names = (step.name for step in steps if isinstance(step, SetNumber) and step.name in numbers)
+    return {name: place for name in names if (place := paths.target(numbers[name]))}
+
+
 def _examples(
     prepared: PreparedCase, unplaced: PreparedCase, all_inputs: list[Inputs], bundle: Bundle, paths: Paths
 ) -> tuple[ArgumentSource, ...]:
@@ -124,7 +139,9 @@ def _call(prepared: PreparedCase, call: Call, example: int) -> ScriptCall:
     flags = prepared.leaves if call.requires_grad is None else dict.fromkeys(call.requires_grad, True)
     wanted = tuple(name for name in prepared.leaves if flags.get(name))
     targets = tuple(filter(prepared.is_chosen, wanted))
-    return ScriptCall(call.label, example, call.steps, wanted, targets, call.training, call.mode_source())
+    return ScriptCall(
+        call.label, example, call.steps, wanted, targets, call.training, call.mode_source(), call.is_change
+    )
 
 
 def _recipe(

@@ -1,7 +1,6 @@
 """A spec as a script. It must run on Python 3.8 and torch 1.7, wherever the user's source does."""
 
 import ast
-import inspect
 import re
 import sys
 import tempfile
@@ -26,18 +25,28 @@ TOLERANCE = 0.001  # for the calls of a passing cell
 SHOWS, DOES_NOT_SHOW = "The fault shows.", "The fault does not show."
 
 
-def _shared_helpers() -> str:
-    """The interpreter's own helpers, without the annotations that an old Python would refuse."""
-    tree = ast.parse(inspect.getsource(standalone))
-    for node in ast.walk(tree):
+class _WithoutAnnotations(ast.NodeTransformer):
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
+        assert node.value
+        return ast.Assign([node.target], node.value, lineno=node.lineno)
+
+    def generic_visit(self, node: ast.AST) -> ast.AST:
         for field in {"annotation", "returns"} & set(node._fields):
             setattr(node, field, None)
-    return "\n\n".join(ast.unparse(node) for node in tree.body if not isinstance(node, ast.ImportFrom))
+        return super().generic_visit(node)
+
+
+def _shared_helpers() -> str:
+    """The interpreter's own helpers, without the annotations that an old Python would refuse."""
+    sources = (file.read_bytes() for file in sorted(Path(standalone.__file__).parent.glob("*.py")))
+    nodes = (node for source in sources for node in _WithoutAnnotations().visit(ast.parse(source)).body)
+    return "\n\n".join(ast.unparse(node) for node in nodes if not isinstance(node, ast.ImportFrom))
 
 
 _TEMPLATE = (files(__package__) / "script.py.jinja").read_text(encoding="utf-8")
 _HELPERS = _shared_helpers().replace("import torch\n", "")
-_LOCALS = "model given run seen wrt out again first found result args kwargs held before program path flat"
+_LOCALS = """model given run seen wrt out again first found out_result again_result args kwargs held before
+program path flat handle tensors leaves stops moved forward"""
 _STEMS = ("inputs", "call", "compiled", "transformed")
 _DEFINED = re.findall(r"^(?:def |class |(?=[A-Z_]+ =))(\w+)", _TEMPLATE + _HELPERS, re.M)
 _NUMBERED = [f"{stem}_{number}" for stem in _STEMS for number in range(100)]
@@ -100,6 +109,7 @@ def write(spec: ReproSpec, header: tuple[str, ...] = (), also: tuple[str, ...] =
             for compiler, each in zip(compilers, bodies, strict=True)
         ],
         mentioned=mentioned,
+        has_sides=any("IS_REFERENCE" in line for body in labels for line in body),
         defined=binds(spec.source.tree),
         is_large=bool(spec.holders) or any(each.data.numel() > 16 for each in spec.inputs),
         tolerance=TOLERANCE,

@@ -7,7 +7,8 @@ import torch
 
 from gradgauge.backends.recipe import Recipe
 from gradgauge.repro.source.listing import Listing, words
-from gradgauge.steps.derivatives import Step
+from gradgauge.steps.changes import SetNumber
+from gradgauge.steps.derivatives import Forward, Step
 from gradgauge.steps.spelling import Input
 from gradgauge.steps.transforms import Transform
 
@@ -46,6 +47,7 @@ class ScriptCall:
     targets: tuple[str, ...]
     training: bool | None = None
     mode: str | None = None
+    is_change: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,7 @@ class ReproSpec:
         model: An expression for the callable, or with `is_case`, for what the case function returns.
         shortcut: An expression for the callable that does not run the case function.
         holders: Expressions for the modules and tensors that the callable uses, by name.
+        places: For each number that a step sets, the left side of that assignment.
         as_given: The tensors that require grad in the user's own case.
         has_loss: The case's loss follows each forward.
         adapted: A tracer gets the model through a wrapper that takes and returns only tensors.
@@ -89,6 +92,7 @@ class ReproSpec:
     is_case: bool = True
     shortcut: str | None = None
     holders: Mapping[str, str] = field(default_factory=dict)
+    places: Mapping[str, str] = field(default_factory=dict)
     has_loss: bool = False
     reloads: bool = False
     adapted: bool = False
@@ -118,6 +122,9 @@ class ReproSpec:
     @property
     def needs_given(self) -> bool:
         """Whether the script needs more of the case than its callable."""
+        steps = (step for call in self.calls for step in call.steps)
+        if any(isinstance(step, Forward) and step.asks_plain_function for step in steps):
+            return True
         return self.has_loss or any("given." in expression for expression in self._expressions())
 
     def tidy(self, *, effects: bool = True) -> "ReproSpec":
@@ -129,5 +136,7 @@ class ReproSpec:
 
     def _expressions(self) -> Iterator[str]:
         yield from self.holders.values()
+        steps = (step for call in self.calls for step in call.steps)
+        yield from (self.places.get(step.name, "") for step in steps if isinstance(step, SetNumber))
         yield from (example.expressions for example in self.examples)
         yield from (each.made_by for each in self.inputs if each.made_by)

@@ -25,4 +25,5 @@ class ReproSource:
         dims = {each.label: each.batch_dim for each in spec.examples[0].inputs if each.batch_dim is not None}
         first, *others = examples
         loss = module.given.loss if spec.has_loss else None
-        return Case(live.model, first.args, first.kwargs, None, others, dims or None, loss)
+        reference = getattr(module.given, "reference", None) if spec.needs_given else None
+        return Case(live.model, first.args, first.kwargs, None, others, dims or None, loss, reference)

@@ -66,6 +66,7 @@ def flattened(base: ReproSpec, program: OpList, part: Part) -> ReproSpec:
         is_case=False,
         shortcut=None,
         holders={},
+        places={},
         has_loss=False,
         placement="",
         examples=tuple(examples),

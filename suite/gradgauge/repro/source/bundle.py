@@ -17,8 +17,9 @@ from gradgauge.repro.source.listing import Edit, Listing, binds
 _OWN_HELPERS = ("gradgauge.errors", "gradgauge.util.machine")  # which built-in scenarios use
 _CASE = """
 class Case:
-    def __init__(self, fn, args=(), kwargs=None, wrt=None, more_inputs=(), batch_dims=None, loss=None):
-        self.fn, self.kwargs, self.loss = fn, kwargs or {}, loss
+    def __init__(self, fn, args=(), kwargs=None, wrt=None, more_inputs=(),
+                 batch_dims=None, loss=None, reference=None):
+        self.fn, self.kwargs, self.loss, self.reference = fn, kwargs or {}, loss, reference
         self.args = tuple(args) if type(args) in (tuple, list) else (args,)
 """
 

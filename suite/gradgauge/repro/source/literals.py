@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradgauge import compat
+
 MOST_WRITTEN_OUT = 256
 _WIDTH = 100
 
@@ -71,17 +73,22 @@ def tensor_literal(data: Tensor, device: str = "cpu", default: torch.dtype = tor
         return f"{tensor_literal(data.to_dense(), device, default)}.to_sparse({data.sparse_dim()})"
     if data.is_conj():
         return f"{tensor_literal(data.conj(), device, default)}.conj()"
-    if not data.is_contiguous():
-        span = 1 + sum((size - 1) * step for size, step in zip(data.shape, data.stride(), strict=True))
-        memory = tensor_literal(data.as_strided((span,), (1,)), device, default)
-        return f"{memory}.as_strided({tuple(data.shape)}, {data.stride()}).detach()"
+    if data.is_neg():
+        return f"torch._neg_view({tensor_literal(compat.negative_view(data), device, default)}).detach()"
+    if (offset := int(data.storage_offset()) if data.numel() else 0) or not data.is_contiguous():
+        span = (
+            offset + 1 + sum((size - 1) * step for size, step in zip(data.shape, data.stride(), strict=True))
+        )
+        memory = tensor_literal(data.as_strided((span,), (1,), 0), device, default)
+        start = f", {offset}" if offset else ""
+        return f"{memory}.as_strided({tuple(data.shape)}, {data.stride()}{start}).detach()"
     options = "" if data.dtype == default == torch.float32 else f", dtype={data.dtype}"
     moved = "" if device == "cpu" else f".to({device!r})"
     if not data.numel():
         return f"torch.empty({tuple(data.shape)}{options}){moved}"
     if data.numel() > MOST_WRITTEN_OUT:
         return f"unpack({_packed(data)}, {tuple(data.shape)}, {data.dtype}){moved}"
-    values = literal(_shortest(data.resolve_neg().tolist(), data.dtype), refuse)
+    values = literal(_shortest(data.tolist(), data.dtype), refuse)
     values = "\n        ".join(
         textwrap.wrap(values, _WIDTH - 20, break_long_words=False, break_on_hyphens=False)
     )

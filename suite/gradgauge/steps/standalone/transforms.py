@@ -1,39 +1,22 @@
-"""Helpers that the interpreter imports and a reproducer copies, so that both do the same.
+"""Function transforms that a compiler can trace."""
 
-They may use only torch 1.7, Python 3.8 and each other. A script gets them without their annotations.
-"""
-
-import zlib
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 
-def seeded(*parts: object) -> torch.Generator:
-    return torch.Generator().manual_seed(zlib.crc32(repr(parts).encode()))
-
-
-def cotangent(seed: int, name: object, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """Random signs and sizes from 0.5 to 1.5: no element is muted, and no two are interchangeable."""
-    real = torch.float64 if dtype in (torch.float64, torch.complex128) else torch.float32
-    size = (*shape, 2) if dtype.is_complex else shape
-    draws = torch.empty(size, dtype=real, device="cpu").uniform_(-1, 1, generator=seeded(seed, name))
-    draws += (draws >= 0).to(real) - 0.5
-    return (torch.view_as_complex(draws) if dtype.is_complex else draws).to(dtype)
-
-
-def only(tensors: Mapping[str, Tensor], names: Collection[str] | None) -> dict[str, Tensor]:
-    return {name: tensor for name, tensor in tensors.items() if names is None or name in names}
+def uneven_like(x: Tensor, number: int) -> Tensor:
+    """Weights that differ from place to place. Unlike `cotangent`, a compiler can trace them."""
+    places = torch.arange(x.numel(), device=x.device) * 17 + 5 * number
+    return ((places % 37 * 2 - 37).to(x.dtype) / 32).reshape(x.shape)
 
 
 def weighted_sum(results: Sequence[Tensor]) -> Tensor:
-    """A scalar with uneven weights. Unlike `cotangent`, a compiler can trace it."""
     parts = [part for y in results for part in ([y.real, y.imag] if y.is_complex() else [y])]
     parts = [part.reshape(-1) for part in parts if part.is_floating_point()]
-    places = [torch.arange(len(part), device=part.device) * 17 + 5 * n for n, part in enumerate(parts)]
-    terms = [(part * (at % 37 * 2 - 37).to(part.dtype) / 32).sum() for part, at in zip(parts, places)]
+    terms = [(part * uneven_like(part, number)).sum() for number, part in enumerate(parts)]
     return sum(terms[1:], terms[0])
 
 
@@ -97,3 +80,28 @@ class PerSampleGradients(Differentiated):
 
         found = torch.vmap(gradients, randomness="different")(batch)
         return {self.labels.get(name, name): gradient for name, gradient in found.items()}
+
+
+class Tangents(Differentiated):
+    """Forward mode, by `torch.func.jvp` or with dual tensors."""
+
+    def __init__(self, *arguments: Any, dual: bool) -> None:
+        super().__init__(*arguments)
+        self.dual = dual
+
+    def forward(self, *tensors: Tensor) -> dict[str, Tensor | None]:
+        given = dict(zip(self.names, [tensor.detach() for tensor in tensors]))
+        variables = {name: x.contiguous() for name, x in self.variables(given).items()}
+        tangents = {name: uneven_like(x, number) for number, (name, x) in enumerate(variables.items())}
+
+        def results(moved: dict[str, Tensor]) -> list[Tensor]:
+            return [y for y in self.results(moved, given) if y.is_floating_point() or y.is_complex()]
+
+        if self.dual:
+            mode = torch.autograd.forward_ad
+            with mode.dual_level():
+                duals = {name: mode.make_dual(x, tangents[name]) for name, x in variables.items()}
+                found = [mode.unpack_dual(y).tangent for y in results(duals)]
+        else:
+            found = torch.func.jvp(results, (variables,), (tangents,))[1]
+        return {f"result {number + 1}": tangent for number, tangent in enumerate(found)}

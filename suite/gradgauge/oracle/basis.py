@@ -1,0 +1,117 @@
+"""What a pass rests on: the gradients that were judged, how finely, and those that were left out."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+from torch import Tensor
+
+from gradgauge.oracle.allowance import TensorComparison, elements
+from gradgauge.oracle.reference import Answer
+from gradgauge.steps.observation import Item
+
+GROSS = 0.25
+_SOUND = GROSS / 8  # eager's own error, below which a gross one is not rounding's doing
+_REPLAYS = 3
+_FOR_FURTHER_REPLAYS = 2  # a real doubt gets more replays than these, which widen the allowance a little
+_ATTEMPTS = 3
+_ZERO = "it is zero, or zero within rounding, on every call"
+_NAN = "eager gives NaN"
+_HIDDEN = f"rounding moves it so much that an error of {GROSS:.0%} could hide"
+
+
+@dataclass
+class Basis:
+    """Gathered over a cell's calls.
+
+    Attributes:
+        smallest: By tensor and autocast, the smallest relative error that any call would have caught.
+        unsure: For a tensor that some call could not judge, why.
+        astray: The tensors that passed a call though they lay grossly far from eager's.
+    """
+
+    smallest: dict[tuple[str, object], float] = field(default_factory=dict)
+    unsure: dict[str, str] = field(default_factory=dict)
+    astray: set[str] = field(default_factory=set)
+    _attempts: Counter[tuple[str, object]] = field(default_factory=Counter)
+
+    def add(self, name: str, error: float, autocast: object = None) -> None:
+        self.smallest[name, autocast] = min(error, self.smallest.get((name, autocast), math.inf))
+
+    def assess(self, answer: Answer, comparisons: Mapping[Item, TensorComparison]) -> int:
+        """Take in tensors that have passed. Returns how many of those passes say something."""
+        call, telling = answer.call, 0
+        # A call with no replay has a narrow allowance, but an error would have brought replays on.
+        fresh = {item for item, each in comparisons.items() if self._is_due(_name(item), answer, each.eager)}
+        had_room = {item for item, each in comparisons.items() if each.spread}
+        for sample in range(_REPLAYS if fresh else 0):
+            replayed = answer.coarsely_rounded(sample).values
+            for item in fresh:
+                comparisons[item].add_rounding(replayed.get(item))
+        exact = cache(answer.in_float64)
+
+        def is_astray(item: Item, each: TensorComparison) -> bool:
+            """Replays may call a gradient noise that eager itself gets right."""
+            if item not in fresh or each.relative_error() <= GROSS or not (widened := exact()):
+                return False
+            wanted: Any = widened.values.get(item)
+            is_alike = isinstance(wanted, Tensor) and len(wanted := elements(wanted)) == len(each.eager)
+            return is_alike and bool((each.eager - wanted).norm() < _SOUND * wanted.norm())
+
+        for item, each in comparisons.items():
+            name = _name(item)
+            if each.eager.isnan().all():
+                self.unsure[name] = _NAN
+            elif not each.eager.any():
+                self.unsure.setdefault(name, _ZERO)
+                telling += 1
+            elif item in fresh or item in had_room:
+                self._attempts[name, call.autocast] += item in fresh
+                if (error := each.smallest_error()) <= GROSS:
+                    if item in fresh:
+                        self.add(name, error * _FOR_FURTHER_REPLAYS, call.autocast)
+                    telling += 1
+                elif each.is_noise() and name not in self.astray and not is_astray(item, each):
+                    self.unsure.setdefault(name, _ZERO)
+                    telling += 1
+                else:
+                    self.unsure[name] = _HIDDEN
+                    telling += item not in had_room
+                    self.astray |= {name} if each.relative_error() > GROSS else set()
+            else:
+                telling += 1
+        return telling
+
+    def _is_due(self, name: str, answer: Answer, eager: Tensor) -> bool:
+        """A tensor is measured once, and again at new values for as long as it cannot be judged."""
+        key = name, answer.call.autocast
+        is_allowed = self._attempts[key] < (_ATTEMPTS if answer.call.invented else 1)
+        return key not in self.smallest and is_allowed and bool(eager.any())
+
+    @property
+    def judged(self) -> list[str]:
+        return list(dict.fromkeys(name for name, _ in self.smallest))
+
+    @property
+    def left_out(self) -> dict[str, str]:
+        judged = set(self.judged)
+        return {name: why for name, why in self.unsure.items() if name not in judged}
+
+    @property
+    def smallest_error(self) -> float | None:
+        """What would have been caught in any judged tensor, rounded up to 1, 2 or 5 times a power of ten."""
+        if not (worst := max(self.smallest.values(), default=0.0)):
+            return None
+        power = math.floor(math.log10(worst))
+        return next(step for digit in (1, 2, 5, 10) if (step := float(f"{digit}e{power}")) >= worst)
+
+    def as_evidence(self) -> dict[str, Any]:
+        found = {"judged": self.judged, "left_out": self.left_out, "smallest_error": self.smallest_error}
+        return {key: value for key, value in found.items() if value}
+
+
+def _name(item: Item) -> str:
+    return item.leaf or item.label

@@ -1,0 +1,30 @@
+"""What finite differences said of eager's own derivatives, as a finding."""
+
+from gradgauge.oracle.basis import Basis
+from gradgauge.oracle.finding import Fault, Finding
+from gradgauge.results import Verdict
+from gradgauge.steps.observation import Observation
+
+_MOST_STOPS_NAMED = 6
+
+
+def judge_slopes(seen: Observation, basis: Basis) -> Finding:
+    finding = Finding()
+    if stops := seen.stops:
+        named = "; ".join(stops[:_MOST_STOPS_NAMED]) + "; and more" * (len(stops) > _MOST_STOPS_NAMED)
+        finding.notes.append(
+            f"A gradient is stopped or replaced on purpose, and was judged as such: {named}."
+        )
+    for item, slope in seen.slopes.items():
+        if slope.outcome == "refutes":
+            sentence = (
+                f"{item.label} gives a slope of {slope.claimed:.6g}, "
+                f"where finite differences give {slope.measured:.6g}"
+            )
+            finding.fault = Fault(Verdict.WRONG if slope.claimed else Verdict.DROPPED, item, sentence)
+        elif slope.outcome == "agrees":
+            finding.gradients += 1
+            basis.add(item.label, slope.room)
+        else:
+            basis.unsure[item.label] = "finite differences do not settle there"
+    return finding

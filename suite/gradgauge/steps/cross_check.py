@@ -1,0 +1,75 @@
+"""The step that doubts eager: one of its derivatives against finite differences."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from gradgauge.objects import pytree
+from gradgauge.steps.derivatives import Step
+from gradgauge.steps.frame import Frame
+from gradgauge.steps.observation import Item, Slope, ValueKind
+from gradgauge.steps.spelling import Spelling, indented
+from gradgauge.steps.standalone import has_gradients, only
+from gradgauge.steps.standalone.differences import cross_check
+from gradgauge.steps.standalone.stops import FrozenStops
+from gradgauge.util.seeding import seed_everything
+
+# A kink just beside the point can mislead at every step length, but not at several points.
+_POINTS = 3
+_ORDINALS = ("", "second ", "third ")
+_MODES = {"R": "reverse", "F": "forward"}
+
+
+@dataclass(frozen=True)
+class CrossCheck(Step):
+    """`modes` has R for reverse and F for forward mode, innermost first. `widens` runs it in float64."""
+
+    modes: str
+    wrt: tuple[str, ...]
+    widens: bool
+    label: str
+
+    @property
+    def order(self) -> str:
+        modes = " over ".join(_MODES[mode] for mode in reversed(self.modes))
+        return f"{_ORDINALS[len(self.modes) - 1]}derivative in {modes} mode"
+
+    def run(self, frame: Frame) -> None:
+        leaves, loss = only(frame.setup.targets, self.wrt), frame.model_copy.loss
+
+        def forward(moved: dict[str, Tensor]) -> dict[str, Tensor]:
+            seed_everything(frame.seed)
+            result = frame.evaluate(frame.fn, frame.setup.arguments(moved))
+            found = pytree.tensors(loss(result) if loss else result)
+            return {str(n): y for n, y in enumerate(found) if has_gradients(y)}
+
+        for turn in range(_POINTS):
+            stops = FrozenStops(frame.modules.values())
+            slope = Slope(
+                *cross_check(self.modes, forward, leaves, frame.setup.leaves, stops, self.widens, turn)
+            )
+            if slope.outcome != "refutes":
+                break
+        frame.seen.slopes[Item(ValueKind.GRADIENT, self.label)] = slope
+        frame.seen.stops = list(stops.found)
+
+    def source(self, spelling: Spelling) -> Iterator[str]:
+        result = f"run({spelling.arguments})"
+        result = f"given.loss({result})" if spelling.has_loss else result
+        tensors = ", ".join(f"{each.label!r}: {each.name}" for each in spelling.inputs)
+        yield f"tensors = {{**state(model, run), {tensors}}}"
+        yield "def forward(moved):"
+        yield from indented(
+            [
+                "seed_all(torch.initial_seed())",
+                *(f"{x.name} = moved.get({x.label!r}, tensors[{x.label!r}])" for x in spelling.inputs),
+                *spelling.derived,
+                f"found = enumerate(tensors_in({result}))",
+                "return {str(n): y for n, y in found if has_gradients(y)}",
+            ]
+        )
+        yield f"leaves, stops = only(wrt, {list(self.wrt)!r}), FrozenStops(submodules(model).values())"
+        yield f"found = cross_check({self.modes!r}, forward, leaves, tensors, stops, {self.widens}, 0)"
+        yield "# The reference gives the slope by finite differences, and the other side by autograd."
+        yield f'seen["gradient", {self.label!r}] = torch.tensor(found[1 + IS_REFERENCE], dtype=torch.float64)'

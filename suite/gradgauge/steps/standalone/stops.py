@@ -1,0 +1,114 @@
+"""Gradients that a function stops or replaces on purpose."""
+
+import contextlib
+import os
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradgauge.steps.standalone import has_gradients
+
+
+class FrozenStops(torch.overrides.TorchFunctionMode):
+    """Makes a function's slope equal to the gradient that it means to have.
+
+    The first forward records each value behind a `detach` or `no_grad`. Later forwards get that value again,
+    so moving the inputs moves only what autograd follows. Hooks on gradients are left out.
+
+    Attributes:
+        found: Each such op, with its line.
+    """
+
+    READS = ("detach", "data", "item", "tolist", "__float__", "tensor")
+
+    def __init__(self, modules: Any) -> None:
+        super().__init__()
+        self.modules, self.is_inside, self.place = list(modules), False, 0
+        self.values: list[Tensor] = []
+        self.found: dict[str, None] = {}
+
+    def note(self, name: str) -> None:
+        home = os.path.dirname(torch.__file__)
+        frames = [frame for frame in traceback.extract_stack() if not frame.filename.startswith(home)]
+        frame = [frame for frame in frames if frame.name not in ("apply", "<genexpr>", *vars(FrozenStops))][
+            -1
+        ]
+        self.found[f"{name} at {os.path.basename(frame.filename)}:{frame.lineno}"] = None
+
+    def frozen(self, value: Any, name: str) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(self.frozen(part, name) for part in value)
+        if not (isinstance(value, torch.Tensor) and value.requires_grad):
+            return value
+        if self.place == len(self.values):
+            self.values.append(value.detach().clone())
+            self.note(name)
+        self.place += 1
+        return self.values[self.place - 1].clone()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        is_property = name in ("__get__", "__set__")
+        name = func.__self__.__name__ if name == "__get__" else name
+        if self.is_inside:
+            pass
+        elif name == "register_hook":
+            self.note("a hook")
+            args = (args[0], lambda gradient: None)
+        elif name in self.READS:
+            args = self.frozen(args, name)
+        elif not (torch.is_grad_enabled() or is_property):
+            written = int(name.startswith(("__set", "__i")) or (name[-1:] == "_" and name[-2:] != "__"))
+            args = (*args[:written], *self.frozen(args[written:], "no_grad"))
+        return func(*args, **kwargs)
+
+    def applied(self, plain: Any, kind: Any, args: Any) -> Any:
+        """A Function that is flat, or is the identity, exists only to replace a gradient."""
+        was_inside, self.is_inside = self.is_inside, True
+        try:
+            x = next((each for each in args if isinstance(each, torch.Tensor) and each.requires_grad), None)
+            before = None if x is None else x.detach().clone()
+            y = plain(*args)
+            is_plain = isinstance(y, torch.Tensor) and y is not x and has_gradients(y) and y.requires_grad
+            if was_inside or x is None or before is None or not is_plain:
+                return y
+
+            def beside(way: int) -> Tensor:
+                step = way * torch.finfo(x.dtype).eps ** 0.5 * (before.abs() + 1)
+                with torch.no_grad(), torch.random.fork_rng([x.device] if x.is_cuda else []):
+                    return plain(*[before + step if each is x else each for each in args])
+
+            above, below, is_alike = beside(1), beside(-1), y.shape == x.shape and y.dtype == x.dtype
+            is_flat = above.shape == below.shape == y.shape and not ((above != y) & (below != y)).any()
+            if not (is_flat or (is_alike and torch.equal(y, before) and (above != y).all())):
+                return y
+            offset = self.frozen(y - x if is_alike else y, kind.__name__)
+            return x + offset if is_alike else offset
+        finally:
+            self.is_inside = was_inside
+
+    @contextlib.contextmanager
+    def forward(self) -> Iterator[None]:
+        def apply(kind: Any, *args: Any) -> Any:
+            return self.applied(super(base, kind).apply, kind, args)  # type: ignore[misc]
+
+        # One class down, so that `f = Function.apply`, bound at import, comes here too.
+        base: Any = torch.autograd.Function.__mro__[1]
+        base.apply = classmethod(apply)
+        hooks = [
+            (held, dict(held)) for m in self.modules for held in (m._backward_hooks, m._backward_pre_hooks)
+        ]
+        for held in [held for held, _ in hooks if held]:
+            self.found["a module's backward hook"] = None
+            held.clear()
+        self.place = 0
+        try:
+            with self:
+                yield
+        finally:
+            del base.apply
+            for held, before in hooks:
+                held.update(before)
