@@ -1,0 +1,17 @@
+"""The forward inside autocast and the backward outside it, turned on and off."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from gradgauge.probes.context import GIVEN, ProbeContext
+from gradgauge.steps.call import Series
+
+
+def series(context: ProbeContext) -> Iterator[Series]:
+    bfloat16, float16 = (
+        replace(GIVEN, label=f"under {dtype} autocast", autocast=(context.prepared.device.type, dtype))
+        for dtype in ("bfloat16", "float16")
+    )
+    # A state is called twice, since an executor may profile the first call and specialise the second.
+    yield Series([*context.warmed_up, bfloat16, bfloat16, GIVEN, float16, float16, GIVEN])
+    yield Series([*[bfloat16] * context.warmup, GIVEN, GIVEN], "after a warm-up under autocast")
