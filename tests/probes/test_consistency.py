@@ -1,0 +1,114 @@
+"""Doubting eager: hand-written derivatives with a fault, and gradients that are stopped on purpose."""
+
+import pytest
+import torch
+from torch import nn
+
+from gradgauge import Case
+from planting import judged, leaf
+
+
+def doubted(fn, *args):
+    return judged(fn, args, "eager", "consistency")
+
+
+def cube(backward=lambda g, x: 3 * g * x**2, jvp=lambda t, x: 3 * t * x**2):
+    class Cube(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            ctx.save_for_forward(x)
+            return x**3
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return backward(gradient, *ctx.saved_tensors)
+
+        @staticmethod
+        def jvp(ctx, tangent):
+            return jvp(tangent, *ctx.saved_tensors)
+
+    return lambda x: Cube.apply(x)
+
+
+def as_flat_memory(gradient, x):
+    """A kernel that forgot `contiguous`."""
+    if gradient.untyped_storage().nbytes() >= x.numel() * gradient.element_size():
+        gradient = gradient.as_strided(x.shape, (x.shape[1], 1))
+    return 3 * gradient * x**2
+
+
+@pytest.mark.parametrize(
+    ("fn", "where"),
+    [
+        (cube(backward=lambda g, x: 3.01 * g * x**2), "the derivative in reverse mode"),
+        (cube(backward=as_flat_memory), "cotangents, against dense memory"),
+        (cube(jvp=lambda t, x: 2 * t * x**2), "the derivative in forward mode"),
+        (cube(backward=lambda g, x: 3 * g * x * x.detach()), "second derivative"),
+    ],
+    ids=["factor", "contiguous", "jvp", "second order"],
+)
+def test_a_planted_fault_is_found(fn, where):
+    cell = doubted(fn, leaf(4, 3))
+    assert cell.verdict == "wrong" and where in cell.detail
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        cube(),
+        nn.Sequential(nn.Linear(3, 8), nn.ReLU(), nn.Dropout(0.3), nn.Linear(8, 2), nn.Softmax(-1)),
+        lambda x: x.as_strided((2, 2), (1, 2), 1).sin(),
+    ],
+    ids=["a right Function", "kinks and dropout", "as_strided"],
+)
+def test_right_derivatives_raise_no_alarm(fn):
+    cell = doubted(fn, leaf(4, 3))
+    assert cell.verdict == "ok", cell.detail
+
+
+class RoundThrough(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.round())
+    backward = staticmethod(lambda ctx, gradient: gradient)
+
+
+def without_grad(x):
+    with torch.no_grad():
+        scale = x.norm()
+    return x.sin() / scale
+
+
+def hooked(x):
+    y = x.sin()
+    y.register_hook(lambda gradient: gradient * 5)
+    return y * x
+
+
+@pytest.mark.parametrize(
+    ("fn", "op"),
+    [
+        (lambda x: x * x.detach().exp(), "detach"),
+        (without_grad, "no_grad"),
+        (lambda x: RoundThrough.apply(x * 4).sin(), "RoundThrough"),
+        (hooked, "a hook"),
+    ],
+)
+def test_a_stop_on_purpose_is_a_note_that_names_the_op(fn, op):
+    cell = doubted(fn, leaf(4, 3))
+    assert cell.verdict == "ok", cell.detail
+    assert any(f"{op} at test_consistency.py" in note for note in cell.notes)
+
+
+def test_a_stop_does_not_excuse_a_fault_beside_it():
+    faulty = cube(backward=lambda g, x: 2 * g * x**2)
+    assert doubted(lambda x: faulty(x) * x.detach(), leaf(4, 3)).verdict == "wrong"
+
+
+def test_a_reference_function_is_held_against_the_cases_own():
+    assert doubted(Case(cube(), (leaf(4),), reference=lambda x: x * x * x)).verdict == "ok"
+    cell = doubted(Case(cube(), (leaf(4),), reference=lambda x: x * x * x.detach()))
+    assert cell.verdict == "wrong" and "Case.reference" in cell.detail
+
+
+def test_a_compiler_is_not_judged_by_it():
+    assert judged(torch.sin, (leaf(4),), "aot_eager", "consistency").verdict == "inconclusive"
