@@ -12,15 +12,16 @@ import pytest
 import gradgauge
 from gradgauge.backends import base
 from gradgauge.catalog import BUILT_IN, Catalog, read_yaml
+from gradgauge.catalog.uses import USES
 from gradgauge.probes import PROBES
 from gradgauge.results import Verdict
 
 SIGNATURES = {
-    "check": "fn args kwargs backends probes device isolate timing timeout",
-    "assert_gradients": "fn args kwargs backends",
+    "check": "fn args kwargs backends probes device isolate timing timeout for_use",
+    "assert_gradients": "fn args kwargs backends accept",
     "compile": "fn engine",
     "partition": "fn args kwargs",
-    "Case": "fn args kwargs wrt more_inputs batch_dims loss",
+    "Case": "fn args kwargs wrt more_inputs batch_dims loss reference",
     "load_results": "path",
 }
 IN_MODULES = {
@@ -41,7 +42,7 @@ scenarios.potential.Potential scenarios.potential.molecule"""
 FLAGS = {
     "run": "-m --multirun --config-dir",
     "check": """--backend --probe --option --device --timeout --no-timing --json --output --config-dir
-    --timing-seconds""",
+    --timing-seconds --for --accept --record""",
     "partition": """--engine --route --build --json --partitioner --min-block-size --torch-executed-ops
     --option --plot --config-dir""",
     "repro": """--backend --probe --output --option --set --size --dtype --device --seed --warmup --budget
@@ -90,6 +91,9 @@ def test_configs_keep_their_keys_and_names():
 
 def test_probes_and_verdicts_keep_their_names():
     assert {"first_order", "second_order", "vmap_grad", "switch", "reshape", "reload"} <= set(PROBES)
+    assert {"layout", "state", "training", "autocast", "hooks", "aliasing", "forward_mode"} <= set(PROBES)
+    assert {"consistency"} <= set(PROBES)
+    assert {"training", "derivatives", "per-sample", "deployment"} <= set(USES)
     verdicts = "ok wrong dropped spurious error crash timeout not_compiled unavailable inconclusive"
     assert set(verdicts.split()) <= set(Verdict)
 

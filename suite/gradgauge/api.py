@@ -1,5 +1,6 @@
 """`check` and `assert_gradients`."""
 
+import os
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -10,16 +11,18 @@ from typing import Any
 
 from gradgauge.backends.base import Backend
 from gradgauge.case import Case
-from gradgauge.catalog import Catalog, resolve_all, resolve_probes
+from gradgauge.catalog import Catalog, resolve_all
+from gradgauge.catalog.uses import resolve_use
 from gradgauge.errors import UsageError, summarise
 from gradgauge.objects.reach import reach, unused_name
 from gradgauge.results import Results
 from gradgauge.runner import gate
+from gradgauge.runner.accepted import AcceptedFaults
 from gradgauge.runner.in_process import InProcess
 from gradgauge.runner.isolation import Isolation, share_cores
 from gradgauge.runner.pickling import Parcel
 from gradgauge.runner.schedule import Schedule
-from gradgauge.runner.specs import DEFAULT_TIMEOUT, BackendSpec, CaseSpec, Pairing
+from gradgauge.runner.specs import DEFAULT_TIMEOUT, BackendSpec, CaseSpec, pairings_for
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ def check(
     isolate: bool = True,
     timing: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
+    for_use: str | None = None,
 ) -> Results:
     """Judge a function's or module's gradients under each backend.
 
@@ -48,22 +52,23 @@ def check(
         kwargs: Its keyword arguments.
         backends: Each is a name, a compile function, a `Backend`, or one of those paired with a dict
             of options. A dict gives them names of your own, or maps names to options.
-        probes: Names of probes; all by default.
+        probes: Names of probes; by default, those of `gradgauge check`.
         device: Where to move the case; by default it stays where it is.
         isolate: Run each cell in a process of its own. Without that there is no time limit, and
             Dynamo's caches are reset in this process.
         timing: Time each backend against eager too.
         timeout: Seconds for each cell.
+        for_use: "training", "derivatives", "per-sample" or "deployment": picks the probes and the backends.
     """
     case = fn if isinstance(fn, Case) else Case(fn, args, kwargs)  # type: ignore[arg-type]
-    specs = _backend_specs(gate.DEFAULT_BACKENDS if backends is None else backends)
-    chosen = resolve_probes("all" if probes is None else probes)
-    if not (specs and chosen):
+    use = resolve_use(for_use, probes)
+    specs = _backend_specs(use.backends if backends is None else backends)
+    if not (specs and use.probes):
         raise UsageError("backends and probes each need at least one entry. Leave them out for the defaults.")
 
     def run(schedule: Schedule, load: Callable[[], Case], specs: list[BackendSpec]) -> Results:
         spec = CaseSpec(_LiveSource(_name_of(case.fn), load), None if device is None else str(device))
-        return schedule.run([Pairing(spec, backend, chosen, timing) for backend in specs])
+        return schedule.run(pairings_for(use, spec, specs, timing))
 
     def run_here() -> Results:
         return run(Schedule(InProcess(), workers=0), lambda: case, specs)
@@ -98,13 +103,20 @@ def assert_gradients(
     kwargs: Mapping[str, Any] | None = None,
     *,
     backends: Any = None,
+    accept: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> Results:
-    """Like `check`, but it raises `AssertionError` wherever `gradgauge check` would exit 1."""
+    """Like `check`, but it raises `AssertionError` wherever `gradgauge check` would exit 1.
+
+    `accept` is a file of known faults, as for `--accept`. A warning says when one of them is gone.
+    """
     __tracebackhide__ = True  # pytest then shows the caller's line
+    accepted = None if accept is None else AcceptedFaults(accept)
     results = check(fn, args, kwargs, backends=backends, **options)
-    named = None if backends is None else [cell.backend for cell in results.cells]
-    if failures := gate.failures(results, named):
+    named = None if backends is None else [spec.name for spec in _backend_specs(backends)]
+    for sentence in accepted.gone(results.cells) if accepted else ():
+        warnings.warn(sentence, stacklevel=2)
+    if failures := gate.failures(results, named, accepted.covering if accepted else None):
         raise AssertionError("\n".join(failures))
     return results
 

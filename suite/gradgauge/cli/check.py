@@ -5,27 +5,40 @@ import json
 import os
 import shlex
 import tempfile
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from gradgauge.catalog import resolve_all, resolve_probes
+from rich.console import Console
+
+from gradgauge.catalog import Catalog, resolve_all
 from gradgauge.catalog.sources import resolve_source
+from gradgauge.catalog.uses import DEFAULT_BACKENDS, USES, resolve_use
+from gradgauge.cli import advice
 from gradgauge.cli import arguments as shared
 from gradgauge.cli.session import Limits, finish, run_pairings
 from gradgauge.errors import UsageError
+from gradgauge.probes import DEFAULT_PROBES, PROBES
 from gradgauge.report import terminal
-from gradgauge.results import dumps
+from gradgauge.results import Results, dumps
 from gradgauge.results.rows import BASELINE
 from gradgauge.runner import gate
+from gradgauge.runner.accepted import AcceptedFaults
+from gradgauge.runner.isolation import Isolation
 from gradgauge.runner.output import OutputFolder
-from gradgauge.runner.specs import DEFAULT_TIMEOUT, BackendSpec, CaseSpec, Pairing
+from gradgauge.runner.specs import DEFAULT_TIMEOUT, BackendSpec, CaseSpec, Pairing, pairings_for
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     shared.add_case_file(parser)
-    add("--backend", action="append", metavar="A,B", help=f"default: {','.join(gate.DEFAULT_BACKENDS)}")
-    add("--probe", action="append", metavar="P,Q", help="default: all")
+    add("--for", dest="use", metavar="USE", help=f"{', '.join(USES)}: run what that use relies on")
+    add("--backend", action="append", metavar="A,B", help=f"default: {','.join(DEFAULT_BACKENDS)}")
+    add("--probe", action="append", metavar="P,Q", help=f"default: {','.join(DEFAULT_PROBES)}")
+    add(
+        "--accept", type=Path, metavar="FILE", help="a YAML file of known faults, which do not fail the check"
+    )
+    add("--record", action="store_true", help="bring the file of --accept up to date")
     shared.add_pairs(parser, "--option", "for the named backends")
     shared.add_device(parser)
     shared.add_seconds(parser, "--timeout", DEFAULT_TIMEOUT, "for each cell")
@@ -45,36 +58,72 @@ def _command(arguments: argparse.Namespace, backend: BackendSpec, probe: str) ->
     return shlex.join(words)
 
 
-def main(arguments: argparse.Namespace) -> int:
-    catalog = shared.catalog_of(arguments)
-    named = resolve_all("backend", arguments.backend, catalog.files("backend")) if arguments.backend else None
-    probes = resolve_probes(arguments.probe or "all")
-    if named == () or not probes:
+def _pairings(
+    arguments: argparse.Namespace, catalog: Catalog, named: tuple[str, ...] | None
+) -> list[Pairing]:
+    use = resolve_use(arguments.use, arguments.probe)
+    if named == () or not use.probes:
         raise UsageError("--backend and --probe each need at least one name. See `gradgauge list`.")
     if arguments.option and not named:
         raise UsageError("--option needs --backend, since each backend has its own options.")
     case = CaseSpec(resolve_source(arguments.file, catalog), arguments.device)
     backends = [
         BackendSpec.named(name, {} if name == BASELINE else dict(arguments.option), catalog)
-        for name in named or gate.DEFAULT_BACKENDS
+        for name in named or use.backends
     ]
-    pairings = [
-        Pairing(case, backend, probes, not arguments.no_timing, command=partial(_command, arguments, backend))
-        for backend in backends
+    return [
+        replace(pairing, command=partial(_command, arguments, pairing.backend))
+        for pairing in pairings_for(use, case, backends, not arguments.no_timing)
     ]
+
+
+def main(arguments: argparse.Namespace) -> int:
+    catalog = shared.catalog_of(arguments)
+    named = resolve_all("backend", arguments.backend, catalog.files("backend")) if arguments.backend else None
+    pairings = _pairings(arguments, catalog, named)
+    if arguments.record and not arguments.accept:
+        raise UsageError("--record needs --accept FILE, the file to write the faults into.")
+    accepted = AcceptedFaults(arguments.accept, missing_ok=arguments.record) if arguments.accept else None
     output = OutputFolder(arguments.output) if arguments.output else None
     log = output.log if output else Path(tempfile.gettempdir()) / f"gradgauge-{os.getpid()}.log"
     limits = Limits(arguments.timeout, arguments.timing_seconds)
-    results = run_pairings(pairings, limits, output, log, import_path=catalog.import_path)
+    run = partial(run_pairings, limits=limits, log=log, import_path=catalog.import_path)
+    results = run(pairings, output=output)
 
-    failures = gate.failures(results, named)
     screen = terminal.console(stderr=arguments.json)
     if arguments.json:
         print(dumps(results), end="")
     else:
-        terminal.show(results, screen)
-        if failures and not any(cell.verdict.is_silent_fault for cell in results.cells):
-            more = [f"And {len(failures) - 1} more, as above."] if failures[1:] else []
-            terminal.say(screen, "The check fails", [failures[0], *more], "red")
+        controls = advice.control_pairings(results, pairings)
+        general = advice.on_any_model(results, run(controls, output=None)) if controls else []
+        terminal.show(results, screen, general, of_one_case=True)
+    if accepted:
+        _review(accepted, results, named, screen, record=arguments.record)
+    failures = gate.failures(results, named, accepted.covering if accepted else None)
+    if accepted or not (arguments.json or any(cell.verdict.is_silent_fault for cell in results.cells)):
+        more = [f"And {len(failures) - 1} more, as above."] if failures[1:] else []
+        terminal.say(screen, "The check fails", failures if accepted else [*failures[:1], *more], "red")
     finish(screen, output, log)
+    if not arguments.json:
+        isolation = Isolation(arguments.timeout, log=log, import_path=catalog.import_path)
+        backends = [pairing.backend for pairing in pairings]
+        terminal.say(screen, "Recommendation", advice.recommendation(results, backends, isolation))
+        if others := [probe for probe in PROBES if not any(probe in each.probes for each in pairings)]:
+            terminal.say(screen, "Probes that were not run", [f"{', '.join(others)}. See --for and --probe."])
     return 1 if failures else 0
+
+
+def _review(
+    accepted: AcceptedFaults,
+    results: Results,
+    named: tuple[str, ...] | None,
+    screen: Console,
+    *,
+    record: bool,
+) -> None:
+    if record:
+        accepted.record(results.cells, gate.failing_cells(results, named))
+    known = ((cell, accepted.covering(cell)) for cell in results.cells)
+    reasons = (f"{cell.backend}, {cell.probe}: {fault.reason}" for cell, fault in known if fault)
+    terminal.say(screen, f"Accepted in {accepted.path}", reasons)
+    terminal.say(screen, "Accepted faults that are gone", accepted.gone(results.cells), "green")

@@ -4,6 +4,7 @@ import argparse
 from functools import partial
 
 from gradgauge.catalog import Scenario
+from gradgauge.catalog.uses import USES
 from gradgauge.cli import arguments as shared
 from gradgauge.errors import UsageError
 from gradgauge.probes import PROBES
@@ -36,6 +37,7 @@ def main(arguments: argparse.Namespace) -> int:
     sections = {
         "Scenarios": {name: _describe(catalog.scenario(name)) for name in catalog.files("scenario")},
         "Probes": PROBES,
+        "Uses, for check --for": {name: ", ".join(use.probes) for name, use in USES.items()},
         "Backends": {
             backend.name: f"unavailable: {reason}" if reason else ""
             for backend, reason in zip(backends, outcome.value, strict=True)

@@ -51,6 +51,12 @@ class _Progress(Listener):
         if found and self._output:
             self._output.add(found)
         self.bar.update(self._task, advance=1, description=title)
+        if self.bar.disable:  # a log has no bar, and a long silence there looks like a hang
+            task = self.bar.tasks[0]
+            verdicts = "".join(f": {cell.verdict}" for cell in found.cells) if found else ""
+            self._screen.print(
+                terminal.text(f"[{task.completed:g}/{task.total:g}] {title}{verdicts}"), soft_wrap=True
+            )
 
     def failed(self, sentence: str) -> None:
         self._screen.print(terminal.text(f"Not measured: {sentence}", "yellow"))

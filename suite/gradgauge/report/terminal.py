@@ -8,11 +8,21 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from gradgauge.report.labels import Labels, against_eager, grouped, machine, probes_of, speedup, writable
+from gradgauge.report.labels import (
+    Labels,
+    against_eager,
+    counted,
+    grouped,
+    machine,
+    probes_of,
+    speedup,
+    writable,
+)
 from gradgauge.results import Cell, Results, Standing, Verdict
 from gradgauge.results.rows import BASELINE
 
 WIDTH = 100
+_MOST_COLUMNS = 6  # with more probes than this, each gets a row
 _SHORT = {
     Verdict.NOT_COMPILED: "not comp.",
     Verdict.UNAVAILABLE: "unavail.",
@@ -90,7 +100,17 @@ def _matrix(cells: Sequence[Cell], labels: Labels) -> Table:
         words = [word(by_probe[probe].verdict) if probe in by_probe else text("") for probe in probes]
         return labels.case(some), [text(labels.backend(some)), *words]
 
-    return _under_headings(_table("Verdicts", *probes), map(row, pairs.values()))
+    if len(probes) <= _MOST_COLUMNS:
+        return _under_headings(_table("Verdicts", *probes), map(row, pairs.values()))
+    rows = [row(by_probe) for by_probe in pairs.values()]
+    turned = _table("Verdicts")
+    for case, members in grouped(rows, lambda row: row[0]).items():
+        for start in range(0, len(members), _MOST_COLUMNS):
+            names, *lines = zip(*(words for _, words in members[start : start + _MOST_COLUMNS]), strict=True)
+            turned.add_row(text(case, "bold"), *names)
+            for probe, words in zip(probes, lines, strict=True):
+                turned.add_row(text(f"  {probe}"), *words)
+    return turned
 
 
 def _timings(standings: Sequence[Standing], labels: Labels) -> Table:
@@ -112,7 +132,23 @@ def _timings(standings: Sequence[Standing], labels: Labels) -> Table:
     )
 
 
-def show(results: Results, screen: Console) -> None:
+def _basis(cells: Sequence[Cell]) -> str:
+    judged = {name for cell in cells for name in cell.evidence.get("judged", ())}
+    left_out = {n: why for c in cells for n, why in c.evidence.get("left_out", {}).items() if n not in judged}
+    errors = sorted((c.evidence["smallest_error"], c.probe) for c in cells if "smallest_error" in c.evidence)
+    sentence = f"{counted(len(judged), 'tensor')} judged."
+    if errors:
+        ends = dict.fromkeys(f"{100 * error:.3g}% ({probe})" for error, probe in (errors[0], errors[-1]))
+        sentence += f" The smallest error that would have been caught is {' to '.join(ends)}."
+    for why, names in grouped(left_out, left_out.__getitem__).items():
+        sentence += f" Left out: {names[0]}{f' and {len(names) - 1} more' * bool(names[1:])}, since {why}."
+    return sentence
+
+
+def show(
+    results: Results, screen: Console, general: Sequence[Cell] = (), *, of_one_case: bool = False
+) -> None:
+    """`general` holds the faults that the backend has on any model."""
     labels = Labels(results)
     screen.print(text(machine(results.environment)))
     for table in (_matrix(results.cells, labels), _timings(results.standings(), labels)):
@@ -130,12 +166,24 @@ def show(results: Results, screen: Console) -> None:
             backends = "/".join(dict.fromkeys(map(labels.backend, alike)))
             yield f"{case}, {backends}, {'/'.join(dict.fromkeys(cell.probe for cell in alike))}: {sentence}"
 
-    say(screen, "Silent faults", sentences(c for c in results.cells if c.verdict.is_silent_fault), "red")
-    say(screen, "Loud faults", sentences(c for c in results.cells if c.verdict.is_loud_fault), "yellow")
+    own = [cell for cell in results.cells if cell not in general]
+    say(screen, "Silent faults", sentences(c for c in own if c.verdict.is_silent_fault), "red")
+    say(screen, "Loud faults", sentences(c for c in own if c.verdict.is_loud_fault), "yellow")
+    say(
+        screen,
+        "Faults that the backend has on any model, even a plain two-layer one",
+        sentences(general),
+        "yellow",
+    )
     say(screen, "Not judged", sentences(c for c in results.cells if not c.verdict.is_judged))
     values_only = (labels.both(cell) for cell in results.cells if cell.evidence.get("values_only"))
     say(screen, "Judged on values only, with no evidence that compiled code ran", dict.fromkeys(values_only))
     say(screen, "Measurements", (f"{labels.both(row)}: {row.detail}" for row in results.measurements))
+    if of_one_case:
+        passes = grouped((cell for cell in results.cells if cell.verdict is Verdict.OK), labels.backend)
+        alike = grouped(passes, lambda backend: _basis(passes[backend]))
+        say(screen, "What each ok rests on", (f"{'/'.join(who)}: {basis}" for basis, who in alike.items()))
+        return
     winners = (
         f"{labels.case(best)}: {labels.backend(best)}"
         + ("" if best.backend == BASELINE else f", {best.speedup:.3g}x{against_eager(best)}")

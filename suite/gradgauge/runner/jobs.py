@@ -43,6 +43,17 @@ def why_unavailable(backends: list[BackendSpec], device: str) -> list[str | None
     return [backend.build().unavailable(resolve_device(device)) for backend in backends]
 
 
+def usage(backend: BackendSpec) -> list[str]:
+    """The lines of code that turn the backend on, if it can print itself."""
+    recipe = backend.build().recipe()
+    if recipe is None or recipe.function:
+        return []
+    unwrapped = (
+        [] if recipe.runnable == "program" else [f"model = {recipe.runnable.replace('program', 'model', 1)}"]
+    )
+    return [*recipe.setup, f"model = {recipe.compile}", *unwrapped]
+
+
 def look_at(case: CaseSpec, backends: list[BackendSpec]) -> Readiness:
     """Refuse an unusable case or backend once, before any cell runs."""
     from gradgauge.oracle.reference import Reference

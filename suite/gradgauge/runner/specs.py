@@ -1,12 +1,14 @@
 """What to run, as plain values that can be sent to a worker."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from gradgauge.catalog import Catalog
 from gradgauge.catalog.sources import Source, locate
+from gradgauge.catalog.uses import Use
 from gradgauge.errors import UsageError, summarise
+from gradgauge.results.rows import BASELINE
 
 if TYPE_CHECKING:
     from gradgauge.backends.base import Backend
@@ -38,8 +40,8 @@ class CaseSpec:
         import torch
 
         from gradgauge.case.prepared import prepare
-        from gradgauge.steps.interpreter import seed_everything
         from gradgauge.util.devices import resolve_device
+        from gradgauge.util.seeding import seed_everything
 
         device = resolve_device(self.device) if self.device else None
         seed_everything(self.seed)
@@ -111,3 +113,9 @@ class Pairing:
         if self.backend.options:
             params["options"] = dict(self.backend.options)
         return {"scenario": case.source.name, "backend": self.backend.name, "params": params}
+
+
+def pairings_for(use: Use, case: CaseSpec, backends: Sequence[BackendSpec], timed: bool) -> list[Pairing]:
+    pairings = [Pairing(case, backend, use.probes_for(backend.name), timed) for backend in backends]
+    alone = use.eager_alone([backend.name for backend in backends])
+    return [*([Pairing(case, BackendSpec.named(BASELINE), alone, timed=False)] if alone else []), *pairings]

@@ -1,0 +1,71 @@
+"""How `check` ends: which faults are not this model's, and what to use."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+from gradgauge.catalog.sources import ScenarioSource
+from gradgauge.probes import EAGER_PROBES
+from gradgauge.report.labels import against_eager
+from gradgauge.results import Cell, Results, Verdict
+from gradgauge.results.rows import BASELINE
+from gradgauge.runner import jobs
+from gradgauge.runner.isolation import Isolation
+from gradgauge.runner.specs import BackendSpec, Pairing
+from gradgauge.runner.worker import Returned
+
+_CONTROL = ScenarioSource("control model", {"_target_": "gradgauge.scenarios.control.case"})
+
+
+def control_pairings(results: Results, pairings: Sequence[Pairing]) -> list[Pairing]:
+    """Each faulty cell again, on the control model."""
+    faulty = [cell for cell in results.cells if "faulty_call" in cell.evidence and cell.backend != BASELINE]
+    case = replace(pairings[0].case, source=_CONTROL, device=results.environment.get("device"))
+    probes = [tuple(cell.probe for cell in faulty if cell.backend == each.backend.name) for each in pairings]
+    return [
+        Pairing(case, each.backend, own, timed=False)
+        for each, own in zip(pairings, probes, strict=True)
+        if own
+    ]
+
+
+def on_any_model(results: Results, control: Results) -> list[Cell]:
+    """The cells whose fault the control model shows too, on the same call."""
+
+    def place(cell: Cell) -> object:
+        call = cell.evidence.get("faulty_call")
+        # torch.compile's lack of a double backward is loud or silent, on one call or another, by the model.
+        return cell.backend, cell.probe, None if cell.probe == "second_order" else (cell.verdict, call)
+
+    general = {place(cell) for cell in control.cells if cell.verdict.is_fault}
+    return [cell for cell in results.cells if cell.verdict.is_fault and place(cell) in general]
+
+
+def recommendation(results: Results, backends: Sequence[BackendSpec], isolation: Isolation) -> Iterator[str]:
+    if doubted := [c for c in results.cells if c.probe in EAGER_PROBES and c.verdict.is_fault]:
+        call = doubted[0].evidence.get("faulty_call", doubted[0].probe)
+        yield f"Eager, to which all backends are held, fails on {call}. If you rely on that, mend it first."
+    if all(cell.probe in EAGER_PROBES for cell in results.cells):
+        return
+    right = list(
+        dict.fromkeys(c.backend for c in results.cells if c.backend != BASELINE and not results.objection(c))
+    )
+    best = next(iter(results.fastest_right()), None)
+    if not right:
+        others = any(cell.backend != BASELINE for cell in results.cells)
+        yield f"Stay with eager: no other backend {'is right on every probe' if others else 'was tried'}."
+    elif best and (best.backend == BASELINE or against_eager(best)):
+        yield f"Stay with eager. Right, but no faster at this size: {', '.join(right)}."
+    else:
+        name = best.backend if best else right[0]
+        speed = (
+            f"the fastest backend that is right, at {best.speedup:.3g}x eager's speed" if best else "right"
+        )
+        open_probes = [c.probe for c in results.cells if c.backend == name and c.verdict is not Verdict.OK]
+        yield (
+            f"Use {name}: it is {speed}.{' Nothing was timed.' * (best is None)}"
+            + (f" It could not be judged on {', '.join(open_probes)}." if open_probes else "")
+        )
+        backend = next(each for each in backends if each.name == name)
+        if isinstance(reply := isolation.run(name, partial(jobs.usage, backend)), Returned):
+            yield from reply.value
