@@ -2,14 +2,49 @@
 # Known faults, and controls that only look like faults. `report` is the public report, where one is known.
 timing: false
 inline_scenarios:
+  adaptive_max_channels_last:
+    _target_: gradgauge.corpus.adaptive_max_channels_last.case
+    default_cells: {inductor: [layout]}
+    report: https://github.com/pytorch/pytorch/issues/197888
+    keeps_dtype: true
+  aliased_args_mutated:
+    _target_: gradgauge.corpus.aliased_args_mutated.case
+    default_cells: {aot_eager: [first_order]}
+    report: https://github.com/pytorch/pytorch/issues/198095
+    keeps_dtype: true
+  annealed_clamp_stale:
+    _target_: gradgauge.corpus.annealed_clamp_stale.case
+    default_cells: {inductor: [state]}
+    report: https://github.com/pytorch/pytorch/issues/194976
+    keeps_dtype: true
   as_strided_overlap:
     _target_: gradgauge.corpus.as_strided_overlap.case
     default_cells: {aot_eager: [first_order]}
+    keeps_dtype: true
+  autocast_outside:
+    _target_: gradgauge.corpus.autocast_outside.case
+    default_cells: {aot_eager: [autocast]}
+    report: https://github.com/pytorch/pytorch/issues/153044
+    keeps_dtype: true
+  batch_buffer_refilled:
+    _target_: gradgauge.corpus.batch_buffer_refilled.case
+    default_cells: {inductor: [aliasing]}
+    report: https://github.com/pytorch/pytorch/issues/197887
     keeps_dtype: true
   buffer_snapshot_stale:
     _target_: gradgauge.corpus.buffer_snapshot_stale.case
     default_cells: {aot_eager: [first_order]}
     report: https://github.com/pytorch/pytorch/issues/197039
+    keeps_dtype: true
+  cholesky_solve_tangent:
+    _target_: gradgauge.corpus.cholesky_solve_tangent.case
+    default_cells: {eager: [consistency]}
+    report: https://github.com/pytorch/pytorch/issues/196694
+    keeps_dtype: true
+  custom_jvp_ignored:
+    _target_: gradgauge.corpus.custom_jvp_ignored.case
+    default_cells: {aot_eager: [forward_mode]}
+    report: https://github.com/pytorch/pytorch/issues/192985
     keeps_dtype: true
   detach_sibling_views:
     _target_: gradgauge.corpus.detach_sibling_views.case
@@ -31,6 +66,16 @@ inline_scenarios:
     default_cells: {aot_eager: [first_order]}
     report: https://github.com/pytorch/pytorch/issues/190758
     keeps_dtype: true
+  dual_tangent_dropped:
+    _target_: gradgauge.corpus.dual_tangent_dropped.case
+    default_cells: {inductor: [forward_mode]}
+    report: https://github.com/pytorch/pytorch/issues/187284
+    keeps_dtype: true
+  eval_dropout_alias_ramped:
+    _target_: gradgauge.corpus.eval_dropout_alias_ramped.case
+    default_cells: {aot_eager: [state]}
+    report: https://github.com/pytorch/pytorch/issues/195422
+    keeps_dtype: true
   force_loss_silent:
     _target_: gradgauge.corpus.force_loss_silent.case
     default_cells: {aot_eager: [second_order]}
@@ -45,10 +90,20 @@ inline_scenarios:
     default_cells: {make_fx: [first_order]}
     report: https://github.com/pytorch/pytorch/issues/175477
     keeps_dtype: true
+  hook_added_later:
+    _target_: gradgauge.corpus.hook_added_later.case
+    default_cells: {aot_eager: [hooks]}
+    report: https://github.com/pytorch/pytorch/issues/117265
+    keeps_dtype: true
   hook_after_break:
     _target_: gradgauge.corpus.hook_after_break.case
     default_cells: {aot_eager: [first_order]}
     report: https://github.com/pytorch/pytorch/issues/91468
+    keeps_dtype: true
+  idle_head_decays:
+    _target_: gradgauge.corpus.idle_head_decays.case
+    default_cells: {aot_eager: [training]}
+    report: https://github.com/pytorch/pytorch/issues/131794
     keeps_dtype: true
   inner_grad_detached:
     _target_: gradgauge.corpus.inner_grad_detached.case
@@ -93,10 +148,49 @@ inline_scenarios:
     _target_: gradgauge.corpus.jit_where_masked_row.case
     default_cells: {jit_trace: [first_order]}
     keeps_dtype: true
+  ldexp:
+    _target_: gradgauge.corpus.ldexp.case
+    default_cells: {eager: [consistency]}
+    report: https://github.com/pytorch/pytorch/issues/187460
+    keeps_dtype: true
   mutated_input_saved:
     _target_: gradgauge.corpus.mutated_input_saved.case
     default_cells: {aot_eager: [first_order]}
     report: https://github.com/pytorch/pytorch/issues/185876
+    keeps_dtype: true
+  negated_view_input:
+    _target_: gradgauge.corpus.negated_view_input.case
+    default_cells: {inductor: [aliasing]}
+    report: https://github.com/pytorch/pytorch/issues/145093
+    keeps_dtype: true
+  op_assumes_dense_cotangent:
+    _target_: gradgauge.corpus.op_assumes_dense_cotangent.case
+    default_cells: {eager: [consistency]}
+    report: https://github.com/pytorch/pytorch/issues/194719
+    keeps_dtype: true
+  overlap_later:
+    _target_: gradgauge.corpus.overlap_later.case
+    default_cells: {aot_eager: [aliasing]}
+    report: https://github.com/pytorch/pytorch/issues/139789
+    keeps_dtype: true
+  overlap_of_equal_spans:
+    _target_: gradgauge.corpus.overlap_of_equal_spans.case
+    default_cells: {jit_script: [first_order]}
+    keeps_dtype: true
+  pinv_complex:
+    _target_: gradgauge.corpus.pinv_complex.case
+    default_cells: {aot_eager: [first_order]}
+    report: https://github.com/pytorch/pytorch/issues/197084
+    keeps_dtype: true
+  pool_ceil_other_length:
+    _target_: gradgauge.corpus.pool_ceil_other_length.case
+    default_cells: {inductor: [reshape]}
+    report: https://github.com/pytorch/pytorch/issues/198119
+    keeps_dtype: true
+  returned_state_is_buffer:
+    _target_: gradgauge.corpus.returned_state_is_buffer.case
+    default_cells: {inductor: [training]}
+    report: https://github.com/pytorch/pytorch/issues/195451
     keeps_dtype: true
   stale_float_on_reshape:
     _target_: gradgauge.corpus.stale_float_on_reshape.case

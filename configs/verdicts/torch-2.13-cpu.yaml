@@ -1,7 +1,19 @@
+adaptive_max_channels_last:
+  inductor: {layout: wrong}
+aliased_args_mutated:
+  aot_eager: {first_order: wrong}
+annealed_clamp_stale:
+  inductor: {state: wrong}
 as_strided_overlap:
   aot_eager: {first_order: wrong}
+autocast_outside:
+  aot_eager: {autocast: wrong}
+batch_buffer_refilled:
+  inductor: {aliasing: wrong}
 buffer_snapshot_stale:
   aot_eager: {first_order: wrong}
+cholesky_solve_tangent:
+  eager: {consistency: wrong}
 custom_backward/cpp_op:
   eager: {first_order: ok}
   jit_script: {first_order: ok, reload: ok}
@@ -11,6 +23,8 @@ custom_backward/function:
 custom_backward/library_op:
   eager: {first_order: ok}
   jit_script: {first_order: ok, reload: ok}
+custom_jvp_ignored:
+  aot_eager: {forward_mode: wrong}
 detach_sibling_views:
   inductor: {first_order: dropped}
 double_backward_bilinear:
@@ -19,6 +33,10 @@ double_backward_refused:
   aot_eager: {second_order: error}
 dropout_mask_redrawn:
   aot_eager: {first_order: wrong}
+dual_tangent_dropped:
+  inductor: {forward_mode: wrong}
+eval_dropout_alias_ramped:
+  aot_eager: {state: wrong}
 finetune_head:
   eager: {first_order: ok}
   hybrid_onnxruntime: {first_order: ok}
@@ -40,8 +58,12 @@ fx_custom_backward:
   make_fx: {first_order: wrong}
 fx_inner_grad_sqrt:
   make_fx: {first_order: wrong}
+hook_added_later:
+  aot_eager: {hooks: wrong}
 hook_after_break:
   aot_eager: {first_order: wrong}
+idle_head_decays:
+  aot_eager: {training: wrong}
 inner_grad_detached:
   aot_eager: {first_order: wrong}
 jit_complex_abs:
@@ -60,8 +82,12 @@ jit_relu_mask_nan:
   jit_trace: {first_order: wrong}
 jit_where_masked_row:
   jit_trace: {first_order: wrong}
+ldexp:
+  eager: {consistency: wrong}
 mutated_input_saved:
   aot_eager: {first_order: error}
+negated_view_input:
+  inductor: {aliasing: wrong}
 ok_bf16_margin:
   inductor: {first_order: ok}
 ok_cancelling_sum:
@@ -76,6 +102,12 @@ ok_running_buffers:
   aot_eager: {first_order: ok}
 ok_true_zero:
   inductor: {first_order: ok}
+op_assumes_dense_cotangent:
+  eager: {consistency: wrong}
+overlap_later:
+  aot_eager: {aliasing: wrong}
+overlap_of_equal_spans:
+  jit_script: {first_order: wrong}
 partition:
   eager: {first_order: ok}
 per_sample:
@@ -96,6 +128,12 @@ pinn:
   eager: {first_order: ok}
   joint_eager: {first_order: ok}
   make_fx: {first_order: wrong}
+pinv_complex:
+  aot_eager: {first_order: wrong}
+pool_ceil_other_length:
+  inductor: {reshape: wrong}
+returned_state_is_buffer:
+  inductor: {training: wrong}
 stale_float_on_reshape:
   inductor: {reshape: wrong}
 thawed_weight_stale:
