@@ -2,13 +2,15 @@
 
 python benchmarks/claims/opinfo_sweep.py aot_eager jit_trace
 python benchmarks/claims/opinfo_sweep.py inductor --ops 60
+python benchmarks/claims/opinfo_sweep.py aot_eager --for training
+python benchmarks/claims/opinfo_sweep.py eager --probe consistency
 """
 
 import argparse
 import multiprocessing
 import random
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 
 import torch
@@ -39,8 +41,10 @@ def sweep_op(index: int, options: argparse.Namespace, results: Any) -> None:
         case = gradgauge.Case(
             lambda *args, **kwargs: op.op(*args, **kwargs), (sample.input, *sample.args), sample.kwargs
         )
-        for cell in check(case, backends=options.backends, probes=options.probe, isolate=False).cells:
-            results.put((cell.backend, str(cell.verdict), f"{cell.detail} Sample: {sample.summary()}"))
+        chosen = {"for_use": options.use} if options.use else {"probes": options.probe}
+        for cell in check(case, backends=options.backends, isolate=False, **chosen).cells:
+            where = f"{cell.backend}, {cell.probe}"
+            results.put((where, str(cell.verdict), f"{cell.detail} Sample: {sample.summary()}"))
 
 
 def main() -> None:
@@ -53,10 +57,21 @@ def main() -> None:
     parser.add_argument("--samples", type=int, default=1, help="for each op")
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--probe", default="first_order")
+    parser.add_argument("--for", dest="use")
+    parser.add_argument("--part", default="1/1", help="such as 2/3, to share the ops among processes")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # forking is safe only while no thread pool has started
+
+    # Much is imported on first use, which each forked process would do again.
+    check(
+        torch.sin,
+        (torch.ones(2, requires_grad=True),),
+        backends="aot_eager",
+        probes="first_order",
+        isolate=False,
+    )
 
     # The samples of random ops reseed inside the call; the product seeds each call itself.
     common_methods_invocations.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
@@ -71,8 +86,10 @@ def main() -> None:
     ]
     if options.ops:
         indices = random.Random(options.seed).sample(indices, options.ops)
+    part, parts = map(int, options.part.split("/"))
+    indices = indices[part - 1 :: parts]
     context = multiprocessing.get_context("fork")
-    verdicts: dict[str, Counter[str]] = {backend: Counter() for backend in options.backends}
+    verdicts: dict[str, Counter[str]] = defaultdict(Counter)
     for index in indices:
         results = context.SimpleQueue()
         process = context.Process(target=sweep_op, args=(index, options, results))
