@@ -1,6 +1,7 @@
 """Traces a case as it would run on a GPU, on a machine that need have none."""
 
 import ctypes
+import re
 import subprocess
 import tempfile
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.weak import WeakIdKeyDictionary
 
 from gradgauge import compat
 from gradgauge.case import prepared
@@ -181,15 +183,20 @@ def tiny_case(name, variant=None):
     return ScenarioSource.of(scenario, "small", variant or next(iter(scenario.variants), None), sizes).load()
 
 
+ON_VALUES = re.compile("out of (DATA )?(range|bounds)|between 0 and 1|p_in|number of ones in mask", re.I)
+
+
 class ImitatedGpus:
     """Two GPUs, with the case on the second. Its tensors really stay on the CPU."""
 
     def __init__(self, monkeypatch):
         self.generators = [torch.Generator(), torch.Generator()]
+        self.asserted = self._has_shown = False
+        self._on_cpu = WeakIdKeyDictionary()
         answers = {
             "is_initialized": lambda: True,
             "device_count": lambda: 2,
-            "synchronize": lambda device=None: None,
+            "synchronize": self.synchronize,
             "manual_seed_all": lambda seed: [generator.manual_seed(seed) for generator in self.generators],
             "get_rng_state": lambda device: self._generator(device).get_state(),
             "set_rng_state": lambda state, device: self._generator(device).set_state(state),
@@ -202,3 +209,37 @@ class ImitatedGpus:
 
     def _generator(self, device):
         return self.generators[device if isinstance(device, int) else device.index or 0]
+
+    def assert_that(self, holds):
+        self.asserted |= not holds
+
+    def synchronize(self, device=None):
+        """A device-side assert shows only now, and then on every later call."""
+        if self.asserted:
+            self._has_shown = True
+            raise RuntimeError("CUDA error: device-side assert triggered")
+
+    def is_on_cpu(self, tensor):
+        return tensor in self._on_cpu
+
+    def asserting_kernels(self):
+        """Inside, a kernel asserts where the CPU's raises on a value, unless it got copies for the CPU."""
+        gpus = self
+
+        class Kernels(compat.TorchDispatchMode):
+            def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+                # A generator's state is no float, and stays readable.
+                if gpus._has_shown and any(x.is_floating_point() for x in pytree.tensors(args)):
+                    gpus.synchronize()
+                try:
+                    made = op(*args, **(kwargs or {}))
+                except (IndexError, RuntimeError) as error:
+                    if ON_VALUES.search(str(error)) and not gpus.is_on_cpu(args[0]):
+                        gpus.assert_that(False)
+                        gpus.synchronize()
+                    raise
+                if op is torch.ops.aten.to.dtype_layout and kwargs.get("device"):
+                    gpus._on_cpu[made] = True
+                return made
+
+        return Kernels()

@@ -48,6 +48,8 @@ def persistent_fault(
         variation = Variation(adjust=partial(_jitter, run))
         _jitter(run, reference.cotangents)
         answer = reference.ask(call, variation, keep_cotangents=run > 0)
+        if answer.seen.error:  # the values have left the function's domain, where a GPU would assert
+            break
         seen = backend.run(call, variation)
         for item in list(differences):
             wanted, got = answer.seen.values.get(item), seen.values.get(item)

@@ -94,7 +94,8 @@ class Answer:
         return self.seen.generator_state is not None
 
     def replay(self, variation: Variation, call: Call | None = None) -> Observation:
-        return self._reference.interpreter(variation.convert).run(call or self.call, variation)
+        run = rehearsed if variation.adjust else Interpreter.run
+        return run(self._reference.interpreter(variation.convert), call or self.call, variation)
 
     def in_float64(self, variation: Variation = PLAIN) -> Observation | None:
         """None for a random function, whose draws depend on the dtype, and for one that refuses float64."""

@@ -11,6 +11,7 @@ import torch
 
 from gradgauge.errors import UsageError
 from gradgauge.runner.worker import Failed, Outcome, Refused, Returned
+from gradgauge.util.devices import require_usable
 
 
 class InProcess:
@@ -29,6 +30,8 @@ class InProcess:
             stack.enter_context(torch.random.fork_rng(list(gpus)))
             warnings.simplefilter("ignore")  # the caller's filter could turn a warning into a verdict
             try:
+                for gpu in gpus:
+                    require_usable(torch.device("cuda", gpu))
                 return Returned(job())
             except UsageError as error:
                 return Refused(str(error))

@@ -9,7 +9,7 @@ from torch import Tensor
 from gradgauge.backends.base import Backend, Unfit
 from gradgauge.backends.eager import Eager
 from gradgauge.case.prepared import PreparedCase
-from gradgauge.errors import known_remedy, summarise
+from gradgauge.errors import UsageError, known_remedy, summarise
 from gradgauge.oracle.allowance import elements
 from gradgauge.oracle.consistency import judge_slopes
 from gradgauge.oracle.judge import judge
@@ -22,6 +22,7 @@ from gradgauge.runner.verdict_builder import VerdictBuilder
 from gradgauge.steps.call import Call, Series
 from gradgauge.steps.changes import is_refusal_of_write
 from gradgauge.steps.observation import Item, Observation, ValueKind
+from gradgauge.util.devices import require_usable, sticky_error
 
 _FAILED_FORWARDS = 2  # a compiler that failed twice will not succeed on the third call
 
@@ -54,6 +55,7 @@ def try_probe(
     # Compiling the whole would inline those blocks, and hide what goes wrong at their edges.
     if (regional := backend.on_own_blocks()) and _compiles_itself(prepared):
         run(regional, in_own_blocks=True)
+    require_usable(prepared.device)  # a replay that asserted has excused nothing
     return builder
 
 
@@ -130,6 +132,7 @@ class _SeriesRun:
     def _take(self, turn: _Turn) -> None:
         worker.announce(f"eager was running {turn.where}")
         answer = self._reference.ask(turn.call)
+        require_usable(self._prepared.device)
         if reason := _unanswered(answer):
             self._builder.skipped.append(f"{turn.title}: {reason}")
             return
@@ -147,6 +150,8 @@ class _SeriesRun:
             self._failed_forwards = _FAILED_FORWARDS
             return
         seen = compiled_copy.interpreter.run(turn.call)
+        if seen.error and sticky_error(self._prepared.device):  # its own assert, so no tensor can be read
+            raise UsageError(f"On {turn.where}, the backend raised {summarise(seen.error).rstrip('.')}.")
         if turn.call.is_change:
             self._follow_change(turn, answer, seen)
             return

@@ -29,6 +29,23 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
+def sticky_error(device: torch.device) -> Exception | None:
+    """After a device-side assert, every CUDA call of the process fails, whoever makes it."""
+    try:
+        synchronize(device)
+    except RuntimeError as error:
+        return error
+    return None
+
+
+def require_usable(device: torch.device) -> None:
+    if error := sticky_error(device):
+        raise RuntimeError(
+            f"the GPU is unusable after an earlier error ({str(error).splitlines()[0]}). "
+            "Run the case on the CPU to find the cause"
+        ) from error
+
+
 def generator_state(device: torch.device) -> bytes:
     """Of the CPU and, for any CUDA device, of every GPU: a case need not draw on the current one."""
     gpus = range(torch.cuda.device_count() if device.type == "cuda" else 0)
