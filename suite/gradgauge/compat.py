@@ -137,6 +137,12 @@ def forward_mode_depth() -> int:
     return sum(layer.key() == _C._functorch.TransformType.Jvp for layer in stack) or int(in_forward_mode())
 
 
+def legacy_vmaps() -> int:
+    """How many of the vmaps behind `vectorize=True` the caller is inside of."""
+    _C._vmapmode_increment_nesting()
+    return _C._vmapmode_decrement_nesting()
+
+
 def under_legacy_vmap(fn: Callable[..., Any], tensors: Sequence[Any]) -> Any:
     """`fn` of tensors that `is_grads_batched` has batched, run through `torch.vmap`. Some may be None."""
     level = _C._vmapmode_decrement_nesting() + 1
@@ -272,6 +278,9 @@ def isolated() -> Iterator[None]:
         stack.enter_context(torch.jit.optimized_execution(False))
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
+        for _ in range(legacy_vmaps()):
+            _C._vmapmode_decrement_nesting()
+            stack.callback(_C._vmapmode_increment_nesting)
         while hooks := _C._autograd._top_saved_tensors_default_hooks(True):
             _C._autograd._pop_saved_tensors_default_hooks()
             stack.callback(_C._autograd._push_saved_tensors_default_hooks, *hooks)

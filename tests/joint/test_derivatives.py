@@ -250,6 +250,7 @@ def batched(f, x):
         lambda f, x: torch.func.hessian(lambda x: f(x).square().sum())(x),
         batched,
         lambda f, x: torch.autograd.functional.hessian(lambda x: f(x).square().sum(), x, vectorize=True),
+        lambda f, x: torch.autograd.functional.jacobian(f, x, vectorize=True, strategy="forward-mode"),
     ],
     ids=[
         "dual",
@@ -261,6 +262,7 @@ def batched(f, x):
         "hessian",
         "is_grads_batched",
         "vectorised_hessian",
+        "vectorised_forward_mode",
     ],
 )
 def test_forward_mode_and_batched_gradients_run_in_graphs(derivative):

@@ -402,9 +402,8 @@ class _Transformed(torch.autograd.Function):
     def jvp(ctx: Any, _: None, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         _, kept, looks = ctx.counts
         saved = ctx.saved_tensors
-        found = dict(
-            enumerate(ctx.task.function.tangents(list(saved[:kept]), saved[kept:], given, ctx.task.sizes))
-        )
+        run = partial(ctx.task.function.tangents, list(saved[:kept]), saved[kept:], sizes=ctx.task.sizes)
+        found = dict(enumerate(_unbatched(run, given)))
         return tuple(
             torch.zeros(shape, dtype=dtype, device=device)
             if found.get(place) is None and (dtype.is_floating_point or dtype.is_complex)
