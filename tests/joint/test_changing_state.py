@@ -5,10 +5,12 @@ import configparser
 import ctypes
 import dataclasses
 import itertools
+import logging
 import math
 import queue
 import random
 import sys
+import threading
 import types
 import warnings
 
@@ -100,7 +102,19 @@ def places():
         "OPTIONS = {'v': 1.0}\ndef helper(): return OPTIONS['v']\ndef f(x): return x * helper()"
     )
     tagged.v, function = 1.0, library.f
+    patched = in_library("def helper(): return 1.0\ndef f(x): return x * helper()")
+    logger, event, replaced = logging.Logger("gains", 1), threading.Event(), holder()
+    swapped, objects = type("Holder", (), {"v": 1.0})(), np.array([Slotted()])
     return {
+        "library_function": (patched.f, lambda v: setattr(patched, "helper", lambda: v)),
+        "logger": (lambda x: x * logger.level, lambda v: logger.setLevel(int(v))),
+        "event": (lambda x: x + x * event.is_set(), lambda v: event.clear() if int(v) % 2 else event.set()),
+        "whole_dict": (lambda x: x * replaced.v, lambda v: setattr(replaced, "__dict__", {"v": v})),
+        "whole_class": (
+            lambda x: x * swapped.v,
+            lambda v: setattr(swapped, "__class__", type("Holder", (), {"v": v})),
+        ),
+        "object_array": (lambda x: x * objects[0].value, lambda v: setattr(objects[0], "value", v)),
         "attribute": (lambda x: x * vars(space)["v"], lambda v: setattr(space, "v", v)),
         "tuple": (lambda x: x * max(space.pair), lambda v: setattr(space, "pair", (0, v))),
         "growing_list": (lambda x: x * space.log[-1], space.log.append),
@@ -210,12 +224,16 @@ def test_a_branch_on_a_counter_is_traced_once_for_each_way():
 
 
 @pytest.mark.parametrize(
-    "count", [lambda batch, n: int(batch.max()) + 1, lambda batch, n: n], ids=["read", "given"]
+    "pool",
+    [
+        lambda x, batch, n: x.new_zeros([int(batch.max()) + 1, 2]).index_add(0, batch, x),
+        lambda x, batch, n: x.new_zeros([n, 2]).index_add(0, batch, x),
+        lambda x, batch, n: x.new_zeros(x.shape[:0] + (n,) + x.shape[1:]).index_add(0, batch, x),  # noqa: RUF005
+        lambda x, batch, n: F.one_hot(batch).T.float() @ x,
+    ],
+    ids=["read", "given", "in_a_size", "one_hot"],
 )
-def test_a_number_of_molecules_stays_symbolic(agrees, count):
-    def pool(x, batch, n):
-        return x.new_zeros([count(batch, n), 2]).index_add(0, batch, x)
-
+def test_a_number_of_molecules_stays_symbolic(agrees, pool):
     calls = [(torch.randn(3 * n, 2, requires_grad=True), torch.arange(n).repeat(3), n) for n in range(2, 8)]
     assert agrees(pool, *calls).stats.traces == 2
 
@@ -295,11 +313,23 @@ def test_the_backstop_finds_a_change_that_no_guard_sees():
     assert len(calls) == total == compiled.stats.forward_runs
 
 
+def test_no_call_prints_or_logs_twice(capsys, caplog):
+    def fn(x):
+        print("ran")
+        logging.getLogger("model").warning("ran")
+        return x.sin()
+
+    compiled = compile(fn, "eager")
+    for _ in range(8):
+        compiled(torch.ones(()))
+    assert capsys.readouterr().out.count("ran") == len(caplog.records) == 1 + compiled.stats.verified == 2
+
+
 def test_the_backstop_also_compares_gradients_and_gives_up_on_restless_state(monkeypatch):
     class Scaled(Reversed):
         @staticmethod
         def backward(ctx, g):
-            return g * sys.gradgauge_gain, None
+            return g * sys.gradgauge_gains[0], None
 
     def fn(x):
         return Scaled.apply(x, 1.0) * 2
@@ -307,7 +337,7 @@ def test_the_backstop_also_compares_gradients_and_gives_up_on_restless_state(mon
     compiled = compile(fn, "eager")
     with pytest.warns(RuntimeWarning, match="the gradient of x") as caught:
         for step in range(16):
-            monkeypatch.setattr(sys, "gradgauge_gain", step + 2.0, raising=False)
+            monkeypatch.setattr(sys, "gradgauge_gains", [step + 2.0], raising=False)
             seen = with_gradient(compiled)
     torch.testing.assert_close(seen, with_gradient(fn))
     assert "in eager from now on" in str(caught[-1].message)

@@ -81,6 +81,44 @@ def test_a_change_of_state_is_never_missed(change, monkeypatch):
     )
 
 
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        (lambda patch: patch.setattr(nn.functional, "linear", lambda x, *_: x), "functional.linear"),
+        (lambda patch: patch.setattr(nn.Linear, "forward", lambda layer, x: x), "Linear.forward"),
+        (lambda patch: patch.setattr(torch.backends.cudnn, "benchmark", True), "cudnn_benchmark"),
+        (lambda patch: patch.setenv("GRADGAUGE_TEST_GAIN", "2"), "variable GRADGAUGE_TEST_GAIN"),
+    ],
+)
+def test_torchs_functions_and_switches_are_guarded(change, name, monkeypatch):
+    layer, x, lookup = nn.Linear(2, 2), torch.randn(3, 2), os.getenv
+
+    def fn(x):
+        return layer(x) * float(lookup("GRADGAUGE_TEST_GAIN", "1")) + torch.backends.cudnn.benchmark
+
+    compiled = compile(fn, "eager")
+    before = compiled(x)
+    with monkeypatch.context() as patch:
+        change(patch)
+        torch.testing.assert_close(compiled(x), fn(x))
+    torch.testing.assert_close(compiled(x), before)
+    assert compiled.stats.last_retrace.endswith(f"{name} changed")
+
+
+def test_the_choice_of_attention_kernel_is_followed():
+    def second_order(fn):
+        (slope,) = torch.autograd.grad(fn(x, x, x).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), x)
+
+    def attend(*tensors):
+        return nn.functional.scaled_dot_product_attention(*tensors)
+
+    compiled, x = compile(attend, "eager", dynamic=False), torch.randn(1, 1, 2, 8, requires_grad=True)
+    compiled(x, x, x)
+    with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+        torch.testing.assert_close(second_order(compiled), second_order(attend))
+
+
 def test_new_weights_and_an_earlier_state_need_no_new_trace():
     model, x = Model(), torch.randn(3, 2)
     compiled = compile(model, "eager")
@@ -278,6 +316,7 @@ def assigns_data(x):
     [
         (lambda x: x[torch.rand(3) > 0.5], "depends on a random draw"),
         (lambda x: x * math.gamma(x.sum()), "float that changes"),
+        (lambda x: f"{x.sum().item():.3f}", "float that changes"),
         (lambda x: x * random.random(), "Python or NumPy"),
         (lambda x: x + np.random.rand(), "Python or NumPy"),
         (lambda x: torch.from_numpy(x.numpy()), "real data"),

@@ -4,6 +4,7 @@ import array
 import enum
 import functools
 import operator
+import os
 import random
 import threading
 import types
@@ -75,7 +76,7 @@ def _hides_state(kind: Any) -> bool:
     """Whether objects of this type can change in ways that a walk does not see."""
     if kind.__name__ in _HOLD_DATA:
         return True
-    if hasattr(kind, "__get__"):  # a descriptor, such as a named tuple's field
+    if hasattr(kind, "__get__") or kind is type(os.environ):  # a descriptor has none, and reads are observed
         return False
     written_in_c = [
         base for base in kind.__mro__ if type(vars(base).get("__new__")) is types.BuiltinFunctionType
@@ -99,11 +100,13 @@ class Snapshot:
         tokens: The structure and every plain value.
         tensors: Each tensor, once. `paths` says how each was reached.
         objects: Each object with an identity, tensors included.
+        instances: Those that are known by their class and their `__dict__`.
         holders: Each place that holds values; `holder_paths` says how each was reached.
         arrays: NumPy arrays, whose contents count as plain values.
         generators: Random generators that are not PyTorch's.
         slots: The places with a name in `changing`. Only the type of their value is a token.
         unguarded: Objects whose state cannot be seen, such as an iterator, each with its path.
+        watched: The plain values of objects that are not entered, such as a logger. They are never written.
         summaries: If it explains itself, what each name holds, in a form that can be compared.
     """
 
@@ -119,6 +122,7 @@ class Snapshot:
         self.tensors: list[Tensor] = []
         self.paths: list[Path] = []
         self.objects: list[Any] = []
+        self.instances: list[Any] = []
         self.holders: list[Any] = []
         self.holder_paths: list[Path] = []
         self.arrays: list[np.ndarray] = []
@@ -129,6 +133,7 @@ class Snapshot:
         self.root = [root]
         self.slots: list[Slot] = []
         self.unguarded: list[tuple[Any, Path]] = []
+        self.watched: list[Fields] = []
         self.summaries: dict[str, Any] = {}
         self._changing = changing
         self._by_name = explain or bool(changing)
@@ -247,6 +252,8 @@ class Snapshot:
         elif isinstance(thing, np.ndarray | np.generic):
             tokens.append((kind, thing.shape, str(thing.dtype), thing.tobytes()))
             self.arrays += [thing] if isinstance(thing, np.ndarray) else []
+            if thing.dtype == object:
+                self._visit((*thing.flat,), path)
         elif isinstance(thing, int | float | str | bytes):
             tokens.append((kind, thing))
         elif isinstance(thing, ContextVar | bytearray | array.array):
@@ -272,14 +279,23 @@ class Snapshot:
         elif is_opaque(kind) or isinstance(thing, GENERATORS) or not (held := holders.holders_of(thing)):
             tokens.append(thing if kind.__module__ in ("pathlib", "fractions", "decimal") else Same(thing))
             self.generators += [thing] if isinstance(thing, GENERATORS) else []
+            if not isinstance(thing, (enum.Enum, *GENERATORS)):
+                self._watch(getattr(thing, "__dict__", {}), path)
         else:
             tokens.append(kind)
+            self.instances += [thing] if kind.__dictoffset__ else []
             if isinstance(thing, torch.jit.RecursiveScriptModule):
                 compat.fetch_script_methods(thing)
             if scopes.is_worth_following(kind):
                 self._visit(kind, path)
             for holder in held:
                 self._enter(holder, path)
+
+    def _watch(self, attributes: dict[str, Any], path: Path) -> None:
+        public = [name for name in attributes if name[0] != "_" or name == "_flag"]  # that of an Event
+        self.watched.append(Fields(attributes, [name for name in public if type(attributes[name]) in ATOMS]))
+        for name, value in holders.items(self.watched[-1]):
+            self._visit(value, (path, name))
 
     def _scope(self, holder: Any, path: Path) -> None:
         """As `_enter`, but a Python module is known by identity: the code says which names it reads."""

@@ -74,10 +74,15 @@ def _complete(function: GraphFunction) -> GraphFunction:
     return function.without_source()
 
 
+def _without_source(trace: GuardedTrace) -> GuardedTrace:
+    return replace(trace, function=_complete(trace.function), check=None, ambient=None)
+
+
 def save(trace_cache: TraceCache, path: str | os.PathLike[str]) -> None:
     state = trace_cache.look((), {})[0]
     found = state.snapshot
     traces = [(key, trace) for key, some in state.family.traces.items() for trace in some if not key[0][1]]
+    traces.sort(key=lambda pair: not pair[1].is_current())  # a loaded model takes the first that fits
     if not traces:
         raise UsageError(
             "There is nothing to save yet. Call the compiled function once, in the mode to deploy."
@@ -105,10 +110,7 @@ def save(trace_cache: TraceCache, path: str | os.PathLike[str]) -> None:
         list(map(name_of, found.paths)),
         places,
         len(found.holders),
-        [
-            ((key[0], _portable(key[1])), replace(trace, function=_complete(trace.function), check=None))
-            for key, trace in traces
-        ],
+        [((key[0], _portable(key[1])), _without_source(trace)) for key, trace in traces],
         [slot.value if is_number(slot.value) else None for slot in found.slots],
         list(trace_cache.argument_slots),
     )

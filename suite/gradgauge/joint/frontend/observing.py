@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from gradgauge.errors import is_user_file
+from gradgauge.joint.frontend.ambient import ENVIRONMENT_LOOKUP, Ambient
 from gradgauge.joint.ir.lines import COMPILER_FOLDERS, SourceLine
 from gradgauge.joint.record.conversions import Scope
 from gradgauge.objects import scopes
@@ -26,9 +27,12 @@ _TORCH = Path(torch.__file__).parent
 _OP_CALLS = (str(_TORCH / "_ops.py"), str(_TORCH / "_library"))
 _OP_AUTOGRAD = str(_TORCH / "_library" / "autograd.py")
 _LAYERS = str(_TORCH / "nn" / "modules")
+_MODULE_CALLS = str(_TORCH / "nn" / "modules" / "module.py")
 _OUTSIDE = {
     *(f"{clock}{unit}" for clock in ("time", "monotonic", "perf_counter") for unit in ("", "_ns")),
     *("open", "read_text", "read_bytes", "urandom", "datetime.now", "date.today", "input"),
+    *("load", "loadtxt", "exists", "isfile", "is_file", "stat", "getmtime", "listdir", "glob"),
+    *("globals", "eval", "exec", "initial_seed"),
 }
 _MOST_SETTINGS = 64
 
@@ -81,12 +85,14 @@ class Observer:
         functions: The user's functions that ran and that the walk does not reach.
         variables: For each module's globals, by id, the names in them that were read.
         outside: The calls to a clock, a file and the like, each with its line.
+        ambient: The libraries' functions, torch's switches and the environment variables that were used.
     """
 
     def __init__(self) -> None:
         self.functions: list[types.FunctionType] = []
         self.variables: dict[int, tuple[dict[str, Any], dict[str, None]]] = {}
         self.outside: dict[str, SourceLine] = {}
+        self.ambient = Ambient()
         self._codes: dict[types.CodeType, dict[str, Any]] = {}
         self._layers: dict[types.CodeType, dict[str, Any]] = {}
         self._sought: set[types.CodeType] = set()
@@ -123,13 +129,19 @@ class Observer:
         code = frame.f_code
         if event == "c_call":
             self._note_outside(getattr(called, "__qualname__", ""), frame)
-        elif event == "call" and code not in self._codes:
-            if code.co_filename.startswith(_LAYERS):
+            self.ambient.note_builtin(called, frame)
+        elif event == "call" and code not in self._codes and code not in self._layers:
+            if code is ENVIRONMENT_LOOKUP:
+                self.ambient.note_variable(frame)
+            elif code.co_filename.startswith(_LAYERS):
                 self._layers[code] = frame.f_globals
+                if code.co_filename != _MODULE_CALLS:
+                    self.ambient.note_code(frame)
             elif not _runs_model_code(frame):
                 self._note_outside(code.co_name, frame.f_back)
             elif code.co_name != "<module>" and not _is_in_a_kernel(frame):
                 self._codes[code] = frame.f_globals
+                self.ambient.note_code(frame)
 
     def _note_outside(self, name: str, frame: Any) -> None:
         if (
@@ -139,7 +151,8 @@ class Observer:
             and not _is_in_a_kernel(frame)
         ):
             line = SourceLine(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
-            self.outside.setdefault(name, line)
+            if line not in self.outside.values():
+                self.outside.setdefault(name, line)
 
     def scopes(self) -> list[Scope]:
         """The globals of the code that ran, and the names that it looks up there."""

@@ -1,5 +1,7 @@
 """Call the user's function on fake tensors or copies, then restore its Python state."""
 
+import builtins
+import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -15,7 +17,7 @@ from gradgauge import compat
 from gradgauge.joint.frontend.output_spec import Contents, Entries, Template, TemplateBuilder
 from gradgauge.joint.frontend.unread import Unread, WasRead, stands_for
 from gradgauge.joint.record.interception import GradSpy
-from gradgauge.joint.record.substitutes import patched
+from gradgauge.joint.record.substitutes import patched, replaced
 from gradgauge.objects import holders, snapshot
 from gradgauge.objects.snapshot import Slot, Snapshot, is_number
 from gradgauge.objects.swapping import differ, put, showing, with_stand_ins
@@ -36,6 +38,23 @@ def substituting() -> Iterator[None]:
             yield
     finally:
         _thread.substituting = before
+
+
+def begin_call() -> None:
+    """One call may run the function many times. Only its first run prints and logs."""
+    _thread.has_run = False
+
+
+@contextmanager
+def _quiet_if_repeated() -> Iterator[None]:
+    is_repeated, _thread.has_run = getattr(_thread, "has_run", False), True
+    outlets = [(builtins, "print", _nothing), (logging.Logger, "handle", _nothing)]
+    with replaced(outlets if is_repeated else (), is_substituting):
+        yield
+
+
+def _nothing(*_: Any, **__: Any) -> None:
+    pass
 
 
 @dataclass(slots=True)
@@ -168,7 +187,7 @@ def call_with_tensors(
             if grad is not None:
                 tensor.grad = grad
         ((args, kwargs),) = call.arguments.root
-        with substituting(), patched(spy.hooks, is_substituting), around, spy:
+        with substituting(), patched(spy.hooks, is_substituting), _quiet_if_repeated(), around, spy:
             result = call.state.root[0](*args, **kwargs)
         if stand_ins.reads:  # the function caught the exception
             raise WasRead

@@ -17,6 +17,7 @@ from gradgauge.joint.autograd import stages
 from gradgauge.joint.autograd.executable import OP_BY_OP
 from gradgauge.joint.autograd.function import GraphFunction
 from gradgauge.joint.frontend.aliasing import ViewOf
+from gradgauge.joint.frontend.ambient import AmbientGuard
 from gradgauge.joint.frontend.entanglement import refuse_overlap, refuse_related
 from gradgauge.joint.frontend.output_spec import Filling, GraphOutput, Tuple, filled
 from gradgauge.joint.frontend.substitute import CallEffects, CallInputs
@@ -175,6 +176,7 @@ class GuardedTrace:
     not_forward: str = ""
     fixed_at: Mapping[str, SourceLine] | None = None
     check: Check | None = None
+    ambient: AmbientGuard | None = None
 
     def plan(
         self, tensors: Sequence[Tensor], guards: Sequence[TensorGuard], op_by_op: bool = False
@@ -224,6 +226,9 @@ class GuardedTrace:
         if effects.stores or effects.calls or effects.hooks:
             self._store(call, filling)
         return result
+
+    def is_current(self) -> bool:
+        return not (self.ambient and self.ambient.changed())
 
     def applies(self, call: CallInputs, plan: BoundTrace) -> bool:
         """Whether the data and the changing numbers take the traced path. It changes nothing."""

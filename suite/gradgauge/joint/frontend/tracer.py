@@ -1,5 +1,6 @@
 """Tracing a call: the function runs once on fake tensors, and the result is checked against eager."""
 
+import re
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from gradgauge import compat
 from gradgauge.compat import symbol_of
 from gradgauge.engines import find_engine
-from gradgauge.engines.symbols import Size, all_of
+from gradgauge.engines.symbols import Size, all_of, frozen
 from gradgauge.joint.autograd.derive import Deriver, GradLeaf, TracedGraph, edges_of, under
 from gradgauge.joint.autograd.executable import BuildCache
 from gradgauge.joint.frontend import aliasing, torchscript
@@ -94,29 +95,42 @@ def _best_trace(
     job: TraceJob, build_cache: BuildCache, transformed: bool, defers_hooks: bool
 ) -> GuardedTrace:
     """As much is kept symbolic as the function allows: numbers and sizes, sizes alone, or nothing."""
-    observed = partial(job.observer.listening, job.call.state)
+
+    def attempt(free: Dimensions | None, with_numbers: bool, as_sizes: Collection[str] = ()) -> Any:
+        """A trace, or why there is none. An error of the eager run is the function's own, and is raised."""
+        observed = partial(job.observer.listening, job.call.state)
+        eager_run = run_in_eager(job.call, job.guards, job.stand_ins, defers_hooks, observed)
+        job.review(eager_run)
+        once = _starts_an_optimiser(job.call, eager_run.called)
+        builds = BuildCache(find_engine("eager")) if once else build_cache
+        try:
+            traced = _Tracer(job, eager_run, builds, transformed, defers_hooks, as_sizes).run(
+                free, with_numbers
+            )
+        except _UntraceableHooks:
+            raise
+        except Mismatch as mismatch:
+            return refusal(f"its trace differs from eager: {mismatch}", _CHANGES_BY_ITSELF, mismatch.line)
+        except Exception as error:
+            return error
+        job.review(eager_run)  # the backward has run too by now
+        return traced
+
     ways = [(job.free, True), (job.free, False), (None, True), (None, False)]
     for free, with_numbers in ways[2 * (job.free is None) :]:
         if job.free is not None and free is None and with_numbers and not job.numbers:
             continue
-        eager_run = run_in_eager(job.call, job.guards, job.stand_ins, defers_hooks, observed)
-        job.review(eager_run)
-        if _starts_an_optimiser(job.call, eager_run.called):
-            build_cache = BuildCache(find_engine("eager"))
-        try:
-            traced = _Tracer(job, eager_run, build_cache, transformed, defers_hooks).run(free, with_numbers)
-        except _UntraceableHooks:
-            raise
-        except Mismatch as mismatch:
-            failure: Exception = refusal(
-                f"its trace differs from eager: {mismatch}", _CHANGES_BY_ITSELF, mismatch.line
-            )
-        except Exception as error:
-            failure = error
-        else:
-            job.review(eager_run)  # the backward has run too by now
-            return traced
-    raise as_refusal(failure) from (failure.__cause__ if isinstance(failure, Refusal) else failure)
+        if isinstance(made := attempt(free, with_numbers), GuardedTrace):
+            fixed = _fixed_integers(job.call, made) if free is not None and with_numbers else ()
+            better = fixed and attempt(free, True, fixed)
+            return better if isinstance(better, GuardedTrace) else made
+    raise as_refusal(made) from (made.__cause__ if isinstance(made, Refusal) else made)
+
+
+def _fixed_integers(call: CallInputs, traced: GuardedTrace) -> set[str]:
+    """The changing integers whose value was taken, as `torch.Size` does of all but a symbolic size."""
+    fixing = " ".join(guard for guard in traced.number_guards or () if guard.startswith("repr("))
+    return {name for name in re.findall(r"\bn\d+\b", fixing) if type(call.numbers()[name]) is int}
 
 
 def _starts_an_optimiser(call: CallInputs, called: CallResult) -> bool:
@@ -149,10 +163,11 @@ class _Tracer:
         build_cache: BuildCache,
         transformed: bool,
         defers_hooks: bool,
+        as_sizes: Collection[str],
     ) -> None:
         self.job, self.call, self.names, self.guards = job, job.call, job.names, list(job.guards)
         self.eager_run, self.build_cache = eager_run, build_cache
-        self.transformed, self.defers_hooks = transformed, defers_hooks
+        self.transformed, self.defers_hooks, self.as_sizes = transformed, defers_hooks, as_sizes
         # vmap must see ops that it has rules for, so there the engine's decompositions come later.
         self.recorder = Recorder({} if transformed else build_cache.decompositions())
         self.examples: dict[str, Any] = job.call.numbers()
@@ -297,6 +312,7 @@ class _Tracer:
         numbers = {name: Number(recorder, name, value) for name, value in call.numbers().items()}
         if not with_numbers:
             numbers = {name: number.fixed() for name, number in numbers.items()}
+        numbers |= {name: recorder.size(name, numbers[name].value) for name in sorted(self.as_sizes)}
         with ExitStack() as stack:
             for real, fake in zip(call.tensors, fakes, strict=True):
                 recorder.stand_ins[id(real)] = fake
@@ -312,7 +328,10 @@ class _Tracer:
             if symbolic:
                 stack.enter_context(torchscript.interpreted())
             around = symbolic_conversions(recorder, self.job.observer.scopes() if with_numbers else ())
-            return call_with_tensors(call, fakes, spy, self.job.stand_ins, numbers, around)
+            called = call_with_tensors(call, fakes, spy, self.job.stand_ins, numbers, around)
+        if any(type(frozen(numbers[name])) is not Size for name in self.as_sizes):
+            raise Mismatch("Python needs the value of a symbolic size too")
+        return called
 
     def _note_gradient(self, place: int, leaves: Sequence[Tensor], spy: Interceptor, _: Any) -> None:
         """The function itself is differentiating in this input."""

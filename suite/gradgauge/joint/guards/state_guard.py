@@ -32,7 +32,7 @@ class StateGuard:
         self._attributes: tuple[list[Any], list[str]] = ([], [])
         self._polled = [(h, holders.items(h)) for h in snapshot.holders if isinstance(h, Polled)]
         modules = {id(vars(thing)) for thing in snapshot.objects if isinstance(thing, torch.nn.Module)}
-        for holder in snapshot.holders:
+        for holder in (*snapshot.holders, *snapshot.watched):
             if isinstance(holder, ClassFields):
                 self._add(vars(holder.owner), with_keys=False)
             elif not isinstance(holder, Fields):
@@ -41,6 +41,12 @@ class StateGuard:
                 owners, names = self._keys if type(holder.owner) is dict else self._attributes
                 owners += [holder.owner] * len(holder.names)
                 names += holder.names
+        for thing in snapshot.instances:  # its class, or its whole `__dict__`, may be replaced
+            if {*map(id, gc.get_referents(thing))} == {id(type(thing)), id(vars(thing))}:
+                self._plain.append(thing)
+            else:
+                self._attributes[0].extend((thing, thing))
+                self._attributes[1].extend(("__class__", "__dict__"))
         self._lengths = list(map(len, self._sized))
         self._slots = [slot for slot in snapshot.slots if not slot.inner]
         try:

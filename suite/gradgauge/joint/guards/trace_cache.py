@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from gradgauge import compat
 from gradgauge.joint.autograd.executable import LOCK, BuildCache
 from gradgauge.joint.frontend import tracer
+from gradgauge.joint.frontend.ambient import AmbientGuard
 from gradgauge.joint.frontend.eager_run import EagerRun
 from gradgauge.joint.frontend.observing import Observer, not_collecting
-from gradgauge.joint.frontend.substitute import CallInputs, StandIns, argument_name
+from gradgauge.joint.frontend.substitute import CallInputs, StandIns, argument_name, begin_call
 from gradgauge.joint.frontend.trace import BoundTrace, GuardedTrace, OtherBranch, TensorGuard
 from gradgauge.joint.frontend.unread import Unread, WasRead, stands_for
 from gradgauge.joint.guards.backstop import Backstop, what_changed
@@ -153,7 +154,7 @@ class TraceCache:
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         state, call, key = self.look(args, kwargs)
         exact = (key, _looks(call.arguments.tensors, key[0][1]))
-        plans, branch, backstop = state.plans.get(exact), None, self._backstop
+        plans, branch, stale, backstop = state.plans.get(exact), None, "", self._backstop
         if plans is None:
             if len(state.plans) >= _KEPT_PLANS:
                 state.plans.clear()
@@ -164,7 +165,11 @@ class TraceCache:
                 x for family in self.families.values() for some in family.traces.values() for x in some
             )
         for plan in plans:
-            if plan.holds == plan.trace.shape_guard.holds or plan.trace.plan(call.tensors, self.guards(call)):
+            if plan.trace.ambient and (name := plan.trace.ambient.changed()):
+                stale = f"{name} changed"
+            elif plan.holds == plan.trace.shape_guard.holds or plan.trace.plan(
+                call.tensors, self.guards(call)
+            ):
                 if backstop.waiting and (difference := self._difference(call, plan)):
                     return self._run_new(*self._after_difference(args, kwargs, plan.trace, difference))
                 try:
@@ -178,7 +183,8 @@ class TraceCache:
         if key in state.family.in_eager:
             raise RunsInEager
         self._data_has_varied |= branch is not None
-        return self._run_new(*self.new_plan(args, kwargs, str(branch or "")))
+        begin_call()
+        return self._run_new(*self.new_plan(args, kwargs, str(branch or stale)))
 
     def _run_new(self, call: CallInputs, plan: BoundTrace) -> Any:
         try:
@@ -195,6 +201,7 @@ class TraceCache:
             return None
         self._backstop.waiting.discard(trace)
         self.build_cache.stats.verified += 1
+        begin_call()
         with LOCK, _as_traced(), not_collecting():  # its short-lived objects would set off a full collection
             return trace.check.difference(call, self.guards(call), plan)
 
@@ -222,7 +229,8 @@ class TraceCache:
 
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         state, call, key = self.look(args, kwargs)
-        if not any(plan.trace.applies(call, plan) for plan in self._fitting(state.family, key, call)):
+        plans = [x for x in self._fitting(state.family, key, call) if x.trace.is_current()]
+        if not any(plan.trace.applies(call, plan) for plan in plans):
             try:
                 call, plan = self.new_plan(args, kwargs)
             except RunsInEager as why:
@@ -334,6 +342,7 @@ class TraceCache:
                 raise
             give_up()
             raise RunsInEager(f"it has no compiled forward mode. {str(error).rstrip('.')}") from None
+        trace.ambient = AmbientGuard(self._observer.ambient.readers)
         for name, line in self._observer.outside.items():
             self._note_unguardable(f"{name}(){located(line)}")
         return trace

@@ -86,6 +86,8 @@ class Interceptor(GradSpy):
             raise refusal("it assigns to a tensor's .data", "Use copy_ under torch.no_grad()")
         if func is Tensor.register_post_accumulate_grad_hook:
             raise refusal(f"{name} outlasts the call", "Do it outside the compiled function")
+        if func is Tensor.__format__ and args[1]:
+            return format(Tensor.item(args[0]), args[1])  # on a fake tensor, torch rejects the format
         if func is torch.autograd.grad:
             self.differentiating = leaves(args[0])
             try:

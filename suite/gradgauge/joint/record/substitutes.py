@@ -1,7 +1,7 @@
 """Parts of torch that are traced in another form."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -36,10 +36,10 @@ def _leaky_relu(x: Tensor, negative_slope: Any, inplace: bool) -> Any:
 
 
 def _multilabel_margin_loss(x: Tensor, target: Tensor, **options: Any) -> Any:
-    """torch's decomposition fails on scalars."""
-    if x.dim() and target.dim():
+    """torch's fake kernel is right only for a batch."""
+    if x.dim() == 2:
         return NotImplemented
-    return F.multilabel_margin_loss(x.reshape(-1), target.reshape(-1), **options)
+    return F.multilabel_margin_loss(x.reshape(1, -1), target.reshape(1, -1), **options).reshape(())
 
 
 def _ctc_loss(log_probs: Tensor, targets: Tensor, *lengths: Any, **options: Any) -> Any:
@@ -68,11 +68,20 @@ def _triangle(half: Callable[..., Tensor], row: Any, col: Any, offset: int = 0, 
     return mask.nonzero().T.contiguous().to(options.get("dtype") or torch.long)
 
 
+def _one_hot(tensor: Tensor, num_classes: Any = -1) -> Any:
+    """torch's own takes no symbolic number of classes."""
+    if type(num_classes) is int and num_classes != -1:
+        return NotImplemented
+    count = tensor.max().item() + 1 if type(num_classes) is int else num_classes
+    return (tensor.unsqueeze(-1) == torch.arange(count, device=tensor.device)).long()
+
+
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     F.batch_norm: _batch_norm,
     F.ctc_loss: _ctc_loss,
     F.leaky_relu: _leaky_relu,
     F.multilabel_margin_loss: _multilabel_margin_loss,
+    F.one_hot: _one_hot,
     torch.tril_indices: partial(_triangle, torch.tril),
     torch.triu_indices: partial(_triangle, torch.triu),
 }
@@ -86,8 +95,7 @@ def _checkpoint(function: Any, keeps_draws: bool, *args: Any) -> Any:
         return function(*args)
 
 
-@contextmanager
-def patched(hooks: DeferredHooks, is_our_thread: Callable[[], bool]) -> Iterator[None]:
+def patched(hooks: DeferredHooks, is_our_thread: Callable[[], bool]) -> AbstractContextManager[None]:
     """For the parts that no torch function mode sees."""
     module = torch.nn.modules.module
     stock_hook = vars(module)["BackwardHook"]
@@ -96,14 +104,22 @@ def patched(hooks: DeferredHooks, is_our_thread: Callable[[], bool]) -> Iterator
         hooks.has_module_hooks = True
         return (hooks.module_call if hooks.everything else stock_hook)(*args)
 
+    parts: list[Any] = [
+        (module, "BackwardHook", backward_hook),
+        (CheckpointFunction, "apply", _checkpoint),
+        (nn.RNNBase, "flatten_parameters", lambda rnn: None),  # only cuDNN gains by it
+    ]
+    return replaced(parts, is_our_thread)
+
+
+@contextmanager
+def replaced(parts: Iterable[tuple[Any, str, Any]], is_our_thread: Callable[[], bool]) -> Iterator[None]:
+    """Each owner's function of that name is another, for our thread alone."""
+
     def either(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *args: (ours if is_our_thread() else theirs)(*args)
+        return lambda *args, **kwargs: (ours if is_our_thread() else theirs)(*args, **kwargs)
 
     with ExitStack() as stack:
-        for owner, name, ours in (
-            (module, "BackwardHook", backward_hook),
-            (CheckpointFunction, "apply", _checkpoint),
-            (nn.RNNBase, "flatten_parameters", lambda rnn: None),  # only cuDNN gains by it
-        ):
+        for owner, name, ours in parts:
             stack.enter_context(patch.object(owner, name, either(ours, getattr(owner, name))))
         yield
