@@ -14,18 +14,19 @@ MODEL = nn.Sequential(nn.Linear(3, 3), nn.Tanh())
 
 
 class Pool:
-    """Each forward starts a new step, which spoils whatever the step before it made."""
+    """A forward spoils whatever the step before it made, unless that step still awaits its backward."""
 
     scale = 1.0  # of the gradients
 
     def __init__(self):
-        self._made = []
+        self._made, self._awaits_backward = [], False
 
     def compiler(self, is_forward):
         def compile_(graph, _):
             def run(*inputs):
-                while is_forward and self._made:
+                while is_forward and self._made and not self._awaits_backward:
                     self._made.pop().fill_(torch.nan)
+                self._awaits_backward = is_forward
                 scale = 1.0 if is_forward else self.scale
                 made = [x if x is None else x * scale for x in graph(*inputs)]
                 self._made += [torch.from_numpy(x.numpy()) for x in made if x is not None]
@@ -66,7 +67,9 @@ def test_a_result_outlives_the_next_judged_call_and_a_view_of_an_argument_stays_
     compiled = TorchCompile("inductor", mode="reduce-overhead").compile(lambda x: (x.sin(), x[0]), (), {})
     x = leaf(2, 3)
     with compiled.watching():
-        (sine, view), _ = compiled.fn(x), compiled.fn(x)
+        sine, view = compiled.fn(x)
+        sine.sum().backward()
+        compiled.fn(x)
     torch.testing.assert_close(sine, x.sin())
     assert view.data_ptr() == x.data_ptr()
 
