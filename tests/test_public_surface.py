@@ -57,7 +57,7 @@ expected record"""
 NAMES = {
     "backend": """eager jit_script jit_trace fuser_legacy fuser_nnc fuser_nvfuser fuser_onednn aot_eager
     inductor make_fx export tensorrt hybrid_tensorrt hybrid_onnxruntime joint_eager joint_inductor
-    joint_onnxruntime joint_tensorrt""",
+    joint_onnxruntime joint_tensorrt inductor_traced_autograd inductor_cudagraphs tensorrt_aot""",
     "scenario": """forces force_training pinn per_sample per_sample_keyed warmup_switch custom_backward
     finetune_head partition""",
     "experiment": "full known_faults precision scaling warmup",

@@ -7,6 +7,7 @@ default_cells:
   eager: [first_order, second_order]
   jit_script: [first_order, second_order]
   aot_eager: [first_order]
+  inductor_traced_autograd: [first_order]
   make_fx: [first_order]
   joint_inductor: [first_order]
 cuda_cells:

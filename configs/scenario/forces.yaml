@@ -7,6 +7,9 @@ default_cells:
   eager: [first_order, reshape]
   jit_script: [first_order, reshape, reload]
   aot_eager: [first_order, reshape]
+  inductor: [first_order]
+  inductor_traced_autograd: [first_order]
+  joint_inductor: [first_order]
   joint_onnxruntime: [first_order]
 cuda_cells:
   tensorrt: [first_order]

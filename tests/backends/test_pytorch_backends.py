@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import gradgauge
-from gradgauge.backends.dynamo import TorchCompile
+from gradgauge.backends.dynamo import TorchCompile, TracedAutograd
 from gradgauge.scenarios import warmup_switch
 from planting import judged, leaf, swapped_for, tampering
 
@@ -35,6 +35,18 @@ def test_inductor_shows_that_its_backward_ran():
     cell = isolated(lambda x: x.sin() * x, (leaf(5),), "inductor")
     assert cell.verdict == "ok"
     assert cell.evidence["backward"] >= 5
+
+
+@pytest.mark.skipif(not hasattr(torch._dynamo.config, "trace_autograd_ops"), reason="this torch lacks it")
+def test_tracing_autograd_trains_a_loss_on_forces_that_plain_dynamo_refuses():
+    def loss(weight, positions):
+        positions = positions.detach().requires_grad_()
+        (forces,) = torch.autograd.grad((weight * positions).sin().sum(), positions, create_graph=True)
+        return forces.square().sum()
+
+    args = leaf(3), torch.randn(3)
+    assert judged(loss, args, TorchCompile("aot_eager")).verdict.is_fault
+    assert judged(loss, args, TracedAutograd("aot_eager")).verdict == "ok"
 
 
 @pytest.mark.parametrize("backend", ["fuser_legacy", "fuser_nnc"])

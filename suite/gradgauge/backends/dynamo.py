@@ -244,3 +244,24 @@ class TorchCompile(Backend):
 
     def excuse(self, error: Exception) -> str | None:
         return refusal_to_retain(error)
+
+
+class TracedAutograd(TorchCompile):
+    """Dynamo traces through `torch.autograd.grad`, where by default it breaks the graph."""
+
+    def unavailable(self, device: torch.device) -> str | None:
+        if not hasattr(torch._dynamo.config, "trace_autograd_ops"):
+            return f"Dynamo has no trace_autograd_ops in torch {torch.__version__}. Upgrade torch."
+        return super().unavailable(device)
+
+    @contextmanager
+    def switches(self) -> Iterator[None]:
+        with super().switches(), torch._dynamo.config.patch(trace_autograd_ops=True):
+            yield
+
+    def recipe(self) -> Recipe:
+        def traced(recipe: Recipe) -> Recipe:
+            setup = (*recipe.setup, "torch._dynamo.config.trace_autograd_ops = True")
+            return replace(recipe, setup=setup, earlier=tuple(map(traced, recipe.earlier)))
+
+        return traced(super().recipe())

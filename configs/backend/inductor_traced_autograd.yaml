@@ -1,0 +1,2 @@
+_target_: gradgauge.backends.dynamo.TracedAutograd
+backend: inductor
