@@ -32,7 +32,18 @@ def is_user_file(filename: str) -> bool:
         return True
     generated = filename.startswith(("<frozen", "<eval_with_key"))
     installed = "site-packages" in filename or filename.startswith((*_LIBRARY_FOLDERS, f"{_OWN_FOLDER}/"))
-    return not (generated or installed)
+    return not (generated or installed or _is_in_installed_package(Path(filename)))
+
+
+def _is_in_installed_package(file: Path) -> bool:
+    """pip can install into any folder, and leaves a record beside the package."""
+    return any(package.name in _installed_in(package.parent) for package in file.parents)
+
+
+@cache
+def _installed_in(folder: Path) -> set[str]:
+    records = (record.read_text("utf-8") for record in folder.glob("*.dist-info/RECORD"))
+    return {line.partition("/")[0] for record in records for line in record.splitlines()}
 
 
 def user_line(error: BaseException) -> str | None:

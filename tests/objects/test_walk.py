@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import gradgauge
+from gradgauge.errors import is_user_file
 from planting import judged, tap
 
 
@@ -130,3 +131,10 @@ def test_a_leaf_that_only_a_later_call_reaches_is_never_a_pass():
         lambda x: x * 2 if len(x) == 2 else rare(x), (torch.randn(2, 3, requires_grad=True),), probe="reshape"
     )
     assert (cell.verdict, weight.grad) == ("inconclusive", None)
+
+
+def test_a_package_that_pip_put_into_any_folder_is_a_library(tmp_path):
+    (tmp_path / "models-1.0.dist-info").mkdir()
+    (tmp_path / "models-1.0.dist-info" / "RECORD").write_text("models/layers/dense.py,,\n")
+    assert not is_user_file(str(tmp_path / "models" / "layers" / "dense.py"))
+    assert is_user_file(str(tmp_path / "mine" / "model.py"))
