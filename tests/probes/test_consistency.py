@@ -91,6 +91,12 @@ def hooked(x):
         (without_grad, "no_grad"),
         (lambda x: RoundThrough.apply(x * 4).sin(), "RoundThrough"),
         (hooked, "a hook"),
+        (lambda x: torch.normal(x, 1.0) * x, "normal"),
+        (lambda x: nn.functional.gumbel_softmax(x, hard=True) * x, "detach"),
+        (
+            lambda x: torch.fake_quantize_per_tensor_affine(x, 0.1, 0, -128, 127),
+            "fake_quantize_per_tensor_affine",
+        ),
     ],
 )
 def test_a_stop_on_purpose_is_a_note_that_names_the_op(fn, op):
@@ -102,6 +108,14 @@ def test_a_stop_on_purpose_is_a_note_that_names_the_op(fn, op):
 def test_a_stop_does_not_excuse_a_fault_beside_it():
     faulty = cube(backward=lambda g, x: 2 * g * x**2)
     assert doubted(lambda x: faulty(x) * x.detach(), leaf(4, 3)).verdict == "wrong"
+
+
+def test_a_function_that_is_the_identity_only_nearby_is_judged():
+    class Relu(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.relu())
+        backward = staticmethod(lambda ctx, gradient: gradient / 2)
+
+    assert doubted(lambda x: Relu.apply(x), torch.rand(4).add(1).requires_grad_()).verdict == "wrong"
 
 
 def test_a_reference_function_is_held_against_the_cases_own():

@@ -13,7 +13,7 @@ from torch import Tensor
 from gradgauge.case.cloning import Convert, is_alike
 from gradgauge.case.prepared import PreparedCase
 from gradgauge.objects.pytree import is_inexact
-from gradgauge.oracle.allowance import RoundingSpread, TensorComparison
+from gradgauge.oracle.allowance import RoundingSpread, TensorComparison, elements
 from gradgauge.oracle.arithmetic import CoarseRounding, Float64, Lineage, SameArithmetic, widen
 from gradgauge.oracle.rehearsal import rehearsed
 from gradgauge.steps.call import Call
@@ -118,7 +118,7 @@ class Answer:
         for item, value in self.replay(replace(self.variation, around=SameArithmetic)).values.items():
             eager: Any = self.seen.values.get(item)
             is_comparable = isinstance(eager, Tensor) and isinstance(value, Tensor) and is_alike(eager, value)
-            if is_comparable and is_inexact(value) and not torch.equal(eager, value):
+            if is_comparable and is_inexact(value) and (elements(eager) != elements(value)).any():
                 comparison = TensorComparison(eager, value, is_gradient=True)
                 if comparison.far_beyond_floor().any():
                     found[item] = (value - eager).nan_to_num(0, 0, 0)

@@ -161,9 +161,13 @@ def cross_check(
             raise NotImplementedError("the result is NaN, or changes from call to call")
         epsilon = max(torch.finfo(x.dtype).eps for x in [*centre.values(), *step.values()])
 
+        # A derivative far below the function's own rounding is what a cancellation left over.
+        plain = at("", 0, "inner")
+        plain_size = inner_product(plain, weights_for(plain, 0))[1]
+
         def measure(length: float) -> tuple[float, float]:
             (ahead, size), (behind, _) = (inner_product(below(way * length), weights) for way in (1, -1))
-            return (ahead - behind) / (2 * length), size * epsilon / length
+            return (ahead - behind) / (2 * length), (size / length + plain_size) * epsilon
 
         claimed, scale = inner_product(at(modes, 0, "last"), weights if modes[-1] == "F" else step)
         if claimed != claimed:

@@ -1,8 +1,10 @@
 """Gradients that a function stops or replaces on purpose."""
 
 import contextlib
+import functools
 import os
 import traceback
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,7 +24,8 @@ class FrozenStops(torch.overrides.TorchFunctionMode):
         found: Each such op, with its line.
     """
 
-    READS = ("detach", "data", "item", "tolist", "__float__", "tensor")
+    READS = ("detach", "data", "item", "tolist", "__float__", "tensor", "normal")
+    WITH_OWN_STOPS = ("gumbel_softmax", "embedding", "embedding_bag")
 
     def __init__(self, modules: Any) -> None:
         super().__init__()
@@ -33,9 +36,8 @@ class FrozenStops(torch.overrides.TorchFunctionMode):
     def note(self, name: str) -> None:
         home = os.path.dirname(torch.__file__)
         frames = [frame for frame in traceback.extract_stack() if not frame.filename.startswith(home)]
-        frame = [frame for frame in frames if frame.name not in ("apply", "<genexpr>", *vars(FrozenStops))][
-            -1
-        ]
+        own = ("apply", "<genexpr>", *vars(FrozenStops))
+        frame = [frame for frame in frames if frame.name not in own][-1]
         self.found[f"{name} at {os.path.basename(frame.filename)}:{frame.lineno}"] = None
 
     def frozen(self, value: Any, name: str) -> Any:
@@ -49,7 +51,7 @@ class FrozenStops(torch.overrides.TorchFunctionMode):
         self.place += 1
         return self.values[self.place - 1].clone()
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         is_property = name in ("__get__", "__set__")
         name = func.__self__.__name__ if name == "__get__" else name
@@ -63,6 +65,16 @@ class FrozenStops(torch.overrides.TorchFunctionMode):
         elif not (torch.is_grad_enabled() or is_property):
             written = int(name.startswith(("__set", "__i")) or (name[-1:] == "_" and name[-2:] != "__"))
             args = (*args[:written], *self.frozen(args[written:], "no_grad"))
+        elif "fake_quant" in name:  # torch's own straight-through ops
+            return self.applied(functools.partial(func, **kwargs), func, args)
+        elif name in self.WITH_OWN_STOPS and isinstance(func, types.FunctionType):
+            # A mode sees such a function whole. Without its check for modes, its own ops come here.
+            unchecked = {key: lambda *args: False for key in func.__globals__ if "has_torch_function" in key}
+            inner = types.FunctionType(
+                func.__code__, {**func.__globals__, **unchecked}, name, func.__defaults__
+            )
+            with self:
+                return inner(*args, **kwargs)
         return func(*args, **kwargs)
 
     def applied(self, plain: Any, kind: Any, args: Any) -> Any:
@@ -76,14 +88,16 @@ class FrozenStops(torch.overrides.TorchFunctionMode):
             if was_inside or x is None or before is None or not is_plain:
                 return y
 
-            def beside(way: int) -> Tensor:
-                step = way * torch.finfo(x.dtype).eps ** 0.5 * (before.abs() + 1)
+            def moved(step: Tensor) -> Tensor:
                 with torch.no_grad(), torch.random.fork_rng([x.device] if x.is_cuda else []):
                     return plain(*[before + step if each is x else each for each in args])
 
-            above, below, is_alike = beside(1), beside(-1), y.shape == x.shape and y.dtype == x.dtype
+            near = torch.finfo(x.dtype).eps ** 0.5 * (before.abs() + 1)
+            above, below, is_alike = moved(near), moved(-near), y.shape == x.shape and y.dtype == x.dtype
             is_flat = above.shape == below.shape == y.shape and not ((above != y) & (below != y)).any()
-            if not (is_flat or (is_alike and torch.equal(y, before) and (above != y).all())):
+            # A ReLU or a clamp is the identity here too, but not far away.
+            far = (way * 100 * (before.abs() + 1) for way in (0, 1, -1))
+            if not (is_flat or (is_alike and all(torch.equal(moved(d), before + d) for d in far))):
                 return y
             offset = self.frozen(y - x if is_alike else y, kind.__name__)
             return x + offset if is_alike else offset
