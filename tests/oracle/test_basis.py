@@ -61,12 +61,15 @@ def one_mask(x):
         (lambda x: x * 1, "wrong"),
         (lambda x: functional.dropout(x, 0.2), "wrong"),
         (one_mask, "wrong"),
+        (lambda x: x * (torch.rand(16) > 0.1) / 0.9, "wrong"),
         (lambda x: x * (torch.rand_like(x).flip(0) > 0.1) / 0.9, "ok"),
     ],
-    ids=["removed", "another rate", "one mask", "other draws"],
+    ids=["removed", "another rate", "one mask", "one mask for all rows", "other draws"],
 )
 def test_dropout_must_keep_its_distribution(other, verdict):
-    assert judged(lambda x: functional.dropout(x, 0.1), (leaf(64, 3),), swapped_for(other)).verdict == verdict
+    assert (
+        judged(lambda x: functional.dropout(x, 0.1), (leaf(64, 16),), swapped_for(other)).verdict == verdict
+    )
 
 
 class TripledSin(torch.overrides.TorchFunctionMode):

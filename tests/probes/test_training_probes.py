@@ -76,6 +76,14 @@ def test_state_sees_what_a_backend_has_baked_in(backend, call):
     assert cell.verdict.is_silent_fault and call in cell.detail
 
 
+def test_state_moves_a_tensor_that_is_neither_parameter_nor_buffer():
+    model = nn.Linear(3, 3)
+    model.temperature = torch.tensor(1.5)
+    model.register_forward_hook(lambda module, args, result: result / module.temperature)
+    cell = judged(model, (leaf(2, 3),), lambda m: lambda x: m.forward(x) / 1.5, "state")
+    assert cell.verdict == "wrong" and "moved in place" in cell.detail
+
+
 def test_training_sees_a_result_that_the_next_call_overwrites():
     def pooled(fn):
         pool = torch.zeros(4)

@@ -62,9 +62,12 @@ def _moments(answer: Answer, seen: Observation) -> Iterator[tuple[tuple[Item, st
         if item in answer.random_items and isinstance(value, Tensor) and value.numel():
             values = elements(value).double()
             yield (item, "mean"), float(values.mean())
-            yield (item, "mean size"), float(values.abs().mean())
+            yield (item, "mean size"), (size := float(values.abs().mean()))
             if isinstance(again, Tensor) and len(others := elements(again)) == len(values):
                 yield (item, "mean change between calls"), float((others - values).abs().mean())
+                # A mask that rows share keeps all of the above. The root tames the rare large change.
+                change = abs(float(others.abs().mean()) - size)
+                yield (item, "root change of mean size between calls"), math.sqrt(change)
 
 
 def _gap(ours: list[float], theirs: list[float]) -> float:

@@ -15,8 +15,7 @@ _TURNS = (1, 2, 3, 4)
 
 
 def series(context: ProbeContext) -> Iterator[Series]:
-    model, leaves = context.model, context.prepared.leaves
-    held = tuple(name for name in model.tensors if name in model.registered or name in leaves)
+    held = tuple(name for name, tensor in context.model.tensors.items() if tensor.is_leaf)
     calls = context.warmed_up
     for turn, label in enumerate(("moved in place", "moved through .data") if held else ()):
         calls += _after(Call(f"weights and buffers {label}", (MoveValues(held, turn, bool(turn)),)))

@@ -23,7 +23,7 @@ from gradgauge.repro.source.literals import Unwritable
 from gradgauge.repro.source.paths import Paths
 from gradgauge.runner.specs import BackendSpec, CaseSpec
 from gradgauge.steps.call import Call, Series
-from gradgauge.steps.changes import SetNumber
+from gradgauge.steps.changes import MoveValues, SetNumber
 
 
 def capture(
@@ -45,7 +45,7 @@ def capture(
     maker = _maker(case.source, bundle)
     unplaced = prepare(prepared.case)  # holds the user's own objects, where `prepared` may hold copies
     paths = Paths(prepared.case, bundle)
-    holders = _holders(unplaced, paths)
+    holders = _holders(all_series, unplaced, paths)
     given = [c.inputs or prepared.inputs for s in all_series for c in s.calls]
     distinct = list({id(inputs): inputs for inputs in given}.values())
     numbers = iter([next(n for n, each in enumerate(distinct) if each is inputs) for inputs in given])
@@ -110,9 +110,11 @@ def _shortcut(case: Case, bundle: Bundle) -> str | None:
     return bundle.name_of(fn.__module__, fn.__name__) if is_global else None
 
 
-def _holders(prepared: PreparedCase, paths: Paths) -> dict[str, str]:
+def _holders(all_series: list[Series], prepared: PreparedCase, paths: Paths) -> dict[str, str]:
     found = prepared.original.reach()
-    loose = {name: tensor for name, tensor in found.tensors.items() if name in prepared.leaves}
+    steps = (step for series in all_series for call in series.calls for step in call.steps)
+    wanted = {*prepared.leaves, *(n for step in steps if isinstance(step, MoveValues) for n in step.names)}
+    loose = {name: tensor for name, tensor in found.tensors.items() if name in wanted}
     things = {**found.roots, **{name: t for name, t in loose.items() if name not in found.registered}}
     return {name: path for name, thing in things.items() if (path := paths.of(thing))}
 
