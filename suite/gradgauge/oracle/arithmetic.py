@@ -151,6 +151,7 @@ class Lineage(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.differentiated = False
+        self._outer_pass = compat.backward_pass()  # a watched step is judged at the end of its backward
         self._random: set[StorageWeakRef] = set()
         self._python_saw_a_draw = False
 
@@ -162,7 +163,7 @@ class Lineage(TorchDispatchMode):
         )
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        in_backward = compat.backward_pass() != -1
+        in_backward = compat.backward_pass() != self._outer_pass
         self.differentiated |= in_backward or compat.in_forward_mode()
         result, drew = _noting_draws(op, kwargs, lambda: op(*args, **(kwargs or {})))
         if drew or any(map(self.is_random, pytree.tensors((args, kwargs)))):

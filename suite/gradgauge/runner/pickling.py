@@ -34,7 +34,7 @@ def _scope(name: str, file: str | None) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class _ScopeOf:
+class ScopeOf:
     module: types.ModuleType
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -90,10 +90,10 @@ def _result_of_an_op(data: Tensor) -> Tensor:
     return data.requires_grad_().clone()
 
 
-class _Pickler(cloudpickle.Pickler):
+class Pickler(cloudpickle.Pickler):
     def __init__(self, file: Any, protocol: int | None = None) -> None:
         super().__init__(file, protocol)
-        self.globals_ref.update({id(vars(module)): _ScopeOf(module) for module in _local_modules()})
+        self.globals_ref.update({id(vars(module)): ScopeOf(module) for module in _local_modules()})
 
     def reducer_override(self, thing: Any) -> Any:
         if isinstance(thing, types.CodeType):  # cloudpickle drops the file name, which TorchScript needs
@@ -118,7 +118,7 @@ class Parcel:
     path: Path
 
     @classmethod
-    def pack(cls, things: list[Any], variables: list[Edge], path: Path) -> "Parcel":
+    def pack(cls, things: list[Any], variables: list[Edge], path: Path, pickler: type = Pickler) -> "Parcel":
         """The globals among `variables` travel with their present values, which a new import would lose."""
         local = _local_modules()
         by_value = {module.__name__ for module in local}
@@ -141,7 +141,7 @@ class Parcel:
                 if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
                     cloudpickle.register_pickle_by_value(module)
                     stack.callback(cloudpickle.unregister_pickle_by_value, module)
-            pickling: Any = types.SimpleNamespace(Pickler=_Pickler, __name__="pickle")
+            pickling: Any = types.SimpleNamespace(Pickler=pickler, __name__="pickle")
             contents = things, overrides, cells, configs, torch.get_default_dtype()
             torch.save(contents, path, pickle_module=pickling, pickle_protocol=pickle.HIGHEST_PROTOCOL)
         return cls(path)

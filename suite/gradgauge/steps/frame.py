@@ -1,6 +1,5 @@
 """The variables of one running call, which its steps read and write."""
 
-import numbers
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
@@ -12,7 +11,7 @@ from gradgauge.case import Inputs
 from gradgauge.case.model_copy import ModelCopy
 from gradgauge.objects import pytree
 from gradgauge.objects.graph import leaves_under
-from gradgauge.steps.observation import Item, Observation, ValueKind
+from gradgauge.steps.observation import Observation
 from gradgauge.steps.standalone import cotangent
 
 Cotangents = dict[tuple[str, str], Tensor]
@@ -85,25 +84,12 @@ class Frame:
         return {name: leaf for name, leaf in named if isinstance(leaf, Tensor)}
 
     def show(self, result: Any, root: str, suffix: str = "") -> dict[str, Tensor]:
-        """Observe a result. Returns its tensors that require grad."""
-        differentiable = {}
-        for name, leaf in pytree.named_leaves(result, root):
-            item = Item(ValueKind.OUTPUT, name + suffix)
-            if isinstance(leaf, Tensor):
-                self.seen.values[item] = leaf.detach().clone()
-                self.seen.requires_grad[item] = leaf.requires_grad
-                if leaf.requires_grad:
-                    differentiable[name] = leaf
-            elif isinstance(leaf, numbers.Number | str | None):
-                self.seen.values[item] = leaf
-        return differentiable
+        return self.seen.show(result, root, suffix)
 
     def show_gradients(
         self, what: str, gradients: Mapping[str, Tensor | None], of_leaves: bool = True
     ) -> None:
-        for target, gradient in gradients.items():
-            item = Item(ValueKind.GRADIENT, f"the {what} for {target}", target if of_leaves else None)
-            self.seen.values[item] = None if gradient is None else gradient.detach()
+        self.seen.show_gradients(what, gradients, of_leaves)
 
     def protect_strays(self, results: Mapping[str, Tensor]) -> None:
         """Note the leaves that have no name. One may be the user's own, so its `.grad` is put back."""

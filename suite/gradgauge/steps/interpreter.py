@@ -55,6 +55,7 @@ class Interpreter:
         kept_apart: The parameters and buffers that the callable holds in place of the model copy's.
         own_module: The compiled module, where the backend has one.
         cotangents: Those of the current call. Interpreters share them, whatever their arithmetic.
+        seed: Sets the random generators at the start of a call.
     """
 
     prepared: PreparedCase
@@ -66,6 +67,7 @@ class Interpreter:
     cotangents: Cotangents = field(default_factory=dict)
     own_module: torch.nn.Module | None = None
     is_reference: bool = True
+    seed: Callable[[int], None] = seed_everything
 
     def state(self) -> dict[str, Tensor]:
         with self.model_copy.installed():
@@ -125,7 +127,7 @@ class Interpreter:
                         variation.adjust(setup.leaves)
                 side = self.fn, self.model_copy, self.own_module, self.is_reference
                 frame = Frame(*side, setup, call.grad_mode, call.seed, self.cotangents, seen, cleanup)
-                seed_everything(call.seed if variation.draws is None else variation.draws)
+                self.seed(call.seed if variation.draws is None else variation.draws)
                 untouched = devices.generator_state(device)
                 with self.context(), variation.around():
                     started = time.perf_counter()

@@ -1,10 +1,14 @@
 """What a call shows."""
 
+import numbers
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple
 
 from torch import Tensor
+
+from gradgauge.objects import pytree
 
 
 class ValueKind(Enum):
@@ -58,6 +62,27 @@ class Observation:
     slopes: dict[Item, Slope] = field(default_factory=dict)
     stops: list[str] = field(default_factory=list)
     strays: dict[int, Tensor] = field(default_factory=dict)
+
+    def show(self, result: Any, root: str, suffix: str = "") -> dict[str, Tensor]:
+        """Observe a result. Returns its tensors that require grad."""
+        differentiable = {}
+        for name, leaf in pytree.named_leaves(result, root):
+            item = Item(ValueKind.OUTPUT, name + suffix)
+            if isinstance(leaf, Tensor):
+                self.values[item] = leaf.detach().clone()
+                self.requires_grad[item] = leaf.requires_grad
+                if leaf.requires_grad:
+                    differentiable[name] = leaf
+            elif isinstance(leaf, numbers.Number | str | None):
+                self.values[item] = leaf
+        return differentiable
+
+    def show_gradients(
+        self, what: str, gradients: Mapping[str, Tensor | None], of_leaves: bool = True
+    ) -> None:
+        for target, gradient in gradients.items():
+            item = Item(ValueKind.GRADIENT, f"the {what} for {target}", target if of_leaves else None)
+            self.values[item] = None if gradient is None else gradient.detach()
 
     def of_kind(self, kind: ValueKind) -> dict[Item, Any]:
         return {item: value for item, value in self.values.items() if item.kind is kind}
