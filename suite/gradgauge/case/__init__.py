@@ -31,6 +31,22 @@ class Inputs:
 
 
 @dataclass(frozen=True)
+class WatchedCall:
+    """A call of a training run, as `gradgauge watch` writes it into a case file.
+
+    Attributes:
+        example: Its arguments' place in `Case.more_inputs`; None for the case's own.
+        numbers: The values that the function's Python numbers had, by name.
+    """
+
+    label: str
+    example: int | None = None
+    numbers: Mapping[str, float] = field(default_factory=dict)
+    autocast: tuple[str, str] | None = None
+    mode: str | None = None
+
+
+@dataclass(frozen=True)
 class Case:
     """What to differentiate.
 
@@ -45,6 +61,7 @@ class Case:
             every input, or a mapping from names as in `wrt`.
         loss: Turns `fn`'s result into the scalar to differentiate. It is never compiled.
         reference: A plain function with the same arguments, which `fn` must agree with in `consistency`.
+        watched_calls: The calls that led a training run to a fault. `first_order` repeats them first.
     """
 
     fn: Callable[..., Any]
@@ -55,6 +72,7 @@ class Case:
     batch_dims: int | Mapping[str, int] | None = None
     loss: Callable[[Any], Any] | None = None
     reference: Callable[..., Any] | None = None
+    watched_calls: Sequence[WatchedCall] = ()
 
     def __post_init__(self) -> None:
         if not callable(self.fn):

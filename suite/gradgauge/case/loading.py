@@ -7,11 +7,12 @@ import json
 import linecache
 import re
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from gradgauge.case import Case
+from gradgauge.case import Case, WatchedCall
 from gradgauge.errors import UsageError, case_failure
 
 _KEEP = "surrogateescape"
@@ -55,7 +56,10 @@ def load_case(path: Path, function: str = "case") -> Case:
                 f"{path.name} has no function {function}(). Define one that returns {_SHAPES}, "
                 f"or name another as {path.name}:NAME."
             )
-        return as_case(make(), f"{function}() in {path.name}")
+        case = as_case(make(), f"{function}() in {path.name}")
+        if watched := getattr(module, "WATCHED_CALLS", None):
+            return replace(case, watched_calls=[WatchedCall(**fields) for fields in watched])
+        return case
     except UsageError:
         raise
     except (Exception, SystemExit) as error:

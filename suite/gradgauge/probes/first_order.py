@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gradgauge.probes.context import ProbeContext, evenly_spaced
 from gradgauge.steps.call import Call, Series
-from gradgauge.steps.changes import MoveValues
+from gradgauge.steps.changes import MoveValues, SetNumber
 from gradgauge.steps.derivatives import (
     FORWARD_AND_BACKWARD,
     FORWARD_AND_GRAD,
@@ -21,6 +21,8 @@ _MOST_INNER_RESULTS = 4
 
 
 def series(context: ProbeContext) -> Iterator[Series]:
+    if watched := list(_watched_calls(context)):
+        yield Series(watched, "as in the watched run")
     targets = tuple(context.prepared.targets)
     some = tuple(name for name in targets if name in context.prepared.arguments)
     if len(some) in (0, len(targets)):
@@ -43,6 +45,15 @@ def series(context: ProbeContext) -> Iterator[Series]:
         calls.append(Call("moving the weights", (MoveValues(context.parameters),)))
         calls.append(Call("with moved weights", FORWARD_AND_BACKWARD, invented=True))
     yield Series(calls)
+
+
+def _watched_calls(context: ProbeContext) -> Iterator[Call]:
+    prepared = context.prepared
+    for each in prepared.case.watched_calls:
+        if numbers := tuple(SetNumber(*entry) for entry in each.numbers.items()):
+            yield Call(f"the numbers of {each.label}", numbers)
+        inputs = None if each.example is None else prepared.more_inputs[each.example]
+        yield Call(each.label, FORWARD_AND_BACKWARD, inputs, mode=each.mode, autocast=each.autocast)
 
 
 def _further_results(context: ProbeContext) -> Iterator[Call]:
