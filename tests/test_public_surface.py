@@ -23,6 +23,7 @@ SIGNATURES = {
     "partition": "fn args kwargs",
     "Case": "fn args kwargs wrt more_inputs batch_dims loss reference",
     "load_results": "path",
+    "watch": "model every output",
 }
 IN_MODULES = {
     "backends.base.Evidence": "forward backward facts",
@@ -48,6 +49,7 @@ FLAGS = {
     "repro": """--backend --probe --output --option --set --size --dtype --device --seed --warmup --budget
     --timeout --allow-faults --config-dir""",
     "report": "--output",
+    "watch": "--every --output",
     "compare": "--threshold --seconds",
     "list": "--device --config-dir",
 }

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from gradgauge.dry_run import partition as partition
     from gradgauge.joint import compile as compile
     from gradgauge.results import load_results as load_results
+    from gradgauge.watching.intercept import watch as watch
 
 __version__ = "0.1.0"
 
@@ -21,6 +22,7 @@ _HOMES = {
     "compile": "gradgauge.joint",
     "partition": "gradgauge.dry_run",
     "load_results": "gradgauge.results",
+    "watch": "gradgauge.watching.intercept",
 }
 __all__ = list(_HOMES)
 # The manual names things in these, as in `gradgauge.joint.load`.

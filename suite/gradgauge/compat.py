@@ -441,9 +441,7 @@ def is_compiled(function: Any) -> bool:
 def compile_alike(module: torch.nn.Module, duplicate: torch.nn.Module) -> None:
     """`deepcopy` forgets `Module.compile`. Repeat it on the copy, with the same backend and options."""
     if duplicate is not module and (compiled := vars(module).get("_compiled_call_impl")):
-        duplicate._compiled_call_impl = inspect.getclosurevars(compiled).nonlocals["self"](
-            duplicate._call_impl
-        )
+        duplicate._compiled_call_impl = context_and_function(compiled)[0](duplicate._call_impl)
 
 
 def negative_view(tensor: Tensor) -> Tensor:
@@ -490,3 +488,128 @@ def is_copy_on_write(tensor: Tensor) -> bool:
 def make_copy_on_write(tensor: Tensor) -> None:
     """The copy is dropped at once, so the next write clears the mark and moves nothing."""
     torch._lazy_clone(tensor.detach())
+
+
+dynamo_callback: Callable[[], Any] = _C._dynamo.eval_frame.get_eval_frame_callback
+asks_for_all_gradients: Callable[[], bool] = torch.autograd._is_checkpoint_valid
+after_backward: Callable[[Any], None] = torch.autograd.Variable._execution_engine.queue_callback
+
+
+def count_hooks(tensor: Any) -> int:
+    return len(tensor._backward_hooks or ())
+
+
+def is_recomputing() -> bool:
+    """Whether a checkpoint that is not reentrant is repeating a forward, which gets no backward."""
+    return backward_pass() != -1 and _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def what_is_tracing() -> str | None:
+    """The tracer or transform that the caller is inside of, if any."""
+    modes = _C._TorchDispatchModeKey
+    found = {
+        "a torch.func transform or forward mode": transforms_active() or in_forward_mode(),
+        "a tracer": torch.jit.is_tracing() or any(map(_C._get_dispatch_mode, (modes.FAKE, modes.PROXY))),
+        "compiled autograd": torch._dynamo.config.compiled_autograd,
+    }
+    return next((name for name, is_active in found.items() if is_active), None)
+
+
+def graphs_compiled() -> int:
+    stats = torch._dynamo.utils.counters.get("stats")
+    return stats["unique_graphs"] if stats else 0
+
+
+def skip_frames_of(function: Any) -> None:
+    """Dynamo will not compile this function by itself, though it may compile those that it calls."""
+    torch._dynamo.eval_frame.skip_code(function.__code__)
+
+
+def is_compile_wrapper(thing: Any) -> bool:
+    """Whether `torch.compile` returned this very function, and not one that it wraps."""
+    if not (inspect.isfunction(thing) and is_compiled(thing)):
+        return False
+    return vars(thing).get("_torchdynamo_wrapper_id", id(thing)) == id(thing)
+
+
+def stand_in_for_compiled(wrapper: Any) -> None:
+    """Let a second `torch.compile` see through a wrapper around a compiled function, as through its own."""
+    wrapper._torchdynamo_wrapper_id = id(wrapper)
+
+
+def context_and_function(compiled: Any) -> tuple[Any, Any]:
+    """What applies the same `torch.compile` to another function, and the function that it was applied to."""
+    own = inspect.unwrap(compiled, stop=lambda each: "callback" in each.__code__.co_freevars)
+    cells = dict(zip(own.__code__.co_freevars, own.__closure__, strict=True))
+    return cells["self"].cell_contents, cells["fn"].cell_contents
+
+
+def compiled_target(fn: Any) -> Any:
+    """The user's own module or function, where Dynamo has compiled a call of it."""
+    if getattr(fn, "__globals__", None) is vars(torch._dynamo.external_utils):
+        fn = fn.__wrapped__
+    calls_module = inspect.ismethod(fn) and fn.__name__ in ("_wrapped_call_impl", "_call_impl")
+    return fn.__self__ if calls_module else fn
+
+
+def compile_arguments(context: Any) -> tuple[str, dict[str, Any]]:
+    """The name of the backend that `torch.compile` was given, and its plain options."""
+    backend = context.callback
+    while inner := getattr(backend, "_torchdynamo_orig_backend", None) or getattr(
+        backend, "_torchdynamo_orig_callable", None
+    ):
+        backend = inner
+    settings = getattr(backend, "config", {}).items()
+    plain = {key: value for key, value in settings if isinstance(value, int | float | str)}
+    options = {"dynamic": context._dynamic, "options": plain or None}
+    name = getattr(backend, "compiler_name", None) or getattr(backend, "__name__", type(backend).__name__)
+    return name, {key: value for key, value in options.items() if value is not None}
+
+
+def on_torch_compile(change: Callable[[Any], Any]) -> None:
+    """Pass on each function that `torch.compile` makes from now on, as it does for a module's call too.
+
+    Those that torch makes for itself, as in `torch.cond` and `torch.export`, are left alone.
+    """
+    kind: Any = torch._dynamo.eval_frame.OptimizeContext
+    plain = kind.__call__
+
+    def call(context: Any, fn: Any) -> Any:
+        compiled = plain(context, fn)
+        if context.export or not is_compile_wrapper(compiled):
+            return compiled
+        target = compiled_target(context_and_function(compiled)[1])
+        code = getattr(target, "__code__", None)
+        is_torchs = code and code.co_filename.startswith(
+            str(Path(torch.__file__).parent / "_higher_order_ops")
+        )
+        return (
+            compiled
+            if is_torchs or getattr(code, "co_name", "").endswith("_hop_wrapper")
+            else change(compiled)
+        )
+
+    kind.__call__ = call
+
+
+def module_of_method(method: Any) -> Any:
+    """A Python module around the one that this TorchScript method belongs to. The two share all state."""
+    return torch.jit._recursive.wrap_cpp_module(method.owner)
+
+
+def on_compile_start(callback: Callable[..., None]) -> None:
+    """Cheap enough for every call, which it must be, since `torch.compiler.reset` forgets it."""
+    if callback not in (callbacks := torch._dynamo.callback_handler.start_callbacks):
+        callbacks.append(callback)
+
+
+def is_compiling_first_frame() -> bool:
+    """In such a callback: whether nothing but Dynamo has run since the compiled function was called."""
+    dynamos = ("callback.py", "contextlib.py", "convert_frame.py", "_utils_internal.py", "eval_frame.py")
+    for frame, _ in traceback.walk_stack(sys._getframe(2)):
+        code = frame.f_code
+        if frame.f_globals is vars(torch._dynamo.eval_frame) and "callback" in code.co_freevars:
+            return True
+        if not (code.co_filename.endswith(dynamos) or code.co_name in ("_wrapped_call_impl", "_call_impl")):
+            return False
+    return False

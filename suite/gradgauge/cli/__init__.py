@@ -14,6 +14,7 @@ from gradgauge.util import names
 _COMMANDS = {
     "run": "the built-in matrix, or a Hydra sweep of it",
     "check": "your own model: is each backend's gradient right, and how fast is it?",
+    "watch": "run a training script, and compare its real compiled steps with eager",
     "partition": "how a model would be split for an engine, with no GPU",
     "repro": "write a small script that shows a cell's fault",
     "report": "draw the dashboard for results files",

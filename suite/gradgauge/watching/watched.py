@@ -1,0 +1,148 @@
+"""Which calls of a compiled callable are checked, and the course of one check."""
+
+import os
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from gradgauge import compat
+from gradgauge.backends.base import Evidence
+from gradgauge.case import Inputs
+from gradgauge.case.cloning import Clones
+from gradgauge.errors import Unfit, summarise
+from gradgauge.objects import pytree
+from gradgauge.objects.reach import reach
+from gradgauge.steps.call import Call
+from gradgauge.watching.case_file import Moment
+from gradgauge.watching.compilers import Compiler
+from gradgauge.watching.recording import Recording
+from gradgauge.watching.replay import Overflow, Replayer
+from gradgauge.watching.session import Session, aside, unwatched
+from gradgauge.watching.tally import Tally
+from gradgauge.watching.tap import Flow, current_autocast
+
+_FIRST_STEPS = 3  # TorchScript optimises on the second or the third call
+_RETRIES = 32  # enough for a gradient scaler to come down from any usual scale
+_RECOMPILES_KEPT = 8
+
+
+def _shapes(args: Any, kwargs: Any) -> object:
+    tensors = pytree.tensors((args, kwargs))
+    return torch.is_grad_enabled(), *(None if x.is_nested else x.shape for x in tensors)
+
+
+def _call(number: int) -> Call:
+    if torch.is_grad_enabled():
+        return Call(f"step {number}", autocast=current_autocast())
+    return Call(f"call {number} without gradients", mode="no_grad", autocast=current_autocast())
+
+
+class Watched:
+    """A step is a call with gradients enabled. Calls without are counted apart, and checked as often."""
+
+    def __init__(self, session: Session, compiler: Compiler) -> None:
+        self._session, self._compiler = session, compiler
+        self._tally = Tally(session, compiler)
+        self._replayer = Replayer(self._tally.builder.basis, compiler.backend == "inductor")
+        self._calls, self._due = [0, 0], [False, False]  # without gradients, and with
+        self._recompiles: deque[Moment] = deque(maxlen=_RECOMPILES_KEPT)
+        self._retries = _RETRIES
+
+    def __call__(self, run: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        session, compiler, tally = self._session, self._compiler, self._tally
+        with_grad = torch.is_grad_enabled()
+        if session.waiting:
+            session.settle()
+        if tally.builder.silent or compat.is_recomputing() or os.getpid() != session.process:
+            return unwatched(run)
+        number = self._calls[with_grad] = self._calls[with_grad] + 1
+        is_due = number <= _FIRST_STEPS or number % session.every == 0 or self._due[with_grad]
+        is_due |= bool(tally.unchecked and tally.unchecked.pop(_shapes(args, kwargs), None))
+        recordings: list[Recording] = []
+
+        def record() -> None:
+            self._due[with_grad], obstacle = False, compat.what_is_tracing()
+            with self._attempt(_call(number)):
+                if obstacle:
+                    raise Unfit(f"it is called under {obstacle}")
+                recordings.append(Recording(compiler.eager(), Inputs(args, kwargs), with_grad))
+                recordings[0].is_stale = compiler.takes_buffers()
+
+        if is_due:
+            record()
+        compilations, runs = compiler.counts()
+        result = unwatched(run, None if is_due else record)
+        has_compiled = compiler.counts()[0] != compilations
+        compiler.has_compiled |= has_compiled
+        if recordings:
+            self._await_backward(recordings[0], result, _call(number), runs)
+        if has_compiled:
+            self._due[with_grad] = True  # a number that has just become an input may go stale on the next
+            if not (is_due or recordings):
+                tally.await_shapes(_shapes(args, kwargs), _call(number))
+            self._remember(_call(number), Inputs(args, kwargs))
+        return result
+
+    def _remember(self, call: Call, inputs: Inputs) -> None:
+        with self._attempt(call):
+            numbers = {name: edge.value for name, edge in reach(self._compiler.eager()).numbers.items()}
+            copied = pytree.map_tensors(Clones(pytree.tensors(inputs)).deriver(), inputs)
+            self._recompiles.append(Moment(call, copied, numbers))
+
+    @contextmanager
+    def _attempt(self, call: Call) -> Iterator[None]:
+        """Whatever goes wrong in the block leaves the call unjudged, and training untouched."""
+        self._tally.take_name()
+        try:
+            with aside():
+                yield
+        except Exception as error:
+            if is_retried := isinstance(error, Overflow) and self._retries > 0:
+                self._retries -= 1
+                self._due[True] = True
+            reason = str(error) if isinstance(error, Unfit) else f"checking it raised {summarise(error)}"
+            self._tally.skip(call, reason, quietly=is_retried)
+
+    def _await_backward(self, recording: Recording, result: Any, call: Call, runs: int) -> None:
+        waiting, earlier, is_over = self._session.waiting, list(self._recompiles), False
+
+        def finish(flow: Flow | None = None) -> None:
+            if waiting.pop(id(recording), None) and not self._tally.builder.silent:
+                if flow:
+                    recording.flow = replace(flow, obstacle=recording.flow.obstacle or flow.obstacle)
+                self._judge(recording, call, evidence, earlier)
+
+        with self._attempt(call):
+            tap = recording.returned(result, finish)
+            evidence = self._compiler.evidence(runs, tap.kinds)
+            waiting[id(recording)], is_over = (finish, weakref.ref(tap)), not tap.kinds
+        if is_over:
+            finish()
+
+    def _judge(
+        self, recording: Recording, call: Call, evidence: Evidence | None, earlier: list[Moment]
+    ) -> None:
+        flow, warning = recording.flow, None
+        self._tally.device = recording.prepared.device.type
+        with self._attempt(call):
+            if flow.obstacle:
+                recording.flow = Flow()  # the outputs can still be judged
+            finding = self._replayer.judge(recording, call)
+            if finding.fault and recording.is_stale and recording.changed:
+                raise Unfit("DDP gave it rank 0's buffers inside the call. Compile the module inside DDP")
+            if finding.fault:
+                warning = self._tally.add_fault(finding, recording.prepared, call, earlier)
+            elif flow.obstacle or flow.create_graph:
+                raise Unfit(
+                    flow.obstacle or "its gradient is differentiated again. Move autograd.grad into it"
+                )
+            else:
+                self._tally.add_agreement(finding, call, evidence)
+        self._tally.save()
+        if warning:
+            self._session.warn(warning)
