@@ -149,6 +149,23 @@ def test_a_fault_that_a_recompile_brings_warns_once_with_its_step_and_tensor():
     assert (len(caught), cell.verdict, cell.probe, cell.backend) == (1, "wrong", "watch", "aot_eager")
 
 
+def test_a_float_that_changes_without_a_recompile_brings_a_check():
+    def capped(x):
+        return (x * gain).clamp(max=limits["cap"])
+
+    gain, limits = torch.ones(4, requires_grad=True), {"cap": 2.0}
+    model = watched(aot(capped), every=100)
+    for step in range(1, 9):
+        limits["cap"] = 2.0 if step < 7 else 0.5
+        with torch.compiler.set_stance("default" if step < 7 else "eager_on_recompile"):
+            plain(model, torch.randn(6, 4))
+    (cell,) = cells()
+    assert cell.evidence["steps"] == [1, 2, 3] and cell.detail.startswith(
+        "3 calls agree with eager; 1 skipped"
+    )
+    assert "Skipped: it ran in eager." in cell.notes
+
+
 class Routed(nn.Module):
     def __init__(self):
         super().__init__()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from gradgauge.case.cloning import Convert
-from gradgauge.compat import TorchDispatchMode, leaves
+from gradgauge.compat import TorchDispatchMode
 from gradgauge.errors import Unfit, summarise
 from gradgauge.oracle.allowance import elements
 from gradgauge.oracle.basis import Basis
@@ -47,7 +47,7 @@ class _Fence(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "c10d" in op.namespace:
             raise Unfit(f"it communicates with other ranks ({op}), which eager cannot repeat on one")
-        for operand in leaves(args):
+        for operand in args:
             if id(operand) in self._live:
                 raise Unfit(f"it reaches {self._live[id(operand)]} by a way that cannot be copied")
         return op(*args, **(kwargs or {}))

@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gradgauge.backends.base import Evidence
@@ -23,12 +23,12 @@ _STEPS_KEPT = 64
 
 
 class Tally:
-    """`unchecked` has, by their shapes, the calls that recompiled when it was too late for a copy."""
+    """`unchecked` is that of the `Schedule`."""
 
-    def __init__(self, session: Session, compiler: Compiler) -> None:
+    def __init__(self, session: Session, compiler: Compiler, unchecked: Mapping[object, str]) -> None:
         self._session, self._compiler = session, compiler
         self.builder, self.device = VerdictBuilder(), "cpu"
-        self.unchecked: dict[object, str] = {}
+        self._unchecked = unchecked
         self._name = ""
         self._steps: list[int] = []
         self._command: str | None = None
@@ -39,10 +39,6 @@ class Tally:
             names, name = self._session.names, self._compiler.name
             names[name] += 1
             self._name = name if names[name] == 1 else f"{name}_{names[name]}"
-
-    def await_shapes(self, shapes: object, call: Call) -> None:
-        self.unchecked[shapes] = call.label
-        self.save()
 
     def skip(self, call: Call, reason: str, *, quietly: bool) -> None:
         is_new = reason not in self.builder.skipped
@@ -90,7 +86,7 @@ class Tally:
         findings: dict[str, Any] = dict(outcome.findings)
         findings["evidence"] |= {"steps": sorted(self._steps[-_STEPS_KEPT:])}
         missed = (
-            f"Skipped: {x} recompiled, and no later call had its shapes." for x in self.unchecked.values()
+            f"Skipped: {x} recompiled, and no later call had its shapes." for x in self._unchecked.values()
         )
         findings["notes"] += tuple(missed)
         cell = Cell(

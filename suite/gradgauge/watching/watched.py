@@ -1,10 +1,10 @@
-"""Which calls of a compiled callable are checked, and the course of one check."""
+"""A compiled callable in a running program, and the course of one check."""
 
 import os
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -22,18 +22,13 @@ from gradgauge.watching.case_file import Moment
 from gradgauge.watching.compilers import Compiler
 from gradgauge.watching.recording import Recording
 from gradgauge.watching.replay import Overflow, Replayer
+from gradgauge.watching.schedule import Schedule, shapes_of
 from gradgauge.watching.session import Session, aside, unwatched
 from gradgauge.watching.tally import Tally
 from gradgauge.watching.tap import Flow, current_autocast
 
-_FIRST_STEPS = 3  # TorchScript optimises on the second or the third call
 _RETRIES = 32  # enough for a gradient scaler to come down from any usual scale
 _RECOMPILES_KEPT = 8
-
-
-def _shapes(args: Any, kwargs: Any) -> object:
-    tensors = pytree.tensors((args, kwargs))
-    return torch.is_grad_enabled(), *(None if x.is_nested else x.shape for x in tensors)
 
 
 def _call(number: int) -> Call:
@@ -47,9 +42,9 @@ class Watched:
 
     def __init__(self, session: Session, compiler: Compiler) -> None:
         self._session, self._compiler = session, compiler
-        self._tally = Tally(session, compiler)
+        self._schedules = Schedule(session.every), Schedule(session.every)  # without gradients, and with
+        self._tally = Tally(session, compiler, self._schedules[True].unchecked)
         self._replayer = Replayer(self._tally.builder.basis, compiler.backend == "inductor")
-        self._calls, self._due = [0, 0], [False, False]  # without gradients, and with
         self._recompiles: deque[Moment] = deque(maxlen=_RECOMPILES_KEPT)
         self._retries = _RETRIES
 
@@ -60,13 +55,12 @@ class Watched:
             session.settle()
         if tally.builder.silent or compat.is_recomputing() or os.getpid() != session.process:
             return unwatched(run)
-        number = self._calls[with_grad] = self._calls[with_grad] + 1
-        is_due = number <= _FIRST_STEPS or number % session.every == 0 or self._due[with_grad]
-        is_due |= bool(tally.unchecked and tally.unchecked.pop(_shapes(args, kwargs), None))
+        schedule = self._schedules[with_grad]
+        is_due, number = schedule.advance(args, kwargs), schedule.calls
         recordings: list[Recording] = []
 
         def record() -> None:
-            self._due[with_grad], obstacle = False, compat.what_is_tracing()
+            obstacle = compat.what_is_tracing()
             with self._attempt(_call(number)):
                 if obstacle:
                     raise Unfit(f"it is called under {obstacle}")
@@ -81,18 +75,22 @@ class Watched:
         compiler.has_compiled |= has_compiled
         if recordings:
             self._await_backward(recordings[0], result, _call(number), runs)
-        if has_compiled:
-            self._due[with_grad] = True  # a number that has just become an input may go stale on the next
-            if not (is_due or recordings):
-                tally.await_shapes(_shapes(args, kwargs), _call(number))
-            self._remember(_call(number), Inputs(args, kwargs))
+        schedule.is_owed |= has_compiled
+        if has_compiled and not (is_due or recordings):
+            schedule.unchecked[shapes_of(args, kwargs)] = _call(number).label
+            tally.save()
+        if has_compiled or number == 1:
+            self._remember(schedule, _call(number), Inputs(args, kwargs))
         return result
 
-    def _remember(self, call: Call, inputs: Inputs) -> None:
-        with self._attempt(call):
-            numbers = {name: edge.value for name, edge in reach(self._compiler.eager()).numbers.items()}
+    def _remember(self, schedule: Schedule, call: Call, inputs: Inputs) -> None:
+        with suppress(Exception), aside():  # a check meets the same error, and names it
+            found = reach(self._compiler.eager())
+            schedule.follow(found.numbers, found.modules)
             copied = pytree.map_tensors(Clones(pytree.tensors(inputs)).deriver(), inputs)
-            self._recompiles.append(Moment(call, copied, numbers))
+            self._recompiles.append(
+                Moment(call, copied, {name: x.value for name, x in found.numbers.items()})
+            )
 
     @contextmanager
     def _attempt(self, call: Call) -> Iterator[None]:
@@ -104,7 +102,7 @@ class Watched:
         except Exception as error:
             if is_retried := isinstance(error, Overflow) and self._retries > 0:
                 self._retries -= 1
-                self._due[True] = True
+                self._schedules[True].is_owed = True
             reason = str(error) if isinstance(error, Unfit) else f"checking it raised {summarise(error)}"
             self._tally.skip(call, reason, quietly=is_retried)
 
