@@ -72,12 +72,17 @@ def _local_modules() -> list[types.ModuleType]:
     ]
 
 
+# A graph only points at the classes that it uses, such as `torch.no_grad`. The loaded module owns them.
+_LOADED: list[Any] = []
+
+
 def _load_script(saved: bytes) -> Any:
     return torch.jit.load(io.BytesIO(saved))
 
 
 def _function_from(saved: bytes, name: str) -> Any:
-    graph = _load_script(saved).forward.inlined_graph
+    _LOADED.append(module := _load_script(saved))
+    graph = module.forward.inlined_graph
     graph.eraseInput(0)  # the `self` that saving added
     return compat.function_from_graph(name, graph)
 
