@@ -110,6 +110,27 @@ def test_training_goes_on_bit_for_bit_and_passes(compile_, step):
     assert all(5 in cell.evidence["steps"] and cell.evidence["judged"] for cell in cells())
 
 
+def test_eager_is_given_the_numbers_that_inductor_draws():
+    def noisy(x):
+        return nn.functional.dropout(x.t(), 0.1) * torch.randn_like(x.t())
+
+    compiled, x = (
+        watched(torch.compile(noisy)),
+        torch.randn(256, 256, dtype=torch.bfloat16, requires_grad=True),
+    )
+    compiled(x).backward(torch.randn_like(x))
+    assert [(cell.verdict, cell.notes) for cell in cells()] == [("ok", ())]
+
+
+def test_draws_that_eager_cannot_be_given_are_no_pass_and_no_fault():
+    def drawing_more(graph, inputs):
+        return lambda *args: (torch.rand(1), graph(*args))[1]
+
+    with pytest.warns(RuntimeWarning, match="cannot judge step 1 .* other random numbers"):
+        train(watched(torch.compile(noisy_net(), backend=drawing_more)), steps=1)
+    assert [cell.verdict for cell in cells()] == ["inconclusive"]
+
+
 def test_a_scaler_that_overflows_delays_the_first_checks():
     scaler = torch.amp.GradScaler("cpu", init_scale=2.0**22)
     model = watched(aot(nn.Sequential(nn.Linear(4, 4), nn.Tanh())), every=100)
@@ -160,9 +181,7 @@ def test_a_float_that_changes_without_a_recompile_brings_a_check():
         with torch.compiler.set_stance("default" if step < 7 else "eager_on_recompile"):
             plain(model, torch.randn(6, 4))
     (cell,) = cells()
-    assert cell.evidence["steps"] == [1, 2, 3] and cell.detail.startswith(
-        "3 calls agree with eager; 1 skipped"
-    )
+    assert cell.evidence["steps"] == [1, 2] and cell.detail.startswith("2 calls agree with eager; 1 skipped")
     assert "Skipped: it ran in eager." in cell.notes
 
 
@@ -184,7 +203,7 @@ def test_results_that_depend_on_each_other_or_stay_in_the_module_are_followed():
         (found["h"].sin().sum() + found["y"].sum() + model.penalty).backward()
 
     train(watched(aot(Routed())), step)
-    assert [(cell.verdict, cell.evidence["steps"]) for cell in cells()] == [("ok", [1, 2, 3, 5])]
+    assert [(cell.verdict, cell.evidence["steps"]) for cell in cells()] == [("ok", [1, 2, 5])]
 
 
 def test_a_whole_step_with_its_optimiser_is_judged():

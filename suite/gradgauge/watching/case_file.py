@@ -13,11 +13,14 @@ import re
 import sys
 import textwrap
 import types
+from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+from torch.utils.hooks import RemovableHandle
 
 from gradgauge import compat
 from gradgauge.case import Inputs
@@ -149,6 +152,10 @@ def _pickler(script: _Script, roots: set[str]) -> type[Pickler]:
                 return pkgutil.resolve_name, (f"{_HOME}:{path}",)
             if compat.is_compile_wrapper(thing):
                 return operator.getitem, ([compat.context_and_function(thing)[1]], 0)
+            if isinstance(
+                thing, RemovableHandle
+            ):  # a copy's refers to dicts that are gone, and cannot be loaded
+                return RemovableHandle, (OrderedDict(),)
             if type(thing).__name__ == "ConvertOutputsToFp32":  # Accelerate's, which refuses to be pickled
                 return object.__new__, (type(thing),), vars(thing)
             return super().reducer_override(thing)

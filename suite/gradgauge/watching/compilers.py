@@ -29,6 +29,7 @@ class Compiler:
     backend: str
     options: dict[str, Any] = field(default_factory=dict)
     has_compiled: bool = False
+    first_steps = 2
 
     @property
     def name(self) -> str:
@@ -105,6 +106,7 @@ class TorchScript(Compiler):
 
     method: str = "forward"
     traced: Any = None
+    first_steps = 3  # it profiles the first calls, and optimises after them
 
     @classmethod
     def of(cls, script: Any, traced: Any = None) -> "TorchScript":

@@ -54,17 +54,20 @@ class InductorDraws(TorchDispatchMode):
     """Draws as Inductor's CPU kernels do: each op takes one seed, and counts through its memory from there.
 
     Whether a graph really drew so shows afterwards, in the generator's state and in the outputs.
+    In half precision a kernel may round dropout's rate, and the draw, before it compares the two.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, rounds_rate: bool, rounds_draw: bool) -> None:
         super().__init__()
+        self._rounds = rounds_rate, rounds_draw
         self._made: dict[object, Tensor] = {}  # every replay asks for the same numbers
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if op is aten.bernoulli_.float:  # dropout's mask
-            kept = args[1] if args[1:] else 0.5
-            kind, change = kept, lambda pair: pair[0] > 1 - kept
+            for_rate, for_draw = (args[0].dtype if rounds else torch.float32 for rounds in self._rounds)
+            rate = torch.tensor(1 - (args[1] if args[1:] else 0.5), dtype=for_rate, device="cpu").float()
+            kind, change = str(args[1:]), lambda pair: pair[0].to(for_draw).float() > rate
         elif op in (aten.rand.default, aten.rand_like.default):
             kind, change = "uniform", lambda pair: pair[0]
         elif op in (aten.randn.default, aten.randn_like.default):
@@ -82,3 +85,7 @@ class InductorDraws(TorchDispatchMode):
             self._made[key] = torch.cat([*map(change, parts)])
         result.as_strided((count,), (1,)).copy_(self._made[key])
         return result
+
+
+# torch 2.13 takes the first of these.
+AS_INDUCTOR = [partial(InductorDraws, *rounds) for rounds in ((True, False), (False, False), (True, True))]

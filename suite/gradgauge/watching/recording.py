@@ -41,7 +41,7 @@ class Recording:
     Attributes:
         prepared: The function and its arguments as they were before the call.
         grads: Each `.grad` before the call, if the call changed a `.grad` or a weight.
-        grads_after: The same after the call.
+        grads_after: Those that the call changed.
         changed: The state and arguments that the call changed, as it left them.
         live: By `id`, the user's own tensors, which no replay may reach.
         is_stale: The call replaces its buffers before it uses them, so their copies may be out of date.
@@ -95,13 +95,9 @@ class Recording:
             name: x.detach().clone() for name, x in held.items() if not is_same(x, before.get(name))
         }
         grads = grads_of(held)
-        steps = any(
-            name in self.changed or not is_same(grads.get(name), grad) for name, grad in self.grads.items()
-        )
-        if steps and self.grads:
-            self.grads_after = {name: _copied(grads.get(name)) for name in self.grads}
-        else:
-            self.grads = {}
+        moved = [name for name, grad in self.grads.items() if not is_same(grads.get(name), grad)]
+        self.grads_after = {name: _copied(grads.get(name)) for name in moved}
+        self.grads = self.grads if moved or self.grads.keys() & self.changed.keys() else {}
         # The loss may also use what the call leaves in a module or an argument.
         results |= {name: x for name, x in held.items() if x.grad_fn and edge_of(x) != self._edges.get(name)}
         hooked = any(x.grad_fn and compat.count_hooks(x) for x in results.values()) or any(

@@ -1,6 +1,6 @@
 """Putting a recorded call to eager, and to the judge."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -22,7 +22,7 @@ from gradgauge.steps.frame import Frame
 from gradgauge.steps.interpreter import Interpreter, really_eager
 from gradgauge.steps.observation import Observation, ValueKind
 from gradgauge.util.seeding import seed_everything
-from gradgauge.watching.draws import InductorDraws
+from gradgauge.watching.draws import AS_INDUCTOR
 from gradgauge.watching.recording import Recording, grads_of, is_same
 
 _LEFT_GRAD = ".grad that the call leaves"
@@ -67,7 +67,7 @@ class _Repeat(Step):
         frame.pass_in(frame.setup.arguments())
         with _Fence(recording.live), torch.set_grad_enabled(recording.with_grad):
             results = frame.show(frame.evaluate(frame.fn, frame.inputs), "output")
-        frame.show_gradients(_LEFT_GRAD, {name: own[name].grad for name in recording.grads})
+        frame.show_gradients(_LEFT_GRAD, {name: own[name].grad for name in recording.grads_after})
         for name in grads_of(own):
             own[name].grad = None
         frame.seen.differentiable = list(results)
@@ -117,38 +117,39 @@ class Replayer:
 
     def __init__(self, basis: Basis, is_inductor: bool) -> None:
         self._basis = basis
-        self._ways = [False, True] if is_inductor else [False]  # whether eager takes Inductor's draws
+        # The ways in which eager may draw, with the one that agreed last in front.
+        self._ways: list[Callable[[], Any]] = [nullcontext, *(AS_INDUCTOR if is_inductor else ())]
         self._draws_have_agreed = False
 
     def judge(self, recording: Recording, call: Call) -> Finding:
-        seen, flow = recording.seen, recording.flow
-        answer = self._ask(recording, replace(call, steps=(_Repeat(recording),)))
+        seen, reference, faulty = recording.seen, _Resumed(recording), None
         seen.show_gradients(_LEFT_GRAD, recording.grads_after)
-        seen.show_gradients("gradient", flow.gradients)
-        self._add_state(recording, answer)
-        if torch.float16 in _dtypes(call, seen) and _overflows(answer, seen, recording):
-            raise Overflow("a gradient overflowed in float16")
-        # With the same draws it is a function like any other, so the judge is not told of them.
-        plain = replace(answer, seen=replace(answer.seen, generator_state=None))
-        finding = judge(plain, seen, answer.interpreter, self._basis)
-        if finding.fault and answer.is_random and not self._draws_have_agreed:
-            one_mask_may_differ = self._ways[0] and finding.fault.item.kind is ValueKind.OUTPUT
-            if one_mask_may_differ or draws_differ(answer, seen):
-                raise Unfit(_OTHER_DRAWS)
-        self._draws_have_agreed |= answer.is_random
-        return finding
-
-    def _ask(self, recording: Recording, call: Call) -> Answer:
-        reference = _Resumed(recording)
-        for as_inductor in self._ways:
-            reference.draws = InductorDraws() if as_inductor else nullcontext()
-            answer = reference.ask(call)
+        seen.show_gradients("gradient", recording.flow.gradients)
+        for way in list(self._ways):
+            reference.draws = way()
+            answer = reference.ask(replace(call, steps=(_Repeat(recording),)))
             if error := answer.seen.error:
                 raise error if isinstance(error, Unfit) else Unfit(f"eager raised {summarise(error)}")
-            if not answer.is_random or answer.seen.generator_state == recording.seen.generator_state:
-                self._ways.sort(key=lambda way: way != as_inductor)
-                return answer
-        raise Unfit(_OTHER_DRAWS)
+            if answer.is_random and answer.seen.generator_state != seen.generator_state:
+                continue
+            self._add_state(recording, answer)
+            if torch.float16 in _dtypes(call, seen) and _overflows(answer, seen, recording):
+                raise Overflow("a gradient overflowed in float16")
+            # With the same draws it is a function like any other, so the judge is not told of them.
+            plain = replace(answer, seen=replace(answer.seen, generator_state=None))
+            finding = judge(plain, seen, answer.interpreter, self._basis)
+            if not answer.is_random:
+                return finding
+            if not finding.fault:
+                self._ways.insert(0, self._ways.pop(self._ways.index(way)))
+                self._draws_have_agreed = True
+                return finding
+            one_mask_may_differ = way is not nullcontext and finding.fault.item.kind is ValueKind.OUTPUT
+            if self._draws_have_agreed or not (one_mask_may_differ or draws_differ(answer, seen)):
+                faulty = faulty or finding
+        if faulty is None:
+            raise Unfit(_OTHER_DRAWS)
+        return faulty
 
     @staticmethod
     def _add_state(recording: Recording, answer: Answer) -> None:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 import torch
@@ -9,7 +10,6 @@ import torch
 from gradgauge.objects import pytree
 from gradgauge.objects.walk import Edge
 
-_FIRST_STEPS = 3  # TorchScript optimises on the second or the third call
 _MOST_FLOATS = 64
 # Dynamo treats a float as a constant, then as an input, and may go stale only after that.
 _CHANGES = frozenset((1, 2, 3, *(4**power for power in range(1, 12))))
@@ -27,33 +27,35 @@ class Schedule:
         unchecked: By their shapes, the calls that recompiled when it was too late for a copy.
     """
 
-    def __init__(self, every: int) -> None:
-        self._every = every
+    def __init__(self, first: int, every: int) -> None:
+        self._first, self._every = first, every
         self.calls, self.is_owed = 0, False
         self.unchecked: dict[object, str] = {}
-        self._held: list[Edge] = []
+        self._held: dict[object, Edge] = {}
         self._floats: dict[object, float] = {}
         self._changes: Counter[object] = Counter()
 
     def follow(self, numbers: Mapping[str, Edge], modules: Mapping[str, torch.nn.Module]) -> None:
         """A cached graph can lack the guard on a float, so its change need not bring a recompile."""
+        # torch's own layers hold many rates and epsilons, which nobody changes.
         layers = {name for name, module in modules.items() if type(module).__module__.startswith("torch.")}
-        floats = [name for name, edge in numbers.items() if type(edge.value) is float]
-        floats.sort(key=lambda name: name.rpartition(".")[0] in layers)  # those rarely change
-        self._held = [numbers[name] for name in floats[:_MOST_FLOATS]]
-        self._floats |= {edge.place: edge.value for edge in self._held}
+        own = (edge for name, edge in numbers.items() if name.rpartition(".")[0] not in layers)
+        self._held = {
+            edge.place: edge for edge in islice((x for x in own if type(x.value) is float), _MOST_FLOATS)
+        }
+        self._floats |= {place: edge.value for place, edge in self._held.items()}
 
     def advance(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Count a call, and say whether to check it."""
         self.calls += 1
-        is_due = self.is_owed or self.calls <= _FIRST_STEPS or self.calls % self._every == 0
+        is_due = self.is_owed or self.calls <= self._first or self.calls % self._every == 0
         self.is_owed = False
         if self.unchecked and self.unchecked.pop(shapes_of(args, kwargs), None):
             is_due = True
         try:
-            held = [(edge.place, edge.get()) for edge in self._held]
+            held = [(place, edge.get()) for place, edge in self._held.items()]
         except LookupError:  # it was deleted
-            held, self._held = [], []
+            held, self._held = [], {}
         for place, value in (*held, *enumerate(args), *kwargs.items()):
             if type(value) is float and self._floats.setdefault(place, value) != value:
                 self._floats[place] = value

@@ -51,15 +51,16 @@ class Tally:
         """Only a step on which compiled code gave a usable gradient counts towards a pass."""
         builder = self.builder
         builder.add_finding(finding)
-        builder.saw_gradient |= finding.gradients > 0
-        builder.add_evidence(evidence, "", agreed=finding.gradients > 0, needs_backward=False)
-        if finding.gradients and (evidence is None or evidence.forward):
+        if not finding.gradients:
+            builder.skipped += ["no gradient came back from it"] * (call.mode is None)
+            return
+        builder.saw_gradient = True
+        builder.add_evidence(evidence, "", agreed=True, needs_backward=False)
+        if evidence is None or evidence.forward:
             builder.add_agreement(finding)
             self._steps += [int(call.label.split()[1])] * (call.mode is None)
-        elif call.mode is None:
-            builder.skipped.append(
-                "it ran in eager" if finding.gradients else "no gradient came back from it"
-            )
+        else:
+            builder.skipped.append("it ran in eager")
 
     def add_fault(
         self, finding: Finding, prepared: PreparedCase, call: Call, earlier: Sequence[Moment]

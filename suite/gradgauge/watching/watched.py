@@ -42,7 +42,7 @@ class Watched:
 
     def __init__(self, session: Session, compiler: Compiler) -> None:
         self._session, self._compiler = session, compiler
-        self._schedules = Schedule(session.every), Schedule(session.every)  # without gradients, and with
+        self._schedules = [Schedule(compiler.first_steps, session.every) for _ in ("no_grad", "enable_grad")]
         self._tally = Tally(session, compiler, self._schedules[True].unchecked)
         self._replayer = Replayer(self._tally.builder.basis, compiler.backend == "inductor")
         self._recompiles: deque[Moment] = deque(maxlen=_RECOMPILES_KEPT)
