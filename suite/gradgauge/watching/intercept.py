@@ -5,6 +5,7 @@ import os
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -53,7 +54,8 @@ def _around_dynamo(session: Session, compiled: Any) -> Any:
 def _on_object(thing: Any, describe: Callable[[Any], Compiler], run: Any, args: Any, kwargs: Any) -> Any:
     watched = vars(thing).get(_MARK)
     if watched is None and _everything:
-        watched = vars(thing)[_MARK] = Watched(_everything, describe(thing))
+        with suppress(RuntimeError):  # a method of a C++ class, which belongs to no module
+            watched = vars(thing)[_MARK] = Watched(_everything, describe(thing))
     return watched(run, args, kwargs) if watched else run()
 
 

@@ -50,7 +50,8 @@ class Schedule:
         self.calls += 1
         is_due = self.is_owed or self.calls <= self._first or self.calls % self._every == 0
         self.is_owed = False
-        if self.unchecked and self.unchecked.pop(shapes_of(args, kwargs), None):
+        if self.unchecked and (shapes := shapes_of(args, kwargs)) in self.unchecked:
+            del self.unchecked[shapes]
             is_due = True
         try:
             held = [(place, edge.get()) for place, edge in self._held.items()]
