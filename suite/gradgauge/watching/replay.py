@@ -153,7 +153,7 @@ class Replayer:
 
     @staticmethod
     def _add_state(recording: Recording, answer: Answer) -> None:
-        after = {**recording.before(), **recording.changed}
+        after = {} if recording.is_stale else {**recording.before(), **recording.changed}
         for item, value in answer.seen.of_kind(ValueKind.STATE).items():
             if item.leaf not in after or is_same(value, after[item.leaf]):
                 del answer.seen.values[item]
