@@ -31,6 +31,42 @@ _STAGES = {
     "aot_eager": "AOTAutograd",
     "aot_eager_decomp_partition": "AOTAutograd (with Inductor's decompositions and partitioner)",
 }
+NO_GRAPH_CACHES = (
+    "torch._inductor.config.fx_graph_cache = False",
+    "torch._functorch.config.enable_autograd_cache = False",
+)
+
+
+def _switched_off(backend: str, subsystem: str) -> tuple[str, ...]:
+    """By PyTorch's own compiler bisector, which is told that none of the subsystem's calls may run."""
+    variables = {
+        "TORCH_BISECT_BACKEND": backend,
+        "TORCH_BISECT_SUBSYSTEM": subsystem,
+        "TORCH_BISECT_MAX": "-1",
+    }
+    return (
+        "import os",
+        "from torch._inductor import compiler_bisector",
+        f"os.environ.update({variables})",
+        "compiler_bisector.get_env_val.cache_clear()",
+        "compiler_bisector.CompilerBisector.bisection_enabled = True",
+    )
+
+
+# The bisector also bypasses the caches, so they are ruled out first.
+_PARTS = {
+    "aot_eager_decomp_partition": {
+        "a decomposition": _switched_off("aot_eager_decomp_partition", "decomposition")
+    },
+    "inductor": {
+        "a cache of Inductor's graphs": NO_GRAPH_CACHES,
+        **{
+            f"an Inductor pass ({passes})": _switched_off("inductor", passes)
+            for passes in ("pre_grad_passes", "joint_graph_passes", "post_grad_passes")
+        },
+        "code generation (Inductor's lowering of an op)": _switched_off("inductor", "lowerings"),
+    },
+}
 
 
 def forget_compiled_frames() -> None:
@@ -216,7 +252,9 @@ class TorchCompile(Backend):
             name = "function" if own else repr(backend)
             call = f"torch.compile(model, backend={name}{options})"
             call = f"with_own_blocks(model, {name})" if self._own_blocks else call
-            return Recipe(stage, call, optional_setup=(limit,), function=own)
+            whole = Recipe(stage, call, optional_setup=(limit,), function=own)
+            parts = (replace(whole, stage=part, setup=off) for part, off in _PARTS.get(backend, {}).items())
+            return replace(whole, without_each_part=tuple(parts))
 
         stage = _STAGES.get(self._backend, "code generation")
         earlier: Iterable[tuple[str, str]] = takewhile(
@@ -224,11 +262,9 @@ class TorchCompile(Backend):
         )
         if self._own:  # it need not go through AOTAutograd
             stage, earlier = f"the backend {self._backend}", islice(_STAGES.items(), 1)
-        return replace(
-            through(self._backend, stage, mode=self._mode, options=self._options or None),
-            setup=("from torch._inductor import config", "config.fallback_random = True") * self._eager_draws,
-            earlier=tuple(through(*entry) for entry in earlier),
-        )
+        draws = ("from torch._inductor import config", "config.fallback_random = True") * self._eager_draws
+        whole = through(self._backend, stage, mode=self._mode, options=self._options or None).after(*draws)
+        return replace(whole, earlier=tuple(through(*entry) for entry in earlier))
 
     def with_eager_draws(self) -> Backend | None:
         if self._backend != "inductor" or self._eager_draws:
@@ -260,8 +296,4 @@ class TracedAutograd(TorchCompile):
             yield
 
     def recipe(self) -> Recipe:
-        def traced(recipe: Recipe) -> Recipe:
-            setup = (*recipe.setup, "torch._dynamo.config.trace_autograd_ops = True")
-            return replace(recipe, setup=setup, earlier=tuple(map(traced, recipe.earlier)))
-
-        return traced(super().recipe())
+        return super().recipe().after("torch._dynamo.config.trace_autograd_ops = True")

@@ -1,7 +1,7 @@
 """A backend as lines of Python, for a script that stands alone."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 
@@ -20,6 +20,7 @@ class Recipe:
         runnable: What is called, given `program`.
         function: A function of the user's, which `compile` names once, as `function`.
         earlier: The same pipeline cut short, first stage first.
+        without_each_part: The same pipeline with one part switched off, which its `stage` names.
     """
 
     stage: str
@@ -32,6 +33,16 @@ class Recipe:
     runnable: str = "program"
     function: Callable[..., Any] | None = None
     earlier: tuple["Recipe", ...] = ()
+    without_each_part: tuple["Recipe", ...] = ()
+
+    def after(self, *setup: str) -> "Recipe":
+        """With these statements first, in all its variants too."""
+        return replace(
+            self,
+            setup=(*setup, *self.setup),
+            earlier=tuple(each.after(*setup) for each in self.earlier),
+            without_each_part=tuple(each.after(*setup) for each in self.without_each_part),
+        )
 
 
 def keywords(**options: Any) -> str:

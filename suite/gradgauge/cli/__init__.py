@@ -16,6 +16,7 @@ _COMMANDS = {
     "check": "your own model: is each backend's gradient right, and how fast is it?",
     "watch": "run a training script, and compare its real compiled steps with eager",
     "partition": "how a model would be split for an engine, with no GPU",
+    "explain": "where a cell's fault lies, and a remedy that is verified",
     "repro": "write a small script that shows a cell's fault",
     "report": "draw the dashboard for results files",
     "compare": "changed verdicts and speeds between two results files, or two versions",

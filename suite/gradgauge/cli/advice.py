@@ -4,23 +4,21 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from gradgauge.catalog.sources import ScenarioSource
 from gradgauge.probes import EAGER_PROBES
 from gradgauge.report.labels import against_eager
 from gradgauge.results import Cell, Results, Verdict
 from gradgauge.results.rows import BASELINE
 from gradgauge.runner import jobs
+from gradgauge.runner.control import CONTROL, symptom
 from gradgauge.runner.isolation import Isolation
 from gradgauge.runner.specs import BackendSpec, Pairing
 from gradgauge.runner.worker import Returned
-
-_CONTROL = ScenarioSource("control model", {"_target_": "gradgauge.scenarios.control.case"})
 
 
 def control_pairings(results: Results, pairings: Sequence[Pairing]) -> list[Pairing]:
     """Each faulty cell again, on the control model."""
     faulty = [cell for cell in results.cells if "faulty_call" in cell.evidence and cell.backend != BASELINE]
-    case = replace(pairings[0].case, source=_CONTROL, device=results.environment.get("device"))
+    case = replace(pairings[0].case, source=CONTROL, device=results.environment.get("device"))
     probes = [tuple(cell.probe for cell in faulty if cell.backend == each.backend.name) for each in pairings]
     return [
         Pairing(case, each.backend, own, timed=False)
@@ -33,9 +31,7 @@ def on_any_model(results: Results, control: Results) -> list[Cell]:
     """The cells whose fault the control model shows too, on the same call."""
 
     def place(cell: Cell) -> object:
-        call = cell.evidence.get("faulty_call")
-        # torch.compile's lack of a double backward is loud or silent, on one call or another, by the model.
-        return cell.backend, cell.probe, None if cell.probe == "second_order" else (cell.verdict, call)
+        return cell.backend, cell.probe, symptom(cell.probe, cell.verdict, cell.evidence)
 
     general = {place(cell) for cell in control.cells if cell.verdict.is_fault}
     return [cell for cell in results.cells if cell.verdict.is_fault and place(cell) in general]

@@ -5,6 +5,7 @@ A pass is cheap and a fault is dear: each replay runs only for tensors that are 
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -126,7 +127,12 @@ def _compare(
         (item for item in faulty if item.kind is faulty[0].kind), key=lambda item: excesses[item].ratio
     )
     is_missing, is_extra = (side.values.get(item) is None for side in (seen, answer.seen))
-    return difference(item, pairs[item][0], comparisons[item], excesses[item], is_missing, is_extra)
+    fault = difference(item, pairs[item][0], comparisons[item], excesses[item], is_missing, is_extra)
+    # A wrong backward spoils the gradients of all earlier layers, so the last is nearest to the cause.
+    leaves = [each.leaf for each in faulty if each.kind is item.kind is ValueKind.GRADIENT and each.leaf]
+    if leaves and leaves[-1] != item.leaf:
+        return replace(fault, sentence=f"{fault.sentence}; the last wrong gradient is for {leaves[-1]}")
+    return fault
 
 
 def _derivatives(

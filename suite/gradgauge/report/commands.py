@@ -1,4 +1,4 @@
-"""The `gradgauge repro` command for a cell."""
+"""The `gradgauge repro` and `gradgauge explain` commands for a cell."""
 
 import json
 import shlex
@@ -10,6 +10,14 @@ _FLAGS = ("size", "dtype", "seed", "device", "warmup")
 
 
 def repro_command(cell: Cell) -> str | None:
+    return _command("repro", cell, "--output", "repro.py")
+
+
+def explain_command(cell: Cell) -> str | None:
+    return _command("explain", cell) if cell.verdict.is_fault else None
+
+
+def _command(name: str, cell: Cell, *more: str) -> str | None:
     """None for a cell that was not run from the command line, or that was not judged."""
     try:
         words = shlex.split(cell.command or "")
@@ -18,7 +26,7 @@ def repro_command(cell: Cell) -> str | None:
     if not cell.verdict.is_judged or words[:2] not in (["gradgauge", "check"], ["gradgauge", "run"]):
         return None
     rest = words[2:] if words[1] == "check" else _for_scenario(cell, words)
-    return shlex.join(["gradgauge", "repro", *rest, "--output", "repro.py"])
+    return shlex.join(["gradgauge", name, *rest, *more])
 
 
 def _for_scenario(cell: Cell, run: list[str]) -> list[str]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from gradgauge.report.changes import Changes
-from gradgauge.report.commands import repro_command
+from gradgauge.report.commands import explain_command, repro_command
 from gradgauge.report.figures.canvas import Picture
 from gradgauge.report.labels import grouped, kind, machine, marked, speedup, times
 from gradgauge.report.runs import Run
@@ -42,6 +42,7 @@ def page(summary: Summary, pictures: Sequence[Picture], runs: Sequence[Run]) -> 
         "kind": kind,
         "machine": machine,
         "marked": marked,
+        "explain_command": explain_command,
         "repro_command": repro_command,
         "speed": speed,
         "speedup": speedup,

@@ -8,6 +8,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from gradgauge.report.commands import explain_command
 from gradgauge.report.labels import (
     Labels,
     against_eager,
@@ -28,6 +29,7 @@ _SHORT = {
     Verdict.UNAVAILABLE: "unavail.",
     Verdict.INCONCLUSIVE: "inconcl.",
 }
+_NEXT = "Next: "
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -45,6 +47,9 @@ def say(screen: Console, heading: str, sentences: Iterable[str], style: str = ""
         screen.print()
         screen.print(text(heading, f"bold {style}"))
         for sentence in sentences:
+            if sentence.startswith(_NEXT):  # a command must stay on one line, to be pasted
+                screen.print(text(f"  {sentence}"), soft_wrap=True)
+                continue
             for line in text(sentence).wrap(screen, screen.width - 2):
                 line.rstrip()
                 screen.print(Padding(line, (0, 0, 0, 2), expand=False))
@@ -165,6 +170,8 @@ def show(
         for (case, sentence), alike in same.items():
             backends = "/".join(dict.fromkeys(map(labels.backend, alike)))
             yield f"{case}, {backends}, {'/'.join(dict.fromkeys(cell.probe for cell in alike))}: {sentence}"
+            if command := explain_command(alike[0]):
+                yield _NEXT + command
 
     own = [cell for cell in results.cells if cell not in general]
     say(screen, "Silent faults", sentences(c for c in own if c.verdict.is_silent_fault), "red")

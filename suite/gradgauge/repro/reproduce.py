@@ -6,36 +6,22 @@ import subprocess
 import sys
 import tempfile
 import textwrap
-import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from gradgauge.errors import UsageError
+from gradgauge.repro.cause import find_cause
 from gradgauge.repro.emit import script
-from gradgauge.repro.emit.capture import capture
 from gradgauge.repro.emit.spec import ERROR, ReproSpec
-from gradgauge.repro.emit.stand_in import ReproSource
 from gradgauge.repro.minify import diagnosis
 from gradgauge.repro.minify.candidates import CandidateRunner
-from gradgauge.repro.minify.focus import by_own_forward, focused
-from gradgauge.repro.minify.minifier import Minifier
+from gradgauge.repro.narrowing import Narrowing
+from gradgauge.repro.request import CellRequest, NotReproduced
 from gradgauge.results import Verdict
-from gradgauge.runner import jobs
-from gradgauge.runner.isolation import Isolation
 from gradgauge.runner.outcome import CellOutcome
-from gradgauge.runner.schedule import judge_in_worker
-from gradgauge.runner.specs import BackendSpec, CaseSpec
-from gradgauge.runner.worker import Refused, Returned
-
-Result = TypeVar("Result")
-
-
-class NotReproduced(Exception):
-    """The script does not behave as the cell does."""
 
 
 @dataclass(frozen=True)
@@ -52,68 +38,36 @@ class Reproducer:
     printed: str
 
 
-@dataclass(frozen=True)
-class ReproRequest:
-    """A cell to write.
-
-    Attributes:
-        budget: The seconds for shrinking.
-        allows_faults: Write a faulty cell as a passing one, whose script allows what differs today.
-        tell: Hears what is being done.
-    """
-
-    case: CaseSpec
-    backend: BackendSpec
-    probe: str
-    isolation: Isolation
-    budget: float
-    allows_faults: bool = False
-    tell: Callable[[str], None] = lambda doing: None
-
-    def in_worker(self, job: Callable[[], Result]) -> Result:
-        reply = self.isolation.run(self.case.source.name, job)
-        if isinstance(reply, Returned):
-            return reply.value
-        raise UsageError(reply.message if isinstance(reply, Refused) else reply.sentence)
-
-    def spec(self, eager_draws: bool, own_blocks: bool = False) -> ReproSpec:
-        cell = self.case, self.backend, self.probe
-        return self.in_worker(partial(capture, *cell, eager_draws, self.isolation.import_path, own_blocks))
-
-
-def reproduce(request: ReproRequest) -> Reproducer:
+def reproduce(request: CellRequest, allows_faults: bool = False) -> Reproducer:
+    """With `allows_faults`, a faulty cell is written as a passing one, which allows what differs today."""
     case, backend, probe = request.case, request.backend, request.probe
     request.tell("judging the cell")
-    readiness = request.in_worker(partial(jobs.look_at, case, [backend]))
+    readiness = request.readiness()
     if reason := readiness.unavailable[0]:
         raise UsageError(f"{backend.name} is unavailable: {reason}")
-    outcome = judge_in_worker(request.isolation, case, backend, probe)
+    outcome = request.judge()
     if outcome.verdict is Verdict.INCONCLUSIVE:
         raise UsageError(
             f"This cell makes no calls to write. {outcome.detail} Choose another probe or backend."
         )
-    spec = request.spec(outcome.other_draws, bool(outcome.location and outcome.location.in_own_blocks))
-    if outcome.verdict is Verdict.TIMEOUT:
-        spec = replace(spec, time_limit=request.isolation.timeout)
-    patient = replace(request.isolation, timeout=3 * request.isolation.timeout + 60)
     options = "".join(f", {key}={value}" for key, value in backend.options.items())
     facts = {
         "Cell": f"{case.source.name}, backend {backend.name}{options}, probe {probe}",
         "Verdict": f"{outcome.verdict}. {outcome.detail}",
         "Versions": _versions(readiness.environment),
     }
-    shows_fault = outcome.verdict.is_fault and not request.allows_faults
+    shows_fault = outcome.verdict.is_fault and not allows_faults
     if shows_fault:
-        spec, found = _of_fault(request, CandidateRunner(patient), spec, outcome)
+        spec, found = _of_fault(request, outcome)
         facts |= found
     else:
-        spec = _of_pass(CandidateRunner(patient), spec)
+        spec = _of_pass(CandidateRunner(request.patient), request.spec(outcome))
         if spec.allowed:
             calls = (spec.series[series - 1].calls[call - 1] for series, call, _ in spec.allowed)
             facts["Allows what differs here"] = "; ".join(dict.fromkeys(call.label for call in calls))
     request.tell("running the script in a fresh process")
     text = script.write(spec, _header(facts, shows_fault)).text
-    return Reproducer(text, facts, _run_afresh(text, shows_fault, patient.timeout))
+    return Reproducer(text, facts, _run_afresh(text, shows_fault, request.patient.timeout))
 
 
 def _versions(environment: Mapping[str, Any]) -> str:
@@ -150,50 +104,17 @@ def _of_pass(candidates: CandidateRunner, spec: ReproSpec) -> ReproSpec:
     return replace(spec, series=tuple(spec.series[number - 1] for number in numbers), allowed=allowed)
 
 
-def _of_fault(
-    request: ReproRequest, candidates: CandidateRunner, whole: ReproSpec, outcome: CellOutcome
-) -> tuple[ReproSpec, dict[str, str]]:
-    start = focused(candidates, whole, outcome)
-    if start is None and outcome.other_draws:
-        start = by_own_forward(candidates, request.spec(eager_draws=False), outcome)
-    if start is None:
-        raise NotReproduced("the cell's calls do not show the fault outside the check")
-    spec, symptom = start
-    request.tell("shrinking")
-    deadline = time.monotonic() + request.budget
-
-    def is_real(candidate: ReproSpec) -> bool:
-        """The script's own comparison cannot tell a fault from rounding or another valid subgradient."""
-        if not candidates.showing(candidate := replace(candidate, recipe=spec.recipe), symptom):
-            return False
-        if outcome.verdict.is_loud_fault:
-            return True
-        with tempfile.TemporaryDirectory(prefix="gradgauge-") as folder:
-            source = ReproSource(candidate, Path(folder))
-            stand_in = CaseSpec(source, seed=request.case.seed, warmup=request.case.warmup)
-            return judge_in_worker(
-                request.isolation, stand_in, request.backend, request.probe
-            ).verdict.is_silent_fault
-
-    # An earlier stage compiles faster, and asking the oracle only once is faster still.
-    quick = replace(spec, recipe=diagnosis.first_faulty(candidates, spec, symptom))
-    minifier = Minifier(candidates, symptom, quick, deadline)
-    if minifier.run() is not quick and not is_real(minifier.spec):
-        minifier = Minifier(
-            candidates, symptom, spec, max(deadline, time.monotonic() + request.budget / 2), is_real
-        )
-        minifier.run()
-    plain = replace(spec.recipe, optional_setup=minifier.spec.recipe.optional_setup)
-    small = candidates.showing(replace(minifier.spec, recipe=plain), symptom) or spec
-
-    request.tell("looking for the cause")
-    facts = {"First stage that goes wrong": diagnosis.first_stage(candidates, small, symptom)}
-    facts["Op and line"] = "; ".join(diagnosis.suspects(candidates, small, symptom)) or "not found"
+def _of_fault(request: CellRequest, outcome: CellOutcome) -> tuple[ReproSpec, dict[str, str]]:
+    descent = Narrowing(request, outcome).descent()
+    cause = find_cause(descent)
     right = diagnosis.right_backend(request.isolation, request.case, request.backend, request.probe)
+    facts = {"Submodule": descent[-1].call.path} if descent[1:] else {}
+    facts["First stage that goes wrong"] = cause.stage
+    facts["Op and line"] = cause.ops_and_lines
     facts["Gets this case right"] = right or "none of the backends tried"
-    if not minifier.is_finished:
+    if not cause.is_finished:
         facts["Shrunk"] = f"only as far as {request.budget:g} s allowed"
-    return small, facts
+    return cause.spec, facts
 
 
 def _run_afresh(text: str, must_show: bool, timeout: float) -> str:

@@ -18,6 +18,7 @@ from gradgauge.probes.context import ProbeContext
 from gradgauge.repro.emit import script
 from gradgauge.repro.emit.examples import ExampleWriter
 from gradgauge.repro.emit.spec import ArgumentSource, ReproSpec, ScriptCall, ScriptSeries
+from gradgauge.repro.emit.submodule import SubmoduleSource
 from gradgauge.repro.source.bundle import Bundle
 from gradgauge.repro.source.literals import Unwritable
 from gradgauge.repro.source.paths import Paths
@@ -81,6 +82,9 @@ def capture(
 
 
 def _maker(source: Source, bundle: Bundle) -> str:
+    if isinstance(source, SubmoduleSource):
+        whole = _maker(source.whole, bundle)
+        return f"submodule_case({whole}, lambda model: {Paths(source.whole_case, bundle).of(source.module)})"
     if isinstance(source, FileSource):
         modules = reversed(list(sys.modules.items()))
         home = next(

@@ -4,7 +4,7 @@ import ast
 from dataclasses import replace
 
 from gradgauge.backends.recipe import Recipe
-from gradgauge.repro.emit.spec import ReproSpec
+from gradgauge.repro.emit.spec import ERROR, ReproSpec
 from gradgauge.repro.minify.candidates import CandidateRunner
 from gradgauge.repro.minify.symptoms import Symptom
 from gradgauge.repro.source.listing import Edit
@@ -29,17 +29,22 @@ def first_faulty(candidates: CandidateRunner, spec: ReproSpec, symptom: Symptom)
 def first_stage(candidates: CandidateRunner, spec: ReproSpec, symptom: Symptom) -> str:
     if spec.reloads and not candidates.showing(replace(spec, reloads=False), symptom):
         return "saving and loading"
-    return first_faulty(candidates, spec, symptom).stage
+    recipe = first_faulty(candidates, spec, symptom)
+    for without in recipe.without_each_part:
+        found = candidates.differences(replace(spec, recipe=without))
+        if found is not None and not symptom.find(found) and all(each.key != ERROR for each in found):
+            return without.stage
+    return recipe.stage
 
 
-def suspects(candidates: CandidateRunner, spec: ReproSpec, symptom: Symptom) -> list[str]:
+def suspects(candidates: CandidateRunner, spec: ReproSpec, symptom: Symptom) -> dict[str, list[str]]:
     """The ops that are left, with the user's lines, but for those that any other op could replace."""
     source = spec.source
     by_line = replace(source, origins=tuple(map(str, range(len(source.lines)))))
     programs = candidates.programs(replace(spec, source=by_line))
     ops = list(dict.fromkeys((op.name, op.origin) for op in programs[-1].ops)) if programs else []
     if len(ops) > _MOST_OPS_NAMED:
-        return []
+        return {}
     # Under `no_grad` or autocast, the op may not matter but its line does.
     lines = {op.origin for program in programs for op in program.ops if not op.context}
     spare = {
@@ -47,8 +52,8 @@ def suspects(candidates: CandidateRunner, spec: ReproSpec, symptom: Symptom) -> 
     }
     named: dict[str, list[str]] = {}
     for name, line in [op for op in ops if op[1] not in spare] or ops:
-        named.setdefault(line and source.origins[int(line)], []).append(name)
-    return [", ".join(names) + (f" at {origin}" if origin else "") for origin, names in named.items()]
+        named.setdefault(source.origins[int(line)] if line.isdigit() else line, []).append(name)
+    return named
 
 
 def _replacements(spec: ReproSpec) -> list[tuple[str, ReproSpec]]:

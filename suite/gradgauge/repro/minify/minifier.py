@@ -44,6 +44,7 @@ class Minifier:
     symptom: Symptom
     spec: ReproSpec
     deadline: float
+    ops_only: bool = False
     approves: Callable[[ReproSpec], bool] = lambda spec: True
     is_finished: bool = False
 
@@ -52,6 +53,9 @@ class Minifier:
             # Fewer calls and ops come first, since they make every later spec quicker to try.
             self._calls()
             self._ops()
+            if self.ops_only and not self.spec.is_case:  # it is a straight line of ops now
+                self.is_finished = True
+                return self.spec
             self._sweep(reductions.scaffolding)
             if self._can_share_a_process():
                 self._offer(lambda: replace(self.spec, apart=False))

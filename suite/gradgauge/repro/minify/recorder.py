@@ -6,6 +6,7 @@ same functions as the user did, and so can be given to any backend.
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from gradgauge.errors import is_user_file
 from gradgauge.objects.graph import leaves_under
 from gradgauge.repro.emit import script
 from gradgauge.repro.emit.live import Live
@@ -22,6 +24,7 @@ from gradgauge.repro.source.literals import Unwritable, literal
 from gradgauge.repro.source.spelling import public_name, short_name, spelt
 
 _MOST_ELEMENTS = 1 << 25
+_NO_MODELS = {"torch", "gradgauge", "__main__", *sys.stdlib_module_names}
 _STATEMENTS = ("setitem", "register_hook", "backward", "retain_grad")
 
 
@@ -99,7 +102,16 @@ class _Recorder(TorchFunctionMode):
         frame: Any = sys._getframe()
         while frame and frame.f_code.co_filename != self._module.__file__:
             frame = frame.f_back
-        return self._origins[frame.f_lineno - 1] if frame else ""
+        return self._origins[frame.f_lineno - 1] if frame else calling_line(sys._getframe())
+
+
+def calling_line(frame: Any) -> str:
+    """The innermost line of a model's own code, be it the user's or a library's."""
+    while frame and not is_user_file(frame.f_code.co_filename):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _NO_MODELS:
+            break
+        frame = frame.f_back
+    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else ""
 
 
 def _context() -> str:

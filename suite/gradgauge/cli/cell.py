@@ -1,0 +1,82 @@
+"""What `repro` and `explain` share: the options that name one cell, and a status line."""
+
+import argparse
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from gradgauge.catalog import Catalog
+from gradgauge.catalog.sources import ScenarioSource, resolve_source
+from gradgauge.cli import arguments as shared
+from gradgauge.errors import UsageError
+from gradgauge.probes import PROBES
+from gradgauge.report import terminal
+from gradgauge.runner.isolation import Isolation
+from gradgauge.runner.specs import DEFAULT_TIMEOUT, DEFAULT_WARMUP, DTYPES, BackendSpec, CaseSpec
+from gradgauge.util import names
+
+if TYPE_CHECKING:
+    from gradgauge.repro.request import CellRequest
+
+_DEFAULT_BUDGET = 300.0
+
+
+def _whole_number(least: int, typed: str) -> int:
+    if not (typed.isascii() and typed.isdigit() and int(typed) >= least):
+        raise argparse.ArgumentTypeError(f"{typed!r} is no whole number of at least {least}")
+    return int(typed)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    shared.add_case_file(parser)
+    add("--backend", required=True, metavar="A", help="the cell's backend")
+    add("--probe", required=True, metavar="P", help="the cell's probe")
+    shared.add_pairs(parser, "--option", "for the backend")
+    shared.add_pairs(parser, "--set", "for a scenario")
+    add("--size", metavar="NAME", help="of a scenario; default: small")
+    add("--dtype", metavar="T", help=f"{', '.join(DTYPES)}; default: the case's own")
+    shared.add_device(parser)
+    add("--seed", type=lambda typed: _whole_number(0, typed), default=0, metavar="N", help="default: 0")
+    add("--warmup", type=lambda typed: _whole_number(1, typed), metavar="N", help="calls before a switch")
+    shared.add_seconds(parser, "--budget", _DEFAULT_BUDGET, "for shrinking")
+    shared.add_seconds(parser, "--timeout", DEFAULT_TIMEOUT, "for the cell")
+    shared.add_config_dir(parser)
+
+
+def _case(arguments: argparse.Namespace, catalog: Catalog) -> CaseSpec:
+    source, warmup = resolve_source(arguments.file, catalog), None
+    if isinstance(source, ScenarioSource):
+        scenario, variant = catalog.scenario(source.name), arguments.file.partition(":")[2]
+        chosen = names.resolve("variant", variant, scenario.variants) if variant else None
+        source = ScenarioSource.of(scenario, arguments.size or "small", chosen, dict(arguments.set))
+        warmup = scenario.warmup
+    elif arguments.size or arguments.set:
+        raise UsageError("--size and --set are for scenarios. A case file sets its own sizes.")
+    dtype = names.resolve("dtype", arguments.dtype, DTYPES) if arguments.dtype else None
+    return CaseSpec(
+        source, arguments.device, dtype, arguments.seed, arguments.warmup or warmup or DEFAULT_WARMUP
+    )
+
+
+@contextmanager
+def _status() -> Iterator[Callable[[str], None]]:
+    aside = terminal.console(stderr=True)
+    with aside.status("starting") as status:
+        show = status.update if aside.is_terminal else aside.print
+        yield lambda doing: show(terminal.text(doing))
+
+
+@contextmanager
+def request_of(arguments: argparse.Namespace) -> Iterator["CellRequest"]:
+    catalog = shared.catalog_of(arguments)
+    case = _case(arguments, catalog)
+    backend = BackendSpec.named(arguments.backend, dict(arguments.option), catalog)
+    probe = names.resolve("probe", arguments.probe, PROBES)
+    isolation = Isolation(arguments.timeout, import_path=catalog.import_path)
+    isolation.warm_up(1)  # the server imports torch while this process does
+
+    from gradgauge.repro.request import CellRequest
+
+    with _status() as tell:
+        yield CellRequest(case, backend, probe, isolation, arguments.budget, tell)

@@ -1,0 +1,38 @@
+"""One submodule of a case, as the source of a smaller case."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import nn
+
+from gradgauge.case import Case
+from gradgauge.catalog.sources import Source
+from gradgauge.objects.reach import reach
+from gradgauge.steps.interpreter import really_eager
+from gradgauge.steps.standalone.submodules import submodule_case
+
+
+@dataclass(frozen=True)
+class SubmoduleSource:
+    """`path` is the object walk's name for the submodule."""
+
+    whole: Source
+    path: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.path} of {self.whole.name}"
+
+    @cached_property
+    def whole_case(self) -> Case:
+        return self.whole.load()
+
+    @property
+    def module(self) -> nn.Module:
+        return reach(self.whole_case.fn).modules[self.path]
+
+    def load(self) -> Case:
+        whole = self.whole_case
+        with torch.enable_grad(), really_eager():
+            return Case(*submodule_case(whole, lambda _: self.module))
