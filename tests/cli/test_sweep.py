@@ -92,7 +92,10 @@ def test_a_job_under_submitit_local_sees_the_gpus_that_the_sweep_sees(words, tmp
 def test_a_job_that_its_launcher_loses_fails_the_sweep(words, tmp_path):
     (tmp_path / "configs/backend/fatal.yaml").write_text("_target_: fatal_module.kill_the_job")
     (tmp_path / "configs/fatal_module.py").write_text(
-        "import psutil\ndef kill_the_job(fn):\n    psutil.Process().parent().parent().kill()\n    return fn\n"
+        "import psutil\ndef kill_the_job(fn):\n"
+        "    ancestors = psutil.Process().parents()\n"
+        "    next(each for each in ancestors if 'gradgauge.runner.server' not in each.cmdline()).kill()\n"
+        "    return fn\n"
     )
     typed = "-m scenario=tiny backend=fatal hydra/launcher=joblib hydra.launcher.n_jobs=2"
     done = subprocess.run(command(words(typed)), capture_output=True, text=True)

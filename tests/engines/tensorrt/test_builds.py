@@ -57,7 +57,14 @@ def assert_builds(segments):
 @pytest.mark.parametrize("make", [thawed_forces, training_on_forces, conv_net, transformer_block])
 def test_forward_and_backward_build_with_95_percent_of_their_ops(make):
     split = gradgauge.partition(make())
-    assert [graph["coverage"] >= 0.95 for graph in split.document()["graphs"]] == [True, True]
+    assert list(split.graphs) == ["forward", "backward"]
+    for segments in split.graphs.values():
+        traced = [segment for segment in segments if segment.block != "outside"]
+        in_engine = sum(len(segment.ops) for segment in traced if segment.target == "engine")
+        assert in_engine >= 0.95 * sum(len(segment.ops) for segment in traced)
+        # Around the graphs, PyTorch only writes buffers back and gives results eager's layout.
+        outside = {op.split(".")[1] for segment in segments if segment not in traced for op in segment.ops}
+        assert outside <= {"clone", "detach", "permute", "_foreach_copy_"}
     assert_builds(split.segments)
 
 
