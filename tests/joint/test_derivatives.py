@@ -92,6 +92,14 @@ def test_stock_layers_train_from_one_trace(agrees, make, shape):
     assert agrees(make(), (leaf(*shape),), (leaf(*shape),)).stats.traces == 1
 
 
+@pytest.mark.parametrize("lengths", [tuple, torch.tensor])
+def test_ctc_loss_takes_its_lengths_in_either_form(agrees, lengths):
+    targets = torch.tensor([[1, 2, 1], [2, 2, 0]])
+    agrees(
+        lambda x: nn.CTCLoss()(x.log_softmax(-1), targets, lengths((6, 5)), lengths((3, 2))), (leaf(6, 2, 3),)
+    )
+
+
 def test_training_on_forces_needs_one_trace_for_all_sizes(agrees):
     stats = agrees(Potential(4, 1), molecule(6), molecule(9), molecule(5)).stats
     assert (stats.traces, stats.builds, stats.backward_runs) == (1, 2, 3)

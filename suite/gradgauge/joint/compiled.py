@@ -4,7 +4,7 @@ import functools
 import inspect
 import os
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -46,6 +46,12 @@ class CompiledCallable(Wrapper):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the weights and the graphs of the calls made so far, for `gradgauge.joint.load`."""
         saving.save(self._trace_cache, path)
+
+    def export(self, path: str | os.PathLike[str], metadata: Mapping[str, Any] | None = None) -> None:
+        """Write the latest traced call as a `.pt2`, `.onnx` or `.plan` file, which needs no gradgauge."""
+        from gradgauge.exporting import export  # which has the file judged, and so lies above this package
+
+        export(self._trace_cache, path, metadata)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A copy is compiled afresh."""
@@ -145,7 +151,7 @@ def compile(
 
     Returns:
         A callable with `fn`'s signature and results, and a module if `fn` is one. It has `stats`,
-        `prepare` and `save`.
+        `prepare`, `save` and `export`.
     """
     if not callable(fn) or isinstance(fn, type):
         raise UsageError(f"Cannot compile {fn!r}. Give a function, or an instance of a module.")

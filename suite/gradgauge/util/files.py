@@ -1,6 +1,7 @@
 """Writing a file whole or not at all."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 
@@ -16,3 +17,10 @@ def replace_file(path: Path, content: bytes, *, durable: bool = False) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def without_folders(content: bytes, folders: Iterable[str]) -> bytes:
+    """Each of these paths is overwritten in place, so that the offsets of a binary file still hold."""
+    for folder in sorted(map(os.fsencode, folders), key=len, reverse=True):
+        content = content.replace(folder + b"/", b"_" * len(folder) + b"/")
+    return content

@@ -34,6 +34,14 @@ def silu_backward(grad: Tensor, x: Tensor) -> Tensor:
     return grad * (x * gate * (1 - gate) + gate)  # the forward has the first product already
 
 
+def log1p(x: Tensor) -> Any:
+    """The quotient makes up for what the sum rounds away."""
+    if not x.is_floating_point():
+        return NotImplemented
+    total = 1 + x
+    return torch.where(total == 1, x, total.log() * torch.where(total == x, 1, x / (total - 1)))
+
+
 def softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
     """With the threshold, which the converter ignores, and with no exponential that can overflow."""
     scaled = x if beta == 1 else x * beta
@@ -81,6 +89,7 @@ RULES = {
     aten.var_mean.correction: var_mean,
     aten.var.correction: var,
     aten.silu_backward.default: silu_backward,
+    aten.log1p.default: log1p,
     aten.softplus.default: softplus,
     aten.softplus_backward.default: softplus_backward,
 }

@@ -18,7 +18,7 @@ from torch.onnx._internal.exporter import _core, _ir_passes, _registration
 from gradgauge.engines.onnxruntime.broadcasts import lengthen_stretches
 from gradgauge.engines.onnxruntime.operators import operators
 from gradgauge.engines.segmented import BuildError
-from gradgauge.engines.segmented.nodes import constant, is_size, results
+from gradgauge.engines.segmented.nodes import constant, is_op, is_size, results
 from gradgauge.errors import UsageError, summarise
 
 _IR_VERSION = 10
@@ -95,7 +95,7 @@ def _lifted(segment: GraphModule) -> tuple[Graph, dict[str, torch.Tensor]]:
     made: dict[Node, Node] = {}
     constants = {}
     for node in segment.graph.nodes:
-        if is_size(node):
+        if is_size(node) and not is_op(node):
             made[node] = graph.placeholder(node.name)
         elif node.op == "get_attr":
             made[node] = graph.placeholder(node.name)

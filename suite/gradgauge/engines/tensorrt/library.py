@@ -267,7 +267,8 @@ class _Interpreter(TRTInterpreter):
 
 def build(segment: GraphModule, given: Mapping[str, Any], ranges: SizeRanges | None = None) -> Plan:
     """Its interpreter's `run`, up to where that loads the engine onto a GPU."""
-    settings = compilation_settings(given)
+    given = dict(given)
+    name, settings = given.pop("name", None), compilation_settings(given)
     with configured(settings), _logged_errors() as errors, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         interpreter = _Interpreter(segment, settings, ranges)
@@ -278,6 +279,7 @@ def build(segment: GraphModule, given: Mapping[str, Any], ranges: SizeRanges | N
             # A layer that TensorRT refuses shows in Python only as a tensor without a shape.
             raise BuildError(errors[0] if errors else str(error), error.node) from error
         network, config = interpreter.ctx.net, interpreter._populate_trt_builder_config()
+        network.name = name or network.name
         sizes = interpreter.sizes
         takes = [network.get_input(index) for index in range(network.num_inputs)]
         varying = [end.name for end in takes if VARYING in tuple(end.shape)]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from gradgauge import compat
+from gradgauge.engines.symbols import Size
 from gradgauge.joint.autograd.executable import LOCK, BuildCache
 from gradgauge.joint.frontend import tracer
 from gradgauge.joint.frontend.ambient import AmbientGuard
@@ -26,6 +27,7 @@ from gradgauge.joint.guards.state_guard import StateGuard
 from gradgauge.joint.ir.agreement import same_draws
 from gradgauge.joint.ir.lines import Refusal, located, refusal
 from gradgauge.joint.record.interception import UsesGrads
+from gradgauge.objects import pytree
 from gradgauge.objects.introspection import positional_names
 from gradgauge.objects.snapshot import Snapshot, is_number, name_of
 
@@ -105,6 +107,15 @@ class _State:
     plans: dict[tuple[Any, ...], list[BoundTrace]]
 
 
+@dataclass(frozen=True)
+class Example:
+    """A call that was traced, cut off from its autograd graph. `free` has the symbolic dimensions by `id`."""
+
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    free: set[tuple[int, int]]
+    has_gradients: bool
+
+
 class _LookAgain(BaseException):
     """Tracing has changed what is guarded, so the call must be walked anew."""
 
@@ -123,8 +134,9 @@ class TraceCache:
         self.uses_grads = False
         self.families: dict[tuple[Any, ...], Family] = {}
         self.argument_slots: dict[frozenset[str], None] = {}
+        self.example: Example | None = None
+        self.shapes = Shapes()
         self._state: _State | None = None
-        self._shapes = Shapes()
         self._last: Situation | None = None
         self._changing = Changing()
         self._observer = Observer()
@@ -305,6 +317,7 @@ class TraceCache:
                 else:
                     break
             self._last = situation
+            self.example = _example((args, kwargs), call, trace) or self.example
             situation.fixed_at.update(trace.fixed_at or {})
             self._count(reason)
             self.argument_slots[self._changing.names[ARGUMENTS]] = None
@@ -382,7 +395,7 @@ class TraceCache:
     def _free(self, call: CallInputs, names: Sequence[str]) -> set[tuple[int, int]] | None:
         if self.dynamic is False or not self.build_cache.engine.symbolic or modes()[1]:
             return None
-        return self._shapes.free(call, names, every=bool(self.dynamic))
+        return self.shapes.free(call, names, every=bool(self.dynamic))
 
     def _situation(
         self, call: CallInputs, mode: tuple[Any, ...], guards: dict[str, TensorGuard]
@@ -400,6 +413,22 @@ class TraceCache:
                 f"gradgauge has traced this {stats.traces} times, last because {stats.last_retrace}. "
                 "Keep a value that changes in a tensor, and use it only in tensor ops."
             )
+
+
+def _example(arguments: Any, call: CallInputs, trace: GuardedTrace) -> Example | None:
+    if trace.function.transformed:
+        return None
+    shapes = {id(tensor): guard.shape for tensor, guard in zip(call.tensors, trace.guards, strict=True)}
+    free: set[tuple[int, int]] = set()
+
+    def kept(tensor: Tensor) -> Tensor:
+        alias = tensor.detach().requires_grad_(tensor.requires_grad)
+        free.update(
+            (id(alias), dim) for dim, size in enumerate(shapes.get(id(tensor), ())) if type(size) is Size
+        )
+        return alias
+
+    return Example(pytree.map_tensors(kept, arguments), free, torch.is_grad_enabled())
 
 
 def _as_traced() -> AbstractContextManager[object]:

@@ -44,8 +44,6 @@ def _multilabel_margin_loss(x: Tensor, target: Tensor, **options: Any) -> Any:
 
 def _ctc_loss(log_probs: Tensor, targets: Tensor, *lengths: Any, **options: Any) -> Any:
     """torch reads lengths straight from a tensor's memory, which a fake one does not have."""
-    if not any(isinstance(some, Tensor) for some in lengths):
-        return NotImplemented
     is_batched, reduction = log_probs.dim() == 3, options["reduction"]
     inputs, labels = (torch.as_tensor(some).reshape(-1).long() for some in lengths)
     if not is_batched:

@@ -12,7 +12,8 @@ class SubmoduleReached(BaseException):
 
 def submodule_case(case: Any, find: Callable[[Any], torch.nn.Module]) -> tuple[Any, ...]:
     """The module that `find` picks from the case's callable, with the arguments of its first call."""
-    fn, args, kwargs = [case.fn, case.args, case.kwargs] if hasattr(case, "fn") else [*case, None][:3]
+    parts: Any = (case.fn, case.args, case.kwargs) if hasattr(case, "fn") else (*case, None)
+    fn, args, kwargs = parts[:3]
 
     def stop(module: torch.nn.Module, args: Any, kwargs: Any) -> None:
         raise SubmoduleReached(module, args, kwargs)

@@ -1,0 +1,89 @@
+"""A compiled model, with its derivatives inside, as a file that needs no gradgauge."""
+
+import json
+import os
+import tempfile
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gradgauge.engines import Engine, find_engine
+from gradgauge.errors import UsageError, summarise
+from gradgauge.exporting import aot_inductor, graph, judging, one_engine
+from gradgauge.exporting.graph import ExportedGraph, Written
+from gradgauge.joint.guards.trace_cache import Example, TraceCache
+from gradgauge.objects import pytree
+from gradgauge.util.files import replace_file
+
+_FORMATS: dict[str, tuple[str, Callable[[ExportedGraph, Any, Mapping[str, str]], Written]]] = {
+    ".pt2": ("inductor", aot_inductor.write),
+    ".onnx": ("onnxruntime", one_engine.write_onnx),
+    ".plan": ("tensorrt", one_engine.write_plan),
+}
+_PLAN_HEADROOM = 16
+
+
+def export(trace_cache: TraceCache, path: str | os.PathLike[str], metadata: Mapping[str, Any] | None) -> None:
+    path, example = Path(path).expanduser(), trace_cache.example
+    if path.suffix.lower() not in _FORMATS:
+        raise UsageError(f"Cannot tell the format of {path}. End its name in one of {', '.join(_FORMATS)}.")
+    if not path.parent.is_dir() or path.is_dir():
+        raise UsageError(f"Cannot write {path}. Give a file in a folder that exists.")
+    if example is None:
+        raise UsageError("There is nothing to export yet. Call the compiled function once.")
+    texts, (name, write) = _as_text(metadata or {}), _FORMATS[path.suffix.lower()]
+    engine = _engine(name, trace_cache.build_cache.engine, example)
+    with torch.random.fork_rng([]):
+        exported = graph.trace(trace_cache.fn, example, engine)
+        written = write(exported, engine, {"gradgauge.sizes": exported.spelt(exported.holds), **texts})
+        for caveat in _judged(exported, written, engine, path):
+            warnings.warn(f"{path.name} {caveat}", RuntimeWarning, stacklevel=3)
+    try:
+        replace_file(path, written.content)
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}. Choose another place for it.") from None
+
+
+def _as_text(metadata: Mapping[str, Any]) -> dict[str, str]:
+    try:
+        return {
+            str(key): each if isinstance(each, str) else json.dumps(each) for key, each in metadata.items()
+        }
+    except (TypeError, AttributeError) as error:
+        raise UsageError(
+            f"Cannot store this metadata ({summarise(error)}). Give a dict of strings, numbers and lists."
+        ) from None
+
+
+def _engine(name: str, own: Engine, example: Example) -> Engine:
+    """The compiled function's own engine brings its options."""
+    if own.name == name:
+        return own
+    sizes = (
+        x.shape[dim] for x in pytree.tensors(example.arguments) for key, dim in example.free if key == id(x)
+    )
+    return find_engine(
+        name, **({"largest_size": _PLAN_HEADROOM * max(sizes, default=1)} if name == "tensorrt" else {})
+    )
+
+
+def _judged(exported: ExportedGraph, written: Written, engine: Engine, path: Path) -> list[str]:
+    """What the user must know of a file that has not failed."""
+    caveats = []
+    if exported.example and not exported.fits_other_sizes():
+        caveats.append(
+            f"is right only where {exported.spelt(exported.holds)}, since the code depends on those sizes."
+        )
+    device = next((x.device for x in exported.example if x.is_cuda), torch.device("cpu"))
+    if engine.name == "tensorrt" and (why := engine.unavailable(device)):
+        return [*caveats, f"was built but not judged against eager. {why}"]
+    with tempfile.TemporaryDirectory(prefix="gradgauge-") as folder:
+        (draft := Path(folder, f"model{path.suffix.lower()}")).write_bytes(written.content)
+        if not judging.judge(exported, written, draft):
+            caveats.append(
+                "was judged only at the traced sizes. If others are needed, compile with dynamic=True."
+            )
+    return caveats

@@ -1,0 +1,230 @@
+"""A compiled call as one graph from tensors to tensors, with the weights inside."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from gradgauge import compat
+from gradgauge.case import Inputs
+from gradgauge.case.prepared import named_arguments
+from gradgauge.engines import Engine
+from gradgauge.engines.segmented.nodes import is_size, placeholders
+from gradgauge.engines.symbols import Size, evaluate
+from gradgauge.errors import UsageError
+from gradgauge.joint.autograd.executable import BuildCache
+from gradgauge.joint.frontend.output_spec import Filling
+from gradgauge.joint.frontend.substitute import CallInputs
+from gradgauge.joint.frontend.trace import GuardedTrace
+from gradgauge.joint.guards.recompile import Shapes
+from gradgauge.joint.guards.trace_cache import Example, TraceCache
+from gradgauge.joint.ir.lines import located
+from gradgauge.joint.ir.sizes import laid_out
+from gradgauge.joint.ir.to_fx import Lowered, lower
+from gradgauge.objects import pytree
+from gradgauge.objects.introspection import positional_names
+from gradgauge.objects.reach import unused_name
+
+
+@dataclass(frozen=True)
+class FlatFunction:
+    """The function as the file will be: from the call's tensors to the result's, with no autograd graph."""
+
+    fn: Callable[..., Any]
+    skeleton: Any
+    has_gradients: bool
+
+    def result(self, tensors: Sequence[Tensor]) -> Any:
+        args, kwargs = pytree.with_tensors(self.skeleton, tensors)
+        with torch.set_grad_enabled(self.has_gradients):
+            return self.fn(*args, **kwargs)
+
+    def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(laid_out(tensor.detach(), None) for tensor in pytree.tensors(self.result(tensors)))
+
+
+@dataclass(frozen=True)
+class ExportedGraph:
+    """`lowered.graph` takes the value of each symbol, and then the tensors.
+
+    Attributes:
+        shapes: Those of the tensors. A `Size` is a bare symbol.
+        holds: The sizes for which the Python code takes the traced path.
+    """
+
+    function: FlatFunction
+    lowered: Lowered
+    example: Sequence[Tensor]
+    shapes: Sequence[tuple[int | Size, ...]]
+    holds: str
+    input_names: Sequence[str]
+
+    def fits(self, tensors: Sequence[Tensor]) -> bool:
+        sizes = sizes_of(self.shapes, tensors)
+        shapes = [
+            [size.at(sizes) if isinstance(size, Size) else size for size in each] for each in self.shapes
+        ]
+        is_alike = shapes == [list(tensor.shape) for tensor in tensors]
+        return is_alike and min(sizes.values(), default=2) >= 2 and evaluate(self.holds, sizes)
+
+    def fits_other_sizes(self) -> bool:
+        """Whether it still holds when all symbolic sizes shrink or grow together."""
+        sizes = sizes_of(self.shapes, self.example)
+        changes = (lambda size: size // 2 + 1, lambda size: size + 1, lambda size: 64 * size)
+        return all(evaluate(self.holds, {name: change(sizes[name]) for name in sizes}) for change in changes)
+
+    def spelt(self, source: str) -> str:
+        """With each symbol as the dimension of an input."""
+        names = {
+            repr(size): f"{name}.shape[{dim}]"
+            for name, shape in zip(self.input_names, self.shapes, strict=True)
+            for dim, size in enumerate(shape)
+            if isinstance(size, Size)
+        }
+        return re.sub(r"\w+", lambda word: names.get(word[0], word[0]), source)
+
+
+@dataclass(frozen=True)
+class Written:
+    """A file's content, and what opens such a file as a function."""
+
+    content: bytes
+    load: Callable[[Path], Callable[..., Sequence[Tensor]]]
+
+
+def sizes_of(shapes: Sequence[Sequence[int | Size]], tensors: Sequence[Tensor]) -> dict[str, Any]:
+    pairs = (
+        pair for shape, x in zip(shapes, tensors, strict=True) for pair in zip(shape, x.shape, strict=True)
+    )
+    return {repr(traced): size for traced, size in pairs if isinstance(traced, Size)}
+
+
+class _Chosen(Shapes):
+    def __init__(self, by_id: set[tuple[int, int]]) -> None:
+        self._by_id = by_id
+
+    def free(self, call: CallInputs, names: Sequence[str], every: bool) -> set[tuple[int, int]]:
+        return {
+            (n, dim)
+            for n, x in enumerate(call.tensors)
+            for dim in range(x.dim())
+            if (id(x), dim) in self._by_id
+        }
+
+
+def trace(fn: Callable[..., Any], example: Example, engine: Engine) -> ExportedGraph:
+    """Nothing that it returns requires grad, so the graph saves nothing for a backward."""
+    given = pytree.tensors(example.arguments)
+    tensors = [laid_out(x.detach(), None).requires_grad_(x.requires_grad) for x in given]
+    skeleton = pytree.map_tensors(lambda _: torch.empty(0), example.arguments)
+    function, places = (
+        FlatFunction(fn, skeleton, example.has_gradients),
+        dict(zip(map(id, given), tensors, strict=True)),
+    )
+    cache = TraceCache(function, BuildCache(engine), None)
+    cache.shapes = _Chosen({(id(places[key]), dim) for key, dim in example.free})
+    call, plan = cache.new_plan(tuple(tensors), {})
+    traced, first = plan.trace, len(call.state.tensors)
+    _refuse_what_needs_python(traced)
+
+    program, feed = traced.function.executable.program, traced.function.feed
+    values = [*call.tensors, *traced.function.constants_at(plan.sizes)]
+    outputs = traced.effects.result.fill(Filling(program.outputs, ((), (), ()), plan.sizes))  # type: ignore[arg-type]
+    if not outputs:
+        raise UsageError("Cannot export a function that returns no tensor. Return its results as tensors.")
+    lowered = lower(replace(program, outputs=outputs), plan.sizes, symbolic=True)
+    names = _input_names(fn, Inputs(*example.arguments))
+    shapes = [guard.shape for guard in traced.guards[first:]]
+    found = ExportedGraph(
+        function, lowered, [x.detach() for x in tensors], shapes, traced.shape_guard.holds, names
+    )
+    nodes = [node for node in placeholders(lowered.graph) if not is_size(node)]
+    _put_in_order(found, {place - first: node for place, node in zip(feed, nodes, strict=True)})
+    weights = {
+        node: values[place]
+        for place, node in zip(feed, nodes, strict=True)
+        if not first <= place < len(call.tensors)
+    }
+    _fold(lowered.graph, weights)
+    return found
+
+
+def _refuse_what_needs_python(traced: GuardedTrace) -> None:
+    def refuse(cause: str, remedy: str) -> None:
+        raise UsageError(f"Cannot export: {cause}. {remedy}.")
+
+    for prologue in traced.prologues:
+        refuse(
+            f"a size depends on the data{located(prologue.line)}", "Compute that part outside, and pass it in"
+        )
+    for condition in traced.conditions:
+        refuse(
+            f"Python reads a tensor's value{located(condition.line)}", "Use torch.where, or pass it as a size"
+        )
+    for write in traced.writes:
+        name = traced.names[write.input].removeprefix("fn.")
+        refuse(f"the call changes {name} in place", "Call eval() on the model, or write into a clone")
+    if traced.function.executable.program.draws:
+        refuse("the call draws random numbers", "Call eval() on the model, or pass those numbers in")
+
+
+def _input_names(fn: Callable[..., Any], inputs: Inputs) -> list[str]:
+    names: dict[str, None] = {}
+    for root, argument in named_arguments(positional_names(fn), inputs):
+        for name, leaf in pytree.named_leaves(argument, root):
+            if isinstance(leaf, Tensor):
+                plain = re.sub(r"\W+", "_", name, flags=re.ASCII).strip("_")
+                names[unused_name(plain, names).replace("'", "_")] = None
+    return list(names)
+
+
+def _put_in_order(found: ExportedGraph, used: dict[int, fx.Node]) -> None:
+    """The file takes every tensor of the call, whether or not it reads it."""
+    lowered = found.lowered
+    symbols: dict[str, Any] = lowered.symbols
+    graph = lowered.graph.graph
+
+    def add(name: str, value: Any) -> fx.Node:
+        with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+            node = graph.placeholder(name)
+        node.meta["val"] = value
+        return node
+
+    for symbol, size in sizes_of(found.shapes, found.example).items():
+        if symbol not in symbols:
+            symbols[symbol] = add(symbol, compat.new_size(lowered.mode, symbol, size)).meta["val"]
+    bool(evaluate(found.holds, symbols))  # adds the guards
+    for place, (name, example) in enumerate(zip(found.input_names, found.example, strict=True)):
+        shape = [symbols.get(repr(size), size) for size in found.shapes[place]]
+        with lowered.mode:
+            node = add(name, torch.empty(shape, dtype=example.dtype, device=example.device))
+        if place in used:
+            used[place].replace_all_uses_with(node)
+            graph.erase_node(used[place])
+
+
+def _fold(module: fx.GraphModule, weights: dict[fx.Node, Tensor]) -> None:
+    """Compute once what depends on the weights alone, and hold the results as constants."""
+    graph, known = module.graph, {node: weight.detach() for node, weight in weights.items()}
+    graph.eliminate_dead_code()
+    for node in graph.nodes:
+        reads, made = node.all_input_nodes, node.meta.get("val")
+        if reads and isinstance(made, Tensor) and all(read in known for read in reads):  # noqa: SIM102
+            if made.numel() <= sum(
+                known[read].numel() for read in reads
+            ):  # a broadcast costs less than its copy
+                args, kwargs = fx.map_arg((node.args, node.kwargs), known.__getitem__)
+                known[node] = node.target(*args, **kwargs)
+    numbers = count()
+    with graph.inserting_after(placeholders(module)[-1]):
+        for node in reversed(known):
+            if node.users:
+                module.register_buffer(name := f"weight_{next(numbers)}", known[node].clone())
+                node.replace_all_uses_with(graph.get_attr(name), propagate_meta=True)
+            graph.erase_node(node)
+    module.recompile()
