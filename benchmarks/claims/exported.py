@@ -17,13 +17,13 @@ import numpy as np
 import onnxruntime
 import torch
 from ase import Atoms
-from compiled_derivatives import MaceForces
+from compiled_derivatives import MaceForces, timed
 from torch import Tensor
 from torch._decomp import core_aten_decompositions
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import gradgauge
-from gradgauge.runner.timing import race, timed
+from gradgauge.runner.timing import race
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 example = runpy.run_path(str(EXAMPLES / "molecular_dynamics.py"))

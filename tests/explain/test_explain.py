@@ -17,14 +17,14 @@ from torch import nn
 
 
 class Block(nn.Module):
-    def __init__(self, overlaps):
+    def __init__(self, aliases):
         super().__init__()
-        self.overlaps, self.linear = overlaps, nn.Linear(3, 3)
+        self.aliases, self.linear = aliases, nn.Linear(3, 3)
 
     def forward(self, x):
-        h = self.linear(x).tanh()
-        if self.overlaps:
-            h = (h * 2).as_strided(h.shape, (1, 1))
+        h = self.linear(x.tanh())
+        if self.aliases:
+            nn.functional.dropout(h, training=False).add_(x)
         return x + h
 
 
@@ -62,7 +62,7 @@ def explained(capsys, case, backend, probe="first_order"):
 def test_a_buried_fault_gets_its_place_and_remedies_that_can_be_pasted(file, capsys):
     status, found = explained(capsys, file, "aot_eager")
     where = [found[key] for key in ("verdict", "module", "line", "op", "stage")]
-    assert (status, where) == (1, ["wrong", "2", "my model.py:13", "as_strided", "AOTAutograd"])
+    assert (status, where) == (1, ["wrong", "2", "my model.py:13", "dropout", "AOTAutograd"])
     offered = {remedy["title"]: remedy for remedy in found["remedies"]}
     assert set(offered) == {"leave 2 uncompiled", "use joint_eager"}
     speedups = [remedy["speedup"] for remedy in found["remedies"]]

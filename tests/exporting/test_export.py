@@ -129,7 +129,7 @@ def test_a_file_that_is_wrong_at_other_sizes_is_not_written(potential, tmp_path,
         (nn.BatchNorm1d(3), "changes .* in place"),
         (lambda x: x[x > 0], r"depends on the data at test_export.py:\d+"),
         (lambda x: x.sin() if x.sum() > 0 else x, r"reads a tensor's value at test_export.py:\d+"),
-        (lambda x: x.sum().item(), "returns no tensor"),
+        (lambda x: x.dim(), "returns no tensor"),
     ],
 )
 def test_what_needs_python_is_refused(fn, message, tmp_path):

@@ -74,6 +74,8 @@ def explain(request: CellRequest) -> Explanation:
 
 def _locate(found: Explanation, descent: Sequence[FaultyModule]) -> None:
     innermost, suspects = descent[-1].call, {}
+    if found.on_any_model:  # only the stage is wanted, so nothing need be shrunk
+        descent = [replace(part, request=replace(part.request, budget=0)) for part in descent]
     with suppress(NotReproduced, UsageError):
         cause = find_cause(descent, ops_only=True)
         found.stage, suspects = cause.stage, cause.suspects

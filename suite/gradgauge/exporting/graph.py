@@ -39,13 +39,11 @@ class FlatFunction:
     skeleton: Any
     has_gradients: bool
 
-    def result(self, tensors: Sequence[Tensor]) -> Any:
+    def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         args, kwargs = pytree.with_tensors(self.skeleton, tensors)
         with torch.set_grad_enabled(self.has_gradients):
-            return self.fn(*args, **kwargs)
-
-    def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(laid_out(tensor.detach(), None) for tensor in pytree.tensors(self.result(tensors)))
+            result = self.fn(*args, **kwargs)
+        return tuple(laid_out(tensor.detach(), None) for tensor in pytree.tensors(result))
 
 
 @dataclass(frozen=True)
