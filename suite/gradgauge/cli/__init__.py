@@ -18,6 +18,7 @@ _COMMANDS = {
     "partition": "how a model would be split for an engine, with no GPU",
     "explain": "where a cell's fault lies, and a remedy that is verified",
     "repro": "write a small script that shows a cell's fault",
+    "hunt": "look for new faults in generated programs",
     "report": "draw the dashboard for results files",
     "compare": "changed verdicts and speeds between two results files, or two versions",
     "list": "scenarios, probes and backends",

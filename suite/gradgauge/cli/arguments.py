@@ -2,6 +2,7 @@
 
 import argparse
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,15 @@ def _seconds(typed: str) -> float:
     if not value > 0:
         raise argparse.ArgumentTypeError(f"{typed!r} is no time limit; give a number of seconds above 0")
     return value
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    def whole_number(typed: str) -> int:
+        if not (typed.isascii() and typed.isdigit() and int(typed) >= least):
+            raise argparse.ArgumentTypeError(f"{typed!r} is no whole number of at least {least}")
+        return int(typed)
+
+    return whole_number
 
 
 def _pair(typed: str) -> tuple[str, Any]:

@@ -21,12 +21,6 @@ if TYPE_CHECKING:
 _DEFAULT_BUDGET = 300.0
 
 
-def _whole_number(least: int, typed: str) -> int:
-    if not (typed.isascii() and typed.isdigit() and int(typed) >= least):
-        raise argparse.ArgumentTypeError(f"{typed!r} is no whole number of at least {least}")
-    return int(typed)
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     shared.add_case_file(parser)
@@ -37,8 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--size", metavar="NAME", help="of a scenario; default: small")
     add("--dtype", metavar="T", help=f"{', '.join(DTYPES)}; default: the case's own")
     shared.add_device(parser)
-    add("--seed", type=lambda typed: _whole_number(0, typed), default=0, metavar="N", help="default: 0")
-    add("--warmup", type=lambda typed: _whole_number(1, typed), metavar="N", help="calls before a switch")
+    add("--seed", type=shared.at_least(0), default=0, metavar="N", help="default: 0")
+    add("--warmup", type=shared.at_least(1), metavar="N", help="calls before a switch")
     shared.add_seconds(parser, "--budget", _DEFAULT_BUDGET, "for shrinking")
     shared.add_seconds(parser, "--timeout", DEFAULT_TIMEOUT, "for the cell")
     shared.add_config_dir(parser)

@@ -1,0 +1,1 @@
+"""`gradgauge hunt`: generated programs, put to the probes and the judge."""

@@ -1,0 +1,136 @@
+"""The loop: find a fault, shrink it, and keep it if its cause is new."""
+
+import shlex
+import tempfile
+import time
+import zlib
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+from gradgauge.errors import UsageError
+from gradgauge.hunting.programs import Program, opinfo_templates
+from gradgauge.hunting.trials import Trials, case_of
+from gradgauge.repro.request import CellRequest
+from gradgauge.results import Cell, Results, Verdict
+from gradgauge.results.rows import BASELINE
+from gradgauge.runner.control import CONTROL
+from gradgauge.runner.isolation import Isolation
+from gradgauge.runner.outcome import CellOutcome
+from gradgauge.runner.output import OutputFolder
+from gradgauge.runner.schedule import Schedule
+from gradgauge.runner.specs import BackendSpec, CaseSpec, Pairing
+from gradgauge.runner.worker import Returned
+from gradgauge.util.files import replace_file
+
+# A name that stands several times is drawn more often. The programs have one size, so `reshape` is left out.
+PROBES = ("first_order",) * 4 + (
+    "switch",
+    "state",
+    "training",
+    "layout",
+    "second_order",
+    "aliasing",
+    "forward_mode",
+)
+_BATCH_SECONDS = 15.0
+_CANDIDATES = 20  # about as many as shrinking one program takes
+
+
+@dataclass
+class Hunt:
+    """`verdicts` counts those of this run's programs."""
+
+    backend: BackendSpec
+    seed: int
+    output: OutputFolder
+    isolation: Isolation
+    tell: Callable[[str], None]
+    verdicts: Counter[Verdict] = field(default_factory=Counter)
+
+    def faults(self) -> list[Cell]:
+        """Those in the folder, whichever seed found them."""
+        with self.output.lock:
+            stored = self.output.stored()
+        cells = stored.cells if stored else ()
+        return [cell for cell in cells if cell.backend == self.backend.name and "cause" in cell.evidence]
+
+    def run(self, seconds: float, programs: int | None, probes: tuple[str, ...]) -> None:
+        """Go on where the last hunt with this backend and seed stopped."""
+        trials = self._trials(probes)
+        bookmark = self.output.folder / f".next-{self.backend.name}-{self.seed}"
+        number = int(bookmark.read_text()) if bookmark.exists() else 0
+        deadline, last = time.monotonic() + seconds, number + programs if programs else None
+        while (left := deadline - time.monotonic()) > 0 and number != last:
+            for verdict in self._batch(trials, number, last, min(left, _BATCH_SECONDS)):
+                if verdict.is_fault and verdict is not Verdict.ERROR:
+                    self._look_into(trials, number, verdict)
+                self.verdicts[verdict] += 1
+                number += 1
+                replace_file(bookmark, str(number).encode())
+            tally = ", ".join(f"{count} {verdict}" for verdict, count in self.verdicts.most_common())
+            self.tell(f"{number} programs ({tally}). Distinct faults: {len(self.faults())}.")
+
+    def _trials(self, chosen: tuple[str, ...]) -> Trials:
+        control = CellRequest(CaseSpec(CONTROL), self.backend, "", self.isolation, 0)
+        readiness = control.readiness()
+        if reason := readiness.unavailable[0]:
+            raise UsageError(f"{self.backend.name} is unavailable: {reason}")
+        with self.output:
+            self.output.add(Results(readiness.environment))
+        probes = chosen or (("consistency",) if self.backend.name == BASELINE else PROBES)
+        # A fault that the backend has on any model would end every program.
+        failing = (
+            [] if chosen else [x for x in set(probes) if replace(control, probe=x).judge().verdict.is_fault]
+        )
+        usable = [probe for probe in probes if probe not in failing] or probes
+        self.tell(f"Probes: {', '.join(dict.fromkeys(usable))}.")
+        return Trials(self.backend, self.seed, usable, control.in_worker(opinfo_templates))
+
+    def _batch(self, trials: Trials, first: int, last: int | None, seconds: float) -> list[Verdict]:
+        with tempfile.TemporaryDirectory(prefix="gradgauge-") as folder:
+            (journal := Path(folder, "verdicts")).touch()
+            limited = replace(self.isolation, timeout=seconds + self.isolation.timeout)
+            reply = limited.run("generated programs", partial(trials.run_from, first, last, seconds, journal))
+            verdicts = list(map(Verdict, journal.read_text().split()))
+        return verdicts if isinstance(reply, Returned) else [*verdicts, CellOutcome.on(reply).verdict]
+
+    def _is_known(self, program: Program, probe: str) -> bool:
+        """Whether it has all the statements that a known fault needs."""
+        return any(
+            cell.probe in (probe, "first_order") and program.templates >= set(cell.evidence["cause"])
+            for cell in self.faults()
+        )
+
+    def _look_into(self, trials: Trials, number: int, verdict: Verdict) -> None:
+        program, probe = trials.trial(number)
+        if self._is_known(program, probe):
+            return
+        if verdict.is_silent_fault:
+            patient = replace(self.isolation, timeout=_CANDIDATES * self.isolation.timeout)
+            reply = patient.run("shrinking", partial(trials.shrunk, number, verdict))
+            program = reply.value if isinstance(reply, Returned) else program
+        elif verdict is Verdict.CRASH:
+            program = trials.shrunk(number, verdict, self.isolation)
+        with self.output.claim(f"the faults of {self.backend.name}"):
+            if not self._is_known(program, probe):
+                self._keep(program, probe)
+
+    def _keep(self, program: Program, probe: str) -> None:
+        """If it shows again from its case file, in a process of its own."""
+        source = program.source()
+        file = self.output.folder / "cases" / f"{self.backend.name}_{zlib.crc32(source.encode()):08x}.py"
+        file.parent.mkdir(exist_ok=True)
+        replace_file(file, source.encode())
+        words = ["gradgauge", "check", str(file), "--backend", self.backend.name, "--probe", probe]
+        pairing = Pairing(case_of(file), self.backend, (probe,), False, command=lambda _: shlex.join(words))
+        found = Schedule(self.isolation, workers=1).run([pairing])
+        (cell,) = found.cells
+        if not cell.verdict.is_fault or cell.verdict is Verdict.ERROR:
+            return file.unlink()
+        cell = replace(cell, evidence={**cell.evidence, "cause": sorted(program.templates)})
+        with self.output:
+            self.output.add(replace(found, cells=(cell,)))
+        self.tell(f"{file}, {probe}: {cell.verdict}. {cell.detail}")
