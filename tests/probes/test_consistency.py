@@ -126,3 +126,10 @@ def test_a_reference_function_is_held_against_the_cases_own():
 
 def test_a_compiler_is_not_judged_by_it():
     assert judged(torch.sin, (leaf(4),), "aot_eager", "consistency").verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_derivative_that_cancels_at_every_order_is_no_fault(seed):
+    torch.manual_seed(seed)
+    x = torch.randn(5, 7)
+    assert not doubted(lambda shift: nn.functional.layer_norm(x + shift, (7,)), leaf(5, 1)).verdict.is_fault

@@ -162,8 +162,9 @@ def cross_check(
         epsilon = max(torch.finfo(x.dtype).eps for x in [*centre.values(), *step.values()])
 
         # A derivative far below the function's own rounding is what a cancellation left over.
+        # Each order adds more terms that may cancel.
         plain = at("", 0, "inner")
-        plain_size = inner_product(plain, weights_for(plain, 0))[1]
+        plain_size = inner_product(plain, weights_for(plain, 0))[1] * 16 ** len(modes)
 
         def measure(length: float) -> tuple[float, float]:
             (ahead, size), (behind, _) = (inner_product(below(way * length), weights) for way in (1, -1))
