@@ -1,8 +1,10 @@
 import json
+import re
 import subprocess
 import sys
 
 import pytest
+from torch import nn
 
 from gradgauge.catalog.sources import resolve_source
 from gradgauge.cli import main
@@ -10,6 +12,7 @@ from gradgauge.explain import remedies
 from gradgauge.repro.minify.call_tree import call_tree
 from gradgauge.runner import jobs
 from gradgauge.runner.specs import BackendSpec, CaseSpec
+from planting import judged, leaf, tap
 
 MODEL = """\
 import torch
@@ -96,8 +99,17 @@ def test_a_cell_without_a_fault_has_nothing_to_explain(file, capsys):
     assert (status, found["verdict"], found["module"], found["remedies"]) == (0, "ok", None, [])
 
 
-def test_check_points_to_the_last_wrong_layer_and_to_explain(file, capsys):
+def test_check_names_the_command_to_type_next(file, capsys):
     assert main(["check", file, "--backend", "aot_eager", "--probe", "first_order", "--no-timing"]) == 1
     printed = capsys.readouterr().out
     assert f"Next: gradgauge explain '{file}' --backend aot_eager --probe first_order\n" in printed
-    assert "for 2.linear." in " ".join(printed.split())
+
+
+def test_a_wrong_backward_is_placed_by_the_last_gradient_that_it_spoils():
+    def halving(model):
+        model[2].register_forward_hook(lambda _, __, y: tap(y, lambda gradient: gradient / 2))
+        return model
+
+    cell = judged(nn.Sequential(*(nn.Linear(3, 3) for _ in range(5))), (leaf(2, 3),), halving)
+    assert cell.verdict == "wrong"
+    assert re.findall(r"gradient (?:is )?for (\S+?)\.?(?: |$)", cell.detail)[-1] == "2.bias"

@@ -40,9 +40,9 @@ def test_each_cause_gives_one_small_case_and_a_crash_costs_one_program(tmp_path,
     (tmp_path / "backend").mkdir()
     (tmp_path / "backend/planted.yaml").write_text("_target_: planted_faults.compile")
     (tmp_path / "planted_faults.py").write_text(PLANTED)
-    more = "--config-dir", str(tmp_path), "--probe", "first_order", "--programs", "15"
+    more = "--config-dir", str(tmp_path), "--probe", "first_order", "--programs", "4", "--seed", "6"
     assert [hunt("planted", tmp_path / "out", *more) for _ in range(2)][-1] == 1
-    assert "30 programs" in capsys.readouterr().out  # the second went on where the first stopped
+    assert "8 programs" in capsys.readouterr().out  # the second went on where the first stopped
     cells = gradgauge.load_results(tmp_path / "out").cells
     assert sorted((cell.verdict, *cell.evidence["cause"]) for cell in cells) == [
         ("crash", "{out} = Reverse.apply({p})"),

@@ -39,3 +39,11 @@ def test_every_edit_parses_and_lines_keep_their_origin():
         assert each.origins[-1] == "model.py:15"
     texts = "\n".join(each.text for each in smaller)
     assert "range(1)" in texts and "\n    y = helper(x) + " in texts and "y = helper(x)\n" in texts
+
+
+def test_the_body_of_an_unwrapped_block_keeps_its_own_lines():
+    listing = Listing(("if ready:", "    first()", "    second()"), ("a.py:1", "a.py:2", "a.py:3"))
+    unwrapped = next(
+        each for edit in edits(listing) if (each := listing.edited([edit])).lines == ("first()", "second()")
+    )
+    assert unwrapped.origins == ("a.py:2", "a.py:3")

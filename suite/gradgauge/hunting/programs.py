@@ -163,7 +163,7 @@ def generate(chance: random.Random, ops: Sequence[str]) -> Program:
     """Each mixes only a few kinds of statement, so that one common fault does not hide all others."""
     pools = [ops, *(_TEMPLATES[kind] for kind in chance.sample(sorted(_TEMPLATES), chance.randint(1, 3)))]
     statements = [
-        Statement(chance.choice(chance.choice(pools)), *chance.choices(_NAMES, k=3))
+        Statement(*chance.choices(chance.choice(pools)), *chance.choices(_NAMES, k=3))
         for _ in range(chance.randint(3, 8))
     ]
     return Program(chance.randrange(1000), statements, sorted(chance.sample(_NAMES, chance.randint(1, 3))))

@@ -129,7 +129,8 @@ def _compare(
     is_missing, is_extra = (side.values.get(item) is None for side in (seen, answer.seen))
     fault = difference(item, pairs[item][0], comparisons[item], excesses[item], is_missing, is_extra)
     # A wrong backward spoils the gradients of all earlier layers, so the last is nearest to the cause.
-    leaves = [each.leaf for each in faulty if each.kind is item.kind is ValueKind.GRADIENT and each.leaf]
+    named = (each.leaf for each in faulty if each.kind is item.kind is ValueKind.GRADIENT)
+    leaves = [leaf for leaf in named if leaf and leaf not in answer.interpreter.prepared.arguments]
     if leaves and leaves[-1] != item.leaf:
         return replace(fault, sentence=f"{fault.sentence}; the last wrong gradient is for {leaves[-1]}")
     return fault

@@ -56,6 +56,8 @@ class _Recorder(TorchFunctionMode):
             except Unwritable:
                 text = None
             result = run(*args, **kwargs)
+            if any(result is arg for arg in args) and _is_alias(name, result):
+                result = result.view_as(result)  # or later ops would not tell it from the operand
             parts = result if isinstance(result, tuple | list) else [result]
             is_statement = short_name(name) in _STATEMENTS or name.endswith("__set__")
             if is_statement or any(isinstance(part, Tensor) for part in parts):
@@ -103,6 +105,11 @@ class _Recorder(TorchFunctionMode):
         while frame and frame.f_code.co_filename != self._module.__file__:
             frame = frame.f_back
         return self._origins[frame.f_lineno - 1] if frame else calling_line(sys._getframe())
+
+
+def _is_alias(name: str, result: Any) -> bool:
+    """For an op that gave back its operand, as idle dropout does, whether it left that unchanged."""
+    return isinstance(result, Tensor) and result.layout is torch.strided and not name.endswith("_")
 
 
 def calling_line(frame: Any) -> str:

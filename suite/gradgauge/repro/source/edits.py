@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from gradgauge.repro.source.listing import Edit, Listing, blocks
@@ -20,7 +21,7 @@ def edits(listing: Listing) -> Iterator[Edit]:
         yield from _members(node)
     for node in nodes:
         if isinstance(node, ast.With | ast.For | ast.If | ast.While | ast.Try):
-            yield _unwrapped(node, listing)
+            yield replace(_unwrapped(node, listing), moved_up=node.body[0].lineno - node.lineno)
     for node in nodes:
         for part in _parts(node):
             text = ast.unparse(part)

@@ -21,11 +21,12 @@ Place = tuple[int, int]
 
 @dataclass(frozen=True)
 class Edit:
-    """Places are a line, from zero, and an offset in its UTF-8 bytes."""
+    """Places are a line, from zero, and an offset in its UTF-8 bytes. `text` stood `moved_up` lower."""
 
     start: Place
     stop: Place
     text: str
+    moved_up: int = 0
 
     @classmethod
     def of(cls, first: Any, text: str, last: Any = None) -> "Edit":
@@ -72,7 +73,9 @@ class Listing:
                 lines[first].encode()[:begin].decode() + edit.text + lines[last].encode()[end:].decode()
             ).split("\n")
             lines[first : last + 1] = new
-            origins[first : last + 1] = [origins[min(last, first + n)] for n in range(len(new))]
+            origins[first : last + 1] = [
+                origins[min(last, first + edit.moved_up + n)] for n in range(len(new))
+            ]
         return Listing(tuple(lines), tuple(origins))
 
     def without_lines(self, numbers: set[int]) -> "Listing":
