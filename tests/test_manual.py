@@ -75,6 +75,11 @@ def test_links_between_pages_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+def test_the_readmes_table_is_that_of_the_committed_results():
+    tool = runpy.run_path(str(ROOT / "tools/readme_table.py"))
+    assert tool["TABLE"].findall((ROOT / "README.md").read_text(encoding="utf-8")) == [tool["table"]()]
+
+
 def test_a_bare_import_reaches_the_modules_that_the_manual_names():
     program = "import gradgauge; gradgauge.errors.UsageError; gradgauge.joint.load"
     subprocess.run([sys.executable, "-c", program], check=True)
@@ -92,6 +97,12 @@ def test_the_examples_of_compiling_train_and_deploy(tmp_path, monkeypatch):
 
     exec(saving, scope := what_the_examples_assume())
     torch.testing.assert_close(scope["forces"], -2 * scope["positions"])
+
+
+def test_the_example_of_an_export_writes_its_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(*blocks("docs/exporting.md", "python"), what_the_examples_assume())
+    assert b"cutoff" in (tmp_path / "potential.onnx").read_bytes()
 
 
 def test_the_example_of_both_routes_runs_on_onnxruntime():

@@ -9,6 +9,7 @@ variants:
 default_cells:
   eager: [first_order]
   jit_script: [first_order, reload]
+  inductor: [first_order]
 studies:
   - _target_: gradgauge.scenarios.custom_backward.memory_saved
     backends: [eager]

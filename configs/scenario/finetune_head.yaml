@@ -5,6 +5,7 @@ sizes:
 default_cells:
   eager: [first_order]
   jit_trace: [first_order]
+  inductor: [first_order]
   hybrid_onnxruntime: [first_order]
 cuda_cells:
   tensorrt: [first_order]

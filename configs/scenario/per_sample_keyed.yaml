@@ -9,6 +9,7 @@ variants:
 default_cells:
   eager: [first_order]
   aot_eager: [first_order]
+  inductor: [first_order]
 studies:
   - _target_: gradgauge.scenarios.per_sample_keyed.cost_of_unrelated_leaves
     backends: [eager]

@@ -24,7 +24,9 @@ default_cells:
   eager: [first_order, switch]
   jit_script: [first_order, switch]
   fuser_legacy: [first_order, switch]
+  aot_eager: [vmap_grad]
   inductor: [first_order, switch]
+  joint_inductor: [first_order]
 studies:
   - _target_: gradgauge.scenarios.warmup_switch.wasted_intermediates
     backends: [jit_script, fuser_legacy, inductor]

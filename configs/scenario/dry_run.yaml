@@ -1,0 +1,12 @@
+# The partition scenario for the default run, on an engine that `make run` installs.
+_target_: gradgauge.scenarios.partition.case
+model: force_training
+engine: onnxruntime
+route: joint
+timed: false
+probes: [first_order]
+default_cells:
+  eager: [first_order]
+studies:
+  - _target_: gradgauge.scenarios.partition.split
+    backends: [eager]

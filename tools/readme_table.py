@@ -1,0 +1,50 @@
+"""The README's table of the default run, from the results that are committed.
+
+make run ARGS=output=outputs/default && cp outputs/default/results.json results/default.json
+python tools/readme_table.py
+"""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from gradgauge import load_results
+from gradgauge.report.summary import BackendSummary, CaseSummary, Summary
+from gradgauge.results.rows import BASELINE
+
+ROOT = Path(__file__).parents[1]
+TABLE = re.compile(r"^\| Scenario \|.*?\n(?!\|)", re.MULTILINE | re.DOTALL)
+
+
+def _named(line: BackendSummary) -> str:
+    """With its faulty probes, unless it fails on every one."""
+    faulty = [probe for probe, cell in line.cells.items() if cell.verdict.is_fault]
+    return f"`{line.backend}`" + (f" ({', '.join(faulty)})" if 0 < len(faulty) < len(line.cells) else "")
+
+
+def _row(block: CaseSummary) -> Iterator[str]:
+    others = [
+        (line, line.gravest.verdict) for line in block.lines if line.backend != BASELINE and line.gravest
+    ]
+    yield f"`{block.case}`"
+    yield ", ".join(_named(line) for line, _ in others if line.backend in block.right)
+    yield ", ".join(_named(line) for line, verdict in others if verdict.is_silent_fault)
+    yield ", ".join(_named(line) for line, verdict in others if verdict.is_loud_fault)
+    fastest = block.best and block.line_of(block.best.backend)
+    yield (
+        f"`{block.best.backend}`, {block.best.speedup:.1f}x"
+        if block.best and fastest and fastest.is_faster
+        else "`eager`"
+    )
+
+
+def table() -> str:
+    blocks = Summary.of(load_results(ROOT / "results" / "default.json")).blocks
+    head = ("Scenario", "Right", "Silently wrong", "Raises", "Fastest that is right")
+    rows = (head, ["---"] * len(head), *(_row(block) for block in blocks if block.best))
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+if __name__ == "__main__":
+    readme = ROOT / "README.md"
+    readme.write_text(TABLE.sub(lambda _: table(), readme.read_text(encoding="utf-8")), encoding="utf-8")
