@@ -1,5 +1,6 @@
 import copy
 import inspect
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -116,6 +117,9 @@ def test_a_saved_model_runs_and_trains_without_its_source(tmp_path, monkeypatch)
     compiled = compile(model, "eager")
     compiled(torch.randn(5, 3))
     compiled.save(tmp_path / "model")
+    assert not any(
+        os.fsencode(folder) in (tmp_path / "model").read_bytes() for folder in (tmp_path, sys.prefix)
+    )
     x = torch.randn(8, 3)
     result = model(x.clone())
     result.forces.square().sum().backward()

@@ -20,27 +20,11 @@ _DEFAULT_TIMEOUT = 120.0
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--backend", required=True, metavar="A", help="the backend to hunt in; eager is held against itself")
-    add(
-        "--output",
-        required=True,
-        type=Path,
-        metavar="DIR",
-        help="for cases/ and results.json; a hunt resumes there",
-    )
+    add("--output", required=True, type=Path, metavar="DIR", help="for the cases; a hunt resumes there")
     shared.add_seconds(parser, "--seconds", _DEFAULT_SECONDS, "for the hunt")
-    add(
-        "--programs",
-        type=shared.at_least(1),
-        metavar="N",
-        help="stop after so many, if there is time for them",
-    )
+    add("--programs", type=shared.at_least(1), metavar="N", help="stop after so many")
     add("--seed", type=shared.at_least(0), default=0, metavar="N", help="default: 0")
-    add(
-        "--probe",
-        action="append",
-        metavar="P,Q",
-        help="default: those that the backend passes on a plain model",
-    )
+    add("--probe", action="append", metavar="P,Q", help="default: those that a plain model passes")
     shared.add_seconds(parser, "--timeout", _DEFAULT_TIMEOUT, "for each program")
     shared.add_config_dir(parser)
 

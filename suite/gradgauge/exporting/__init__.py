@@ -62,18 +62,17 @@ def _engine(name: str, own: Engine, example: Example) -> Engine:
     """The compiled function's own engine brings its options."""
     if own.name == name:
         return own
-    sizes = (
-        x.shape[dim] for x in pytree.tensors(example.arguments) for key, dim in example.free if key == id(x)
-    )
-    return find_engine(
-        name, **({"largest_size": _PLAN_HEADROOM * max(sizes, default=1)} if name == "tensorrt" else {})
-    )
+    if name != "tensorrt":
+        return find_engine(name)
+    shapes = {id(tensor): tensor.shape for tensor in pytree.tensors(example.arguments)}
+    largest = max((shapes[key][dim] for key, dim in example.free), default=1)
+    return find_engine(name, largest_size=_PLAN_HEADROOM * largest)
 
 
 def _judged(exported: ExportedGraph, written: Written, engine: Engine, path: Path) -> list[str]:
     """What the user must know of a file that has not failed."""
     caveats = []
-    if exported.example and not exported.fits_other_sizes():
+    if not exported.fits_other_sizes():
         caveats.append(
             f"is right only where {exported.spelt(exported.holds)}, since the code depends on those sizes."
         )

@@ -103,16 +103,14 @@ def sizes_of(shapes: Sequence[Sequence[int | Size]], tensors: Sequence[Tensor]) 
 
 
 class _Chosen(Shapes):
+    """Keeps symbolic just the dimensions that were in the compiled call."""
+
     def __init__(self, by_id: set[tuple[int, int]]) -> None:
         self._by_id = by_id
 
     def free(self, call: CallInputs, names: Sequence[str], every: bool) -> set[tuple[int, int]]:
-        return {
-            (n, dim)
-            for n, x in enumerate(call.tensors)
-            for dim in range(x.dim())
-            if (id(x), dim) in self._by_id
-        }
+        places = {id(tensor): place for place, tensor in enumerate(call.tensors)}
+        return {(places[key], dim) for key, dim in self._by_id}
 
 
 def trace(fn: Callable[..., Any], example: Example, engine: Engine) -> ExportedGraph:
@@ -120,12 +118,10 @@ def trace(fn: Callable[..., Any], example: Example, engine: Engine) -> ExportedG
     given = pytree.tensors(example.arguments)
     tensors = [laid_out(x.detach(), None).requires_grad_(x.requires_grad) for x in given]
     skeleton = pytree.map_tensors(lambda _: torch.empty(0), example.arguments)
-    function, places = (
-        FlatFunction(fn, skeleton, example.has_gradients),
-        dict(zip(map(id, given), tensors, strict=True)),
-    )
+    function = FlatFunction(fn, skeleton, example.has_gradients)
+    copies = dict(zip(map(id, given), tensors, strict=True))
     cache = TraceCache(function, BuildCache(engine), None)
-    cache.shapes = _Chosen({(id(places[key]), dim) for key, dim in example.free})
+    cache.shapes = _Chosen({(id(copies[key]), dim) for key, dim in example.free})
     call, plan = cache.new_plan(tuple(tensors), {})
     traced, first = plan.trace, len(call.state.tensors)
     _refuse_what_needs_python(traced)
@@ -138,17 +134,12 @@ def trace(fn: Callable[..., Any], example: Example, engine: Engine) -> ExportedG
     lowered = lower(replace(program, outputs=outputs), plan.sizes, symbolic=True)
     names = _input_names(fn, Inputs(*example.arguments))
     shapes = [guard.shape for guard in traced.guards[first:]]
-    found = ExportedGraph(
-        function, lowered, [x.detach() for x in tensors], shapes, traced.shape_guard.holds, names
-    )
-    nodes = [node for node in placeholders(lowered.graph) if not is_size(node)]
-    _put_in_order(found, {place - first: node for place, node in zip(feed, nodes, strict=True)})
-    weights = {
-        node: values[place]
-        for place, node in zip(feed, nodes, strict=True)
-        if not first <= place < len(call.tensors)
-    }
-    _fold(lowered.graph, weights)
+    detached = [tensor.detach() for tensor in tensors]
+    found = ExportedGraph(function, lowered, detached, shapes, traced.shape_guard.holds, names)
+    nodes = dict(zip(feed, (node for node in placeholders(lowered.graph) if not is_size(node)), strict=True))
+    arguments = {n: nodes.pop(first + n) for n in range(len(tensors)) if first + n in nodes}
+    _put_in_order(found, arguments)
+    _fold(lowered.graph, {node: values[place] for place, node in nodes.items()})
     return found
 
 
@@ -157,13 +148,9 @@ def _refuse_what_needs_python(traced: GuardedTrace) -> None:
         raise UsageError(f"Cannot export: {cause}. {remedy}.")
 
     for prologue in traced.prologues:
-        refuse(
-            f"a size depends on the data{located(prologue.line)}", "Compute that part outside, and pass it in"
-        )
+        refuse(f"a size depends on the data{located(prologue.line)}", "Compute that part outside")
     for condition in traced.conditions:
-        refuse(
-            f"Python reads a tensor's value{located(condition.line)}", "Use torch.where, or pass it as a size"
-        )
+        refuse(f"Python reads a tensor's value{located(condition.line)}", "Use torch.where in its place")
     for write in traced.writes:
         name = traced.names[write.input].removeprefix("fn.")
         refuse(f"the call changes {name} in place", "Call eval() on the model, or write into a clone")
@@ -212,12 +199,11 @@ def _fold(module: fx.GraphModule, weights: dict[fx.Node, Tensor]) -> None:
     graph.eliminate_dead_code()
     for node in graph.nodes:
         reads, made = node.all_input_nodes, node.meta.get("val")
-        if reads and isinstance(made, Tensor) and all(read in known for read in reads):  # noqa: SIM102
-            if made.numel() <= sum(
-                known[read].numel() for read in reads
-            ):  # a broadcast costs less than its copy
-                args, kwargs = fx.map_arg((node.args, node.kwargs), known.__getitem__)
-                known[node] = node.target(*args, **kwargs)
+        is_constant = reads and isinstance(made, Tensor) and all(read in known for read in reads)
+        # A broadcast costs less than its copy.
+        if is_constant and node.meta["val"].numel() <= sum(known[read].numel() for read in reads):
+            args, kwargs = fx.map_arg((node.args, node.kwargs), known.__getitem__)
+            known[node] = node.target(*args, **kwargs)
     numbers = count()
     with graph.inserting_after(placeholders(module)[-1]):
         for node in reversed(known):

@@ -25,16 +25,9 @@ from gradgauge.runner.specs import BackendSpec, CaseSpec, Pairing
 from gradgauge.runner.worker import Returned
 from gradgauge.util.files import replace_file
 
-# A name that stands several times is drawn more often. The programs have one size, so `reshape` is left out.
-PROBES = ("first_order",) * 4 + (
-    "switch",
-    "state",
-    "training",
-    "layout",
-    "second_order",
-    "aliasing",
-    "forward_mode",
-)
+# The programs have one size, so `reshape` is left out. `first_order` is drawn as often as four others.
+_OTHERS = ("switch", "state", "training", "layout", "second_order", "aliasing", "forward_mode")
+PROBES = ("first_order",) * 4 + _OTHERS
 _BATCH_SECONDS = 15.0
 _CANDIDATES = 20  # about as many as shrinking one program takes
 
@@ -82,9 +75,8 @@ class Hunt:
             self.output.add(Results(readiness.environment))
         probes = chosen or (("consistency",) if self.backend.name == BASELINE else PROBES)
         # A fault that the backend has on any model would end every program.
-        failing = (
-            [] if chosen else [x for x in set(probes) if replace(control, probe=x).judge().verdict.is_fault]
-        )
+        unchosen = set(probes) - set(chosen)
+        failing = [probe for probe in unchosen if replace(control, probe=probe).judge().verdict.is_fault]
         usable = [probe for probe in probes if probe not in failing] or probes
         self.tell(f"Probes: {', '.join(dict.fromkeys(usable))}.")
         return Trials(self.backend, self.seed, usable, control.in_worker(opinfo_templates))

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import islice
 
 from gradgauge.repro.emit.submodule import SubmoduleSource
 from gradgauge.repro.minify.call_tree import ModuleCall, call_tree
@@ -33,21 +34,17 @@ class Narrowing:
 
     def descent(self) -> list[FaultyModule]:
         """The whole case, and then ever smaller parts of it."""
-        can_narrow = self.outcome.verdict is not Verdict.TIMEOUT
-        reply = (
-            self.whole.isolation.run("the call tree", partial(call_tree, self.whole.case))
-            if can_narrow
-            else None
-        )
-        found = [
-            FaultyModule(
-                reply.value if isinstance(reply, Returned) else ModuleCall(), self.whole, self.outcome
-            )
-        ]
+        found = [FaultyModule(self._call_tree(), self.whole, self.outcome)]
         for parent in found:  # which grows
             trials = map(self._trial, _unlike_first(parent.call.children))
-            found += filter(None, [next((each for each in trials if self._is_alike(each.outcome)), None)])
+            found += islice((trial for trial in trials if self._is_alike(trial.outcome)), 1)
         return found
+
+    def _call_tree(self) -> ModuleCall:
+        if self.outcome.verdict is Verdict.TIMEOUT:  # every trial that shows it would take as long again
+            return ModuleCall()
+        reply = self.whole.isolation.run("the call tree", partial(call_tree, self.whole.case))
+        return reply.value if isinstance(reply, Returned) else ModuleCall()
 
     def _trial(self, call: ModuleCall) -> FaultyModule:
         self.whole.tell(f"judging {call.path} alone")

@@ -138,6 +138,8 @@ def _release() -> str:
 def _dumps(saved: _Saved) -> bytes:
     class Pickler(cloudpickle.Pickler):
         def persistent_id(self, thing: Any) -> Any:
+            if type(thing) is str and thing.endswith(".py") and os.path.isabs(thing):
+                return [Path(thing).name]  # no folder of this machine's goes into the file
             if isinstance(thing, torch.memory_format):  # pickle would look for it in the wrong module
                 return str(thing).removeprefix("torch.")
             return (thing.program, thing.visible, thing.stored()) if isinstance(thing, Executable) else None
@@ -266,6 +268,8 @@ def load(path: str | os.PathLike[str]) -> Loaded:
         def persistent_load(self, saved: Any) -> Any:
             if isinstance(saved, str):
                 return getattr(torch, saved)
+            if isinstance(saved, list):
+                return saved[0]
             program, visible, stored = saved
             executable = build_cache.executable(program, visible)
             executable.brought = stored if identity == _identity(engine) else []  # or it is built again

@@ -54,6 +54,7 @@ from gradgauge.objects.swapping import differ, showing
 Dimensions = Collection[tuple[int, int]]
 _NEW_LEAVES = 2  # the group of sources after the state's and the arguments'
 _CHANGES_BY_ITSELF = "Look for state that changes by itself, such as a clock, and pass its value in"
+_OR_A_DECOMPOSITION = ". If engine='eager' takes the call, this engine decomposes that op wrongly"
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,8 @@ def _best_trace(
         except _UntraceableHooks:
             raise
         except Mismatch as mismatch:
-            return refusal(f"its trace differs from eager: {mismatch}", _CHANGES_BY_ITSELF, mismatch.line)
+            remedy = _CHANGES_BY_ITSELF + _OR_A_DECOMPOSITION * bool(builds.decompositions())
+            return refusal(f"its trace differs from eager: {mismatch}", remedy, mismatch.line)
         except Exception as error:
             return error
         job.review(eager_run)  # the backward has run too by now
