@@ -84,6 +84,13 @@ def test_state_moves_a_tensor_that_is_neither_parameter_nor_buffer():
     assert cell.verdict == "wrong" and "moved in place" in cell.detail
 
 
+def test_a_step_that_the_backend_refused_does_not_make_its_later_results_wrong():
+    def without_backward(model):
+        return lambda x: tap(model(x), lambda gradient: 1 / 0)
+
+    assert judged(nn.Linear(3, 3), (leaf(2, 3),), without_backward, "training").verdict == "error"
+
+
 def test_training_sees_a_result_that_the_next_call_overwrites():
     def pooled(fn):
         pool = torch.zeros(4)

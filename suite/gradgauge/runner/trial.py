@@ -165,6 +165,9 @@ class _SeriesRun:
             self._builder.call_seconds.append((turn.call.label, seen.seconds))
         worker.announce(f"{turn.where} was being judged")
         self._judge(turn, answer, seen, compiled_copy)
+        if seen.error:  # it stopped short of steps that eager took, such as an optimiser's
+            state = compiled_copy.interpreter.state().items()
+            seen.values |= {Item(ValueKind.STATE, name, name): tensor.detach() for name, tensor in state}
         self._reference.advance(answer, seen)
 
     def _take_slopes(self, turn: _Turn, answer: Answer) -> None:
