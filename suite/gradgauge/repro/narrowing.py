@@ -63,10 +63,11 @@ class Narrowing:
         if whole.verdict.is_loud_fault:
             errors = {each.location and each.location.label for each in (part, whole)}
             return part.verdict is whole.verdict and len(errors) == 1
-        # A healthy part may show a fault that the backend has on any model, on another call of the probe.
-        return part.verdict.is_silent_fault and (
-            self._symptom(part) == self._symptom(whole) or self._symptom(part) != self._control_symptom
-        )
+        if not part.verdict.is_silent_fault or self._symptom(part) == self._symptom(whole):
+            return part.verdict.is_silent_fault
+        # A fault on a later call, or one that any model has, is not the one that the whole showed.
+        mine, theirs = ((each.series, each.call) if each else () for each in (part.location, whole.location))
+        return mine <= theirs and self._symptom(part) != self._control_symptom
 
 
 def _unlike_first(calls: list[ModuleCall]) -> list[ModuleCall]:
