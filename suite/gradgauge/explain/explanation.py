@@ -17,6 +17,8 @@ from gradgauge.runner import jobs
 from gradgauge.runner.locks import timing_turn
 
 _TIMING_SECONDS = 1.0
+# A fault often needs one of these only to pass a gradient on.
+_ARITHMETIC = ("add", "sub", "mul", "div", "sum", "clone")
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Explanation:
 
     Attributes:
         on_any_model: The backend has this fault on the control model too, so no part of this one is to blame.
-        ops: All the ops that the fault needs, by line. `line` and `op` are the first.
+        ops: All the ops that the fault needs, by line. `line` and `op` are the most telling.
         remedies: Those that passed the probe on the whole model, the fastest first.
     """
 
@@ -83,7 +85,8 @@ def _locate(found: Explanation, descent: Sequence[FaultyModule]) -> None:
         return
     for line, ops in suspects.items():  # one of torch's own layers is known by the line that calls it
         found.ops.setdefault(line or innermost.line, []).extend(ops)
-    found.line, found.op = next(((line or None, ops[0]) for line, ops in found.ops.items()), (None, None))
+    places = [(line or None, op) for line, ops in found.ops.items() for op in ops]
+    found.line, found.op = min(places, key=lambda place: place[1] in _ARITHMETIC, default=(None, None))
     found.module = innermost.name if innermost.kind else None
 
 

@@ -72,7 +72,8 @@ def _shrunk(request: CellRequest, outcome: CellOutcome, ops_only: bool) -> Cause
     # An earlier stage compiles faster, and asking the oracle only once is faster still.
     quick = replace(spec, recipe=diagnosis.first_faulty(candidates, spec, symptom))
     minifier = Minifier(candidates, symptom, quick, deadline, ops_only)
-    if minifier.run() is not quick and not is_real(minifier.spec):
+    # The oracle has no say if it misses the fault in the unshrunk stand-in too, which lacks watched calls.
+    if minifier.run() is not quick and not is_real(minifier.spec) and is_real(spec):
         minifier = Minifier(
             candidates, symptom, spec, max(deadline, time.monotonic() + request.budget / 2), ops_only, is_real
         )

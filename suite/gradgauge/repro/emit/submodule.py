@@ -1,7 +1,9 @@
 """One submodule of a case, as the source of a smaller case."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import nn
@@ -35,4 +37,12 @@ class SubmoduleSource:
     def load(self) -> Case:
         whole = self.whole_case
         with torch.enable_grad(), really_eager():
-            return Case(*submodule_case(whole, lambda _: self.module))
+            case = Case(*submodule_case(whole, lambda _: self.module))
+        calls = [replace(call, example=None, numbers=self._own(call.numbers)) for call in whole.watched_calls]
+        return replace(case, watched_calls=calls)
+
+    def _own(self, numbers: Mapping[str, Any]) -> dict[str, Any]:
+        prefix = f"{self.path}."
+        return {
+            name.removeprefix(prefix): value for name, value in numbers.items() if name.startswith(prefix)
+        }
