@@ -76,7 +76,7 @@ def test_links_between_pages_lead_somewhere(page):
 
 
 def test_the_readmes_table_is_that_of_the_committed_results():
-    tool = runpy.run_path(str(ROOT / "tools/readme_table.py"))
+    tool = runpy.run_path(str(ROOT / "tools/readme.py"))
     assert tool["TABLE"].findall((ROOT / "README.md").read_text(encoding="utf-8")) == [tool["table"]()]
 
 

@@ -16,12 +16,15 @@ cholesky_solve_tangent:
   eager: {consistency: wrong}
 custom_backward/cpp_op:
   eager: {first_order: ok}
+  inductor: {first_order: ok}
   jit_script: {first_order: ok, reload: ok}
 custom_backward/function:
   eager: {first_order: ok}
+  inductor: {first_order: ok}
   jit_script: {first_order: ok, reload: error}
 custom_backward/library_op:
   eager: {first_order: ok}
+  inductor: {first_order: ok}
   jit_script: {first_order: ok, reload: ok}
 custom_jvp_ignored:
   aot_eager: {forward_mode: wrong}
@@ -33,6 +36,8 @@ double_backward_refused:
   aot_eager: {second_order: error}
 dropout_mask_redrawn:
   aot_eager: {first_order: wrong}
+dry_run:
+  eager: {first_order: ok}
 dual_tangent_dropped:
   inductor: {forward_mode: wrong}
 eval_dropout_alias_ramped:
@@ -40,19 +45,24 @@ eval_dropout_alias_ramped:
 finetune_head:
   eager: {first_order: ok}
   hybrid_onnxruntime: {first_order: ok}
+  inductor: {first_order: ok}
   jit_trace: {first_order: ok}
 force_loss_silent:
   aot_eager: {second_order: dropped}
 force_training:
   aot_eager: {first_order: error}
   eager: {first_order: ok, second_order: ok}
+  inductor_traced_autograd: {first_order: ok}
   jit_script: {first_order: ok, second_order: ok}
   joint_inductor: {first_order: ok}
   make_fx: {first_order: ok}
 forces:
   aot_eager: {first_order: ok, reshape: ok}
   eager: {first_order: ok, reshape: ok}
+  inductor: {first_order: ok}
+  inductor_traced_autograd: {first_order: ok}
   jit_script: {first_order: ok, reload: ok, reshape: ok}
+  joint_inductor: {first_order: ok}
   joint_onnxruntime: {first_order: ok}
 fx_custom_backward:
   make_fx: {first_order: wrong}
@@ -117,16 +127,21 @@ per_sample:
 per_sample_keyed/forces:
   aot_eager: {first_order: ok}
   eager: {first_order: ok}
+  inductor: {first_order: ok}
 per_sample_keyed/grad_of_vmap:
   aot_eager: {first_order: ok}
   eager: {first_order: ok}
+  inductor: {first_order: ok}
 per_sample_keyed/one_key:
   aot_eager: {first_order: ok}
   eager: {first_order: ok}
+  inductor: {first_order: ok}
 pinn:
   aot_eager: {first_order: error}
   eager: {first_order: ok}
+  inductor_traced_autograd: {first_order: ok}
   joint_eager: {first_order: ok}
+  joint_inductor: {first_order: ok}
   make_fx: {first_order: wrong}
 pinv_complex:
   aot_eager: {first_order: wrong}
@@ -147,10 +162,12 @@ unused_output_nan:
 vmap_custom_backward:
   aot_eager: {vmap_grad: wrong}
 warmup_switch/distinct_boxes:
+  aot_eager: {vmap_grad: ok}
   eager: {first_order: ok, switch: ok}
   fuser_legacy: {first_order: ok, switch: ok}
   inductor: {first_order: ok, switch: ok}
   jit_script: {first_order: ok, switch: spurious}
+  joint_inductor: {first_order: ok}
 warmup_switch/few_boxes:
   eager: {first_order: ok}
   fuser_nnc: {first_order: ok}

@@ -1,14 +1,20 @@
-"""The README's table of the default run, from the results that are committed.
+"""The README's table and picture, from the results that are committed. The picture needs Chromium.
 
 make run ARGS=output=outputs/default && cp outputs/default/results.json results/default.json
-python tools/readme_table.py
+python tools/readme.py
 """
 
 import re
+import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from playwright.sync_api import sync_playwright
+
 from gradgauge import load_results
+from gradgauge.report.files import write_report
+from gradgauge.report.runs import Run
 from gradgauge.report.summary import BackendSummary, CaseSummary, Summary
 from gradgauge.results.rows import BASELINE
 
@@ -45,6 +51,16 @@ def table() -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
+def draw_grid() -> None:
+    runs = [Run(name, load_results(ROOT / "results" / name)) for name in ("default.json", "models-2.13.json")]
+    with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_page(viewport={"width": 1280, "height": 720}, offline=True)
+        page.goto(write_report(runs, Path(folder)).as_uri())
+        page.locator("table.grid").screenshot(path=ROOT / "docs" / "grid.png")
+
+
 if __name__ == "__main__":
+    draw_grid()
     readme = ROOT / "README.md"
     readme.write_text(TABLE.sub(lambda _: table(), readme.read_text(encoding="utf-8")), encoding="utf-8")
