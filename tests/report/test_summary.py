@@ -1,5 +1,6 @@
 import pytest
 
+from gradgauge.report import overview, terminal
 from gradgauge.report.summary import Summary
 from gradgauge.results import Cell, Results, Timing, Verdict
 
@@ -45,3 +46,13 @@ def test_a_backend_counts_as_tried_only_if_it_is_known_whether_it_wins(verdicts,
 def test_a_square_shows_the_gravest_verdict(verdicts):
     (block,) = Summary.of(Results({}).with_rows(rows("forces", "inductor", *verdicts))).blocks
     assert block.lines[0].gravest.verdict == verdicts[1]
+
+
+def test_a_run_of_many_scenarios_takes_one_line_for_each(capsys):
+    found = [row for n in range(16) for row in rows(f"[b]case{n}", "eager", "ok")]
+    for backend, verdict in {"a": "wrong", "b": "dropped", "c": "crash"}.items():
+        found += rows("[b]case3", backend, "ok", verdict)
+    overview.show(Results({}).with_rows(found), terminal.console())
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) == 3 + 16
+    assert lines[3 + 3].split() == ["[b]case3", "1", "of", "4", "a", "+1", "c", "eager"]

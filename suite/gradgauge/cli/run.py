@@ -18,7 +18,7 @@ from gradgauge.matrix.plan import plan
 from gradgauge.matrix.progress import sweep_progress
 from gradgauge.matrix.settings import Settings
 from gradgauge.matrix.sweep import Sweep, asks_for_sweep
-from gradgauge.report import terminal
+from gradgauge.report import overview, terminal
 from gradgauge.results import Results
 from gradgauge.runner.output import OutputFolder
 
@@ -67,7 +67,7 @@ def _summarise(results: Results, settings: Settings, screen: Console) -> int:
         record = expected.built_in_record(environment)
         part = parts.get(record, Results(environment))
         parts[record] = replace(part, cells=(*part.cells, cell))
-    terminal.show(results, screen)
+    overview.show(results, screen)
     return max([int(_departs(part, settings, screen)) for part in parts.values()], default=0)
 
 
