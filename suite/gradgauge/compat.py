@@ -55,6 +55,7 @@ leaves = tree_leaves
 tensor_metadata = _extract_tensor_metadata
 CaptureError = TorchDynamoException
 OPERATORS = (OpOverload, torch._ops.OpOverloadPacket)
+grouped_mm = torch._grouped_mm
 copy_all: Callable[..., Any] = torch._foreach_copy_
 
 # Past its limit Dynamo runs everything in eager. Each new size, mode or thawed weight counts as one.

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -98,6 +100,23 @@ def test_ctc_loss_takes_its_lengths_in_either_form(agrees, lengths):
     agrees(
         lambda x: nn.CTCLoss()(x.log_softmax(-1), targets, lengths((6, 5)), lengths((3, 2))), (leaf(6, 2, 3),)
     )
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="the op has no kernel for the CPU")
+def test_experts_in_float32_need_one_trace_however_the_tokens_are_routed(agrees):
+    calls = [(leaf(8, 4), leaf(3, 4, 8), torch.tensor(ends).int()) for ends in ([2, 5, 8], [4, 4, 8])]
+    assert agrees(lambda x, w, ends: torch._grouped_mm(x, w, offs=ends).tanh(), *calls).stats.traces == 1
+
+
+def test_a_deep_copy_made_in_the_call_follows_the_weights():
+    def fast_weights(x):
+        duplicate = copy.deepcopy(layer)
+        return torch.autograd.grad(duplicate(x).square().sum(), duplicate.weight)[0] + layer.weight
+
+    layer, x, compiled = nn.Linear(3, 2), torch.randn(4, 3), compile(fast_weights, "eager")
+    for _ in range(2):
+        torch.testing.assert_close(compiled(x), fast_weights(x))
+        nn.init.normal_(layer.weight)
 
 
 def test_training_on_forces_needs_one_trace_for_all_sizes(agrees):

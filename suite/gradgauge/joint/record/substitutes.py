@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointFunction
 
+from gradgauge import compat
 from gradgauge.joint.record.hooks import DeferredHooks
 from gradgauge.joint.record.numbers import Number
 
@@ -74,7 +75,28 @@ def _one_hot(tensor: Tensor, num_classes: Any = -1) -> Any:
     return (tensor.unsqueeze(-1) == torch.arange(count, device=tensor.device)).long()
 
 
+def _deepcopy(tensor: Tensor, memo: dict[int, Any]) -> Any:
+    """torch's own copies the memory, which a fake tensor does not have."""
+    if not tensor.is_leaf:
+        return NotImplemented
+    copy = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+    return nn.Parameter(copy, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else copy
+
+
+def _grouped_mm(
+    rows: Tensor, weights: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None
+) -> Any:
+    """torch's fake kernel takes only bfloat16. Here every group's weights meet every row, and one is kept."""
+    if rows.dtype == torch.bfloat16 or (rows.dim(), weights.dim()) != (2, 3) or bias is not None or out_dtype:
+        return NotImplemented
+    places = torch.arange(rows.shape[0], device=rows.device)
+    is_member = (places < offs[:, None]) & (places >= F.pad(offs[:-1], (1, 0))[:, None])
+    return (rows.where(is_member[..., None], 0) @ weights).where(is_member[..., None], 0).sum(0)
+
+
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {
+    Tensor.__deepcopy__: _deepcopy,
+    compat.grouped_mm: _grouped_mm,
     F.batch_norm: _batch_norm,
     F.ctc_loss: _ctc_loss,
     F.leaky_relu: _leaky_relu,
