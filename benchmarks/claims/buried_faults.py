@@ -78,8 +78,10 @@ class Block(nn.Module):
             inverse = torch.linalg.pinv(matrix)  # pinv_complex
             h = h + inverse.abs().mean()
         elif self.fault == "dropout_mask_redrawn" and torch.compiler.is_compiling():
+            torch._dynamo.graph_break()  # the budget must cover a whole graph
             with torch.autograd.graph.region_activation_memory_budget(0.0):  # dropout_mask_redrawn
                 h = F.dropout(h, 0.5)  # dropout_mask_redrawn
+            torch._dynamo.graph_break()
         elif self.fault == "dropout_mask_redrawn":
             h = F.dropout(h, 0.5)  # dropout_mask_redrawn
         elif self.fault == "eval_dropout_alias":
