@@ -180,8 +180,8 @@ class Catalog:
         return name, read_yaml(known[name])
 
     def scenario(self, name: str) -> Scenario:
-        if not names.find(name, self.files("scenario")) and (fault := names.find(name, known_faults())):
-            return Scenario.of(fault, known_faults()[fault])
+        if not names.find(name, self.files("scenario")) and (found := names.find(name, inline_scenarios())):
+            return Scenario.of(found, inline_scenarios()[found])
         return Scenario.of(*self._config("scenario", name))
 
     def backend(self, name: str) -> tuple[str, dict[str, Any]]:
@@ -191,3 +191,8 @@ class Catalog:
 
 def known_faults() -> dict[str, Any]:
     return read_yaml(BUILT_IN / "experiment" / "known_faults.yaml")["inline_scenarios"]
+
+
+def inline_scenarios() -> dict[str, Any]:
+    """Those that the built-in experiments define, which can be named without their experiment."""
+    return known_faults() | read_yaml(BUILT_IN / "experiment" / "models.yaml")["inline_scenarios"]

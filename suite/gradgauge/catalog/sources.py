@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from gradgauge.case import Case
 from gradgauge.case.loading import as_case, load_case
-from gradgauge.catalog import Catalog, Scenario, known_faults
+from gradgauge.catalog import Catalog, Scenario, inline_scenarios
 from gradgauge.errors import Unavailable, UsageError, case_failure, summarise
 from gradgauge.util import names
 
@@ -85,7 +85,7 @@ def resolve_source(typed: str, catalog: Catalog | None = None) -> FileSource | S
     path = Path(head).expanduser()
     if path.is_file():
         return FileSource(path.resolve(), tail or "case", typed)
-    scenarios = [*catalog.files("scenario"), *known_faults()]
+    scenarios = [*catalog.files("scenario"), *inline_scenarios()]
     if names.find(head, scenarios):
         scenario = catalog.scenario(head)
         return ScenarioSource.of(

@@ -1,0 +1,18 @@
+"""Real models from their own libraries, small and with random weights, for `experiment=models`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from gradgauge.errors import Unavailable, summarise
+
+
+@contextmanager
+def importing(package: str) -> Iterator[None]:
+    """A library that is missing, or that does not load under this torch, makes its model `unavailable`."""
+    try:
+        yield
+    except Exception as error:
+        raise Unavailable(
+            f"{package} cannot be imported ({summarise(error).rstrip('.')}). "
+            'Install it with: pip install "gradgauge[models]"'
+        ) from error

@@ -1,0 +1,28 @@
+"""Per-sample gradients by the hooks of Opacus, of the classifier that `per_sample_vmap` also has."""
+
+import torch
+from torch import Tensor, nn
+
+from gradgauge.case import Case
+from gradgauge.models import importing
+from gradgauge.models.per_sample_vmap import classifier, samples
+
+
+class PerSample(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        with importing("opacus"):
+            from opacus import GradSampleModule
+
+        self.net = GradSampleModule(classifier(), loss_reduction="sum")
+
+    def forward(self, features: Tensor, labels: Tensor) -> list[Tensor]:
+        weights = list(self.net.parameters())
+        torch.autograd.grad(nn.functional.cross_entropy(self.net(features), labels, reduction="sum"), weights)
+        gradients = [weight.grad_sample for weight in weights]
+        self.net.set_grad_sample_to_none()
+        return gradients
+
+
+def case() -> Case:
+    return Case(PerSample(), samples())

@@ -1,0 +1,36 @@
+"""Training PyTorch Geometric's SchNet on forces."""
+
+import torch
+from torch import Tensor, nn
+
+from gradgauge.case import Case
+from gradgauge.models import importing
+from gradgauge.scenarios.force_training import loss
+from gradgauge.scenarios.potential import CUTOFF, molecule
+
+
+def neighbours(positions: Tensor, batch: Tensor) -> tuple[Tensor, Tensor]:
+    """In place of the library's default, which needs a compiled extension."""
+    near = (positions.detach()[:, None] - positions.detach()).norm(dim=-1) < CUTOFF
+    others = ~torch.eye(len(positions), dtype=torch.bool, device=positions.device)
+    edges = (near & others & (batch[:, None] == batch)).nonzero().T
+    return edges, (positions[edges[0]] - positions[edges[1]]).norm(dim=-1)
+
+
+class Forces(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        with importing("torch_geometric"):
+            from torch_geometric.nn import SchNet
+
+        self.schnet = SchNet(32, 32, 2, 16, cutoff=CUTOFF, interaction_graph=neighbours)
+
+    def forward(self, elements: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        positions = positions.detach().requires_grad_()
+        energy = self.schnet(elements, positions).sum()
+        return energy, -torch.autograd.grad(energy, positions, create_graph=True)[0]
+
+
+def case() -> Case:
+    positions, elements, _ = molecule(48)
+    return Case(Forces(), (elements + 1, positions), loss=loss)
