@@ -203,15 +203,19 @@ class _SeriesRun:
         elif turn.call.is_misuse and is_refusal_of_write(seen.error):
             builder.add_agreement(finding)
         elif seen.error:
-            self._note_error(seen.error, turn.where, turn)
+            # A refusal of the probe's own `retain_graph` can be excused, but not one of the model's.
+            is_models = answer.differentiates_itself and not (seen.returned or self._series.transform)
+            self._note_error(seen.error, turn.where, turn, may_excuse=not is_models)
         elif finding.gradients or not finding.other_draws:
             self._agreed = True
             self._suspicions += [(turn, finding.suspects)] if finding.suspects else []
             builder.add_agreement(finding)
             builder.saw_gradient = builder.saw_gradient or _returns_derivatives(answer)
 
-    def _note_error(self, error: Exception, where: str, turn: _Turn) -> None:
-        if excuse := str(error) if isinstance(error, Unfit) else self._backend.excuse(error):
+    def _note_error(self, error: Exception, where: str, turn: _Turn, may_excuse: bool = True) -> None:
+        if isinstance(error, Unfit):
+            self._builder.skipped.append(str(error))
+        elif may_excuse and (excuse := self._backend.excuse(error)):
             self._builder.skipped.append(excuse)
         elif self._series.doubts_eager:
             self._builder.skipped.append(f"{turn.title}: eager raised {summarise(error)}")
