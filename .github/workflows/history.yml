@@ -31,6 +31,9 @@ jobs:
           restore-keys: history-
       - name: Measure and publish
         run: python -m gradgauge.history run --machine github --show-stderr
+      - name: Draw the dashboard beside asv's site
+        if: ${{ !cancelled() }}
+        run: gradgauge report results/*.json --output .asv/html/dashboard
       - name: Keep the results
         if: ${{ !cancelled() }}
         uses: actions/cache/save@v4
