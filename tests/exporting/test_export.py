@@ -150,3 +150,13 @@ def test_a_wrong_call_names_its_remedy(name, metadata, message, tmp_path):
         called(torch.sin, torch.ones(4)).export(tmp_path / name, metadata)
     with pytest.raises(UsageError, match="Call the compiled function once"):
         gradgauge.compile(torch.sin, "eager").export(tmp_path / "model.onnx")
+
+
+def test_a_stress_that_divides_by_the_cells_volume_exports_to_onnx(tmp_path):
+    def stress(cell):
+        cell = cell.detach().requires_grad_()
+        return torch.autograd.grad(cell.det().sin(), cell)[0] / torch.linalg.det(cell).abs().detach()
+
+    called(stress, torch.randn(3, 3)).export(tmp_path / "stress.onnx")
+    cell = torch.eye(3) + 0.1 * torch.randn(3, 3)
+    torch.testing.assert_close(run_onnx(tmp_path / "stress.onnx", cell), (stress(cell),))

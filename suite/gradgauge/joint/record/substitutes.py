@@ -94,7 +94,16 @@ def _grouped_mm(
     return (rows.where(is_member[..., None], 0) @ weights).where(is_member[..., None], 0).sum(0)
 
 
+def _det(*args: Tensor, **kwargs: Any) -> Any:
+    """A cell's volume. Engines have no LU factorisation, and a triple product fuses."""
+    if kwargs or not all(type(size) is int and size == 3 for size in args[0].shape[-2:]):
+        return NotImplemented
+    first, second, third = args[0].unbind(-2)
+    return (first * torch.linalg.cross(second, third)).sum(-1)
+
+
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys((torch.linalg.det, torch.det, Tensor.det), _det),
     Tensor.__deepcopy__: _deepcopy,
     compat.grouped_mm: _grouped_mm,
     F.batch_norm: _batch_norm,
