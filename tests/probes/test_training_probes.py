@@ -91,6 +91,25 @@ def test_a_step_that_the_backend_refused_does_not_make_its_later_results_wrong()
     assert judged(nn.Linear(3, 3), (leaf(2, 3),), without_backward, "training").verdict == "error"
 
 
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "error"), (2, "wrong")])
+def test_state_that_a_failed_forward_left_behind_is_no_silent_fault(factor, verdict):
+    class Nesting(nn.Linear):
+        depth = 0
+
+        def forward(self, x, inside=lambda: None):
+            self.depth += 1
+            inside()
+            self.depth -= 1
+            return super().forward(x) + self.depth
+
+    divisors = iter([0])
+
+    def raises_once(model):
+        return lambda x: model(x, lambda: 1 / next(divisors, 1)) * factor
+
+    assert judged(Nesting(3, 3), (leaf(2, 3),), raises_once).verdict == verdict
+
+
 def test_training_sees_a_result_that_the_next_call_overwrites():
     def pooled(fn):
         pool = torch.zeros(4)

@@ -97,23 +97,21 @@ class _SeriesRun:
         self._compiled_copy: CompiledCopy | None = None
         self._suspicions: list[tuple[_Turn, list[Item]]] = []
         self._strays: dict[int, Tensor] = {}
-        self._failed_forwards = 0
+        self._aborted: list[int] = []  # the calls whose forward raised
         self._agreed = self._differentiated = self._has_diverged = False
 
     def run(self, seed: int) -> None:
         series, builder = self._series, self._builder
         builder.notes += [series.caveat] if series.caveat else []
-        for number, call in enumerate(series.calls):
-            blocks = "with only the case's own compiled blocks" * self._start.in_own_blocks
-            title = ", ".join(filter(None, (call.label, series.label, blocks)))
-            self._take(
-                _Turn(replace(call, seed=1000 * seed + number), title, replace(self._start, call=number))
-            )
-            if (
-                builder.silent
-                or self._has_diverged
-                or (self._failed_forwards >= _FAILED_FORWARDS and not self._agreed)
-            ):
+        turns = list(self._turns(seed))
+        for turn in turns:
+            loud = builder.faulty_call, builder.location
+            self._take(turn)
+            if builder.silent and self._aborted and not self._shows_afresh(turns[: turn.location.call + 1]):
+                builder.silent, (builder.faulty_call, builder.location) = None, loud
+                break
+            gives_up = len(self._aborted) >= _FAILED_FORWARDS and not self._agreed
+            if builder.silent or self._has_diverged or gives_up:
                 break
         if self._compiled_copy is None:
             return
@@ -128,6 +126,21 @@ class _SeriesRun:
         needs_backward = self._differentiated and series.transform is None
         evidence = self._compiled_copy.compiled.evidence()
         builder.add_evidence(evidence, series.label, agreed=self._agreed, needs_backward=needs_backward)
+
+    def _turns(self, seed: int) -> Iterator[_Turn]:
+        blocks = "with only the case's own compiled blocks" * self._start.in_own_blocks
+        for number, call in enumerate(self._series.calls):
+            title = ", ".join(filter(None, (call.label, self._series.label, blocks)))
+            yield _Turn(replace(call, seed=1000 * seed + number), title, replace(self._start, call=number))
+
+    def _shows_afresh(self, turns: list[_Turn]) -> bool:
+        """Without the calls that raised: a forward that stops half-way leaves the model's state broken."""
+        builder = VerdictBuilder()
+        fresh = _SeriesRun(self._prepared, self._backend, self._series, self._start, self._saved, builder)
+        for turn in turns:
+            if turn.location.call not in self._aborted and not (builder.silent or fresh._aborted):
+                fresh._take(turn)
+        return builder.silent is not None
 
     def _take(self, turn: _Turn) -> None:
         worker.announce(f"eager was running {turn.where}")
@@ -147,7 +160,7 @@ class _SeriesRun:
             compiled_copy = self._compiled_copy = self._compiled_copy or self._compile(turn.call)
         except Exception as error:
             self._note_error(error, "loading" if self._saved else "compiling", turn)
-            self._failed_forwards = _FAILED_FORWARDS
+            self._aborted += [turn.location.call] * _FAILED_FORWARDS
             return
         seen = compiled_copy.interpreter.run(turn.call)
         if seen.error and sticky_error(self._prepared.device):  # its own assert, so no tensor can be read
@@ -155,7 +168,7 @@ class _SeriesRun:
         if turn.call.is_change:
             self._follow_change(turn, answer, seen)
             return
-        self._failed_forwards += not seen.returned
+        self._aborted += [] if seen.returned else [turn.location.call]
         self._differentiated |= any(value is not None for value in seen.of_kind(ValueKind.GRADIENT).values())
         if not seen.error:
             if self._builder.compile_seconds is None:
