@@ -60,6 +60,9 @@ def _shrunk(request: CellRequest, outcome: CellOutcome, ops_only: bool) -> Cause
         """The script's own comparison cannot tell a fault from rounding or another valid subgradient."""
         if not candidates.showing(candidate := replace(candidate, recipe=spec.recipe), symptom):
             return False
+        # Cutting one side of `is_compiling()` makes two programs, which differ from the first stage on.
+        if diagnosis.first_faulty(candidates, candidate, symptom) != quick.recipe:
+            return False
         if outcome.verdict.is_loud_fault:
             return True
         with tempfile.TemporaryDirectory(prefix="gradgauge-") as folder:
