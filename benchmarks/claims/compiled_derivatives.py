@@ -3,7 +3,8 @@
     python benchmarks/claims/compiled_derivatives.py [ROW ...]
 
 Each speed is the median ratio of alternating single calls, after both sides have given eager's
-result. The `mace` row needs mace-torch and takes about ten minutes with cold caches.
+result. The `mace` row needs mace-torch and takes about ten minutes with cold caches. For a cold build, point
+TORCHINDUCTOR_CACHE_DIR at an empty folder.
 """
 
 import argparse
@@ -24,6 +25,7 @@ from torch import Tensor, nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from gradgauge.joint import compile
+from gradgauge.models import mace
 from gradgauge.runner.timing import race
 from gradgauge.scenarios import force_training, forces, pinn
 from gradgauge.scenarios.potential import molecule
@@ -31,6 +33,7 @@ from gradgauge.util.devices import peak_bytes
 
 CPU = torch.device("cpu")
 SECONDS = 8.0
+RIVAL = "inductor_traced_autograd"
 
 
 @dataclass(frozen=True)
@@ -63,41 +66,10 @@ class MaceForces(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        from mace import modules  # before e3nn, which loads only once mace has set it up
+        self.mace = mace.model()
 
-        o3, blocks = importlib.import_module("e3nn.o3"), modules.interaction_classes
-        self.mace = modules.MACE(
-            r_max=3.0,
-            num_bessel=8,
-            num_polynomial_cutoff=5,
-            max_ell=2,
-            interaction_cls=blocks["RealAgnosticResidualInteractionBlock"],
-            interaction_cls_first=blocks["RealAgnosticInteractionBlock"],
-            num_interactions=2,
-            num_elements=3,
-            hidden_irreps=o3.Irreps("16x0e + 16x1o"),
-            MLP_irreps=o3.Irreps("16x0e"),
-            atomic_energies=torch.zeros(3).numpy(),
-            avg_num_neighbors=16.0,
-            atomic_numbers=[1, 6, 8],
-            correlation=2,
-            gate=nn.functional.silu,
-            radial_MLP=[32, 32],
-        )
-
-    def forward(self, positions: Tensor, one_hot: Tensor, edges: Tensor) -> tuple[Tensor, Tensor]:
-        shifts = positions.new_zeros(edges.shape[1], 3)
-        data = {
-            "positions": positions.detach(),
-            "node_attrs": one_hot,
-            "edge_index": edges,
-            "shifts": shifts,
-            "unit_shifts": shifts,
-            "cell": positions.new_zeros(3, 3),
-            "batch": edges.new_zeros(positions.shape[0]),
-            "ptr": torch.arange(2) * positions.shape[0],
-        }
-        result = self.mace(data, training=True)
+    def forward(self, *molecule: Tensor) -> tuple[Tensor, Tensor]:
+        result = self.mace(mace.batch(*molecule), training=True)
         return result["energy"].sum(), result["forces"]
 
 
@@ -123,11 +95,16 @@ def recipe(model: nn.Module, args: tuple[Tensor, ...]) -> Callable[..., Any]:
     return lambda *inputs: compiled(values, inputs)
 
 
+def traced_autograd(model: nn.Module) -> Callable[..., Any]:
+    torch._dynamo.config.trace_autograd_ops = True
+    return torch.compile(model, dynamic=False)
+
+
 def training_step(work: Work, route: str) -> tuple[Callable[[], Tensor], nn.Module]:
     """One step of Adam on a copy of the model."""
     model = copy.deepcopy(work.model)
     optimiser = torch.optim.Adam(model.parameters(), lr=1e-5)
-    routes = {"recipe": partial(recipe, args=work.args), "drop-in": compile}
+    routes = {"recipe": partial(recipe, args=work.args), "drop-in": compile, RIVAL: traced_autograd}
     forward, loss_of = routes[route](model) if route in routes else model, work.loss
 
     def step(*args: Tensor) -> Tensor:
@@ -170,19 +147,26 @@ def memory(work: str, eager: Callable[[], Any], ours: Callable[[], Any]) -> Row:
 
 def training(name: str, make: Callable[[], Work]) -> Iterator[Row]:
     work = make()
-    steps, gradients = {}, {}
-    for route in ("eager", "recipe", "drop-in", "whole step"):
+    steps, gradients, builds = {}, {}, {}
+    rivals = ["recipe"] if name == "MACE" else ["recipe", RIVAL]  # Dynamo raises on MACE
+    for route in ("eager", *rivals, "drop-in", "whole step"):
+        started = processor_seconds()
         steps[route], model = training_step(work, route)
         for _ in range(3):
             steps[route]()
+        builds[route] = processor_seconds() - started
         gradients[route] = torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
         error = float((gradients[route] - gradients["eager"]).norm() / gradients["eager"].norm())
         if error > 1e-4:
             sys.exit(f"{name}, {route}: the gradient is {error:.2g} off eager's, so its speed means nothing.")
     yield speed(f"{name}, the recipe itself", steps["eager"], steps["recipe"], "eager", 1.0)
-    for route, target in (("drop-in", 1.1), ("whole step", 1.3)):
-        yield speed(f"{name}, {route}", steps["recipe"], steps[route], "the recipe", target)
+    for route, target in (("drop-in", 1.35), ("whole step", 1.7)):
+        for rival in rivals:
+            yield speed(f"{name}, {route}", steps[rival], steps[route], rival, target)
         yield memory(f"{name}, {route}", steps["eager"], steps[route])
+    share = builds["drop-in"] / builds["recipe"]
+    figure = f"{share:.2f} of the recipe's ({builds['drop-in']:.0f} s, {builds['recipe']:.0f} s)"
+    yield Row(f"{name}, build", figure, "0.5", share <= 0.5)
 
 
 def onnxruntime() -> Iterator[Row]:
