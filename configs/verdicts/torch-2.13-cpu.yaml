@@ -10,6 +10,11 @@ autocast_outside:
   aot_eager: {autocast: wrong}
 batch_buffer_refilled:
   inductor: {aliasing: wrong}
+bert:
+  aot_eager: {first_order: ok}
+  eager: {first_order: ok}
+  inductor: {first_order: ok}
+  joint_inductor: {first_order: ok}
 buffer_snapshot_stale:
   aot_eager: {first_order: wrong}
 cholesky_solve_tangent:
@@ -28,6 +33,12 @@ custom_backward/library_op:
   jit_script: {first_order: ok, reload: ok}
 custom_jvp_ignored:
   aot_eager: {forward_mode: wrong}
+deepxde_pinn:
+  aot_eager: {first_order: error}
+  eager: {first_order: ok}
+  inductor: {first_order: error}
+  inductor_traced_autograd: {first_order: ok}
+  joint_inductor: {first_order: ok}
 detach_sibling_views:
   inductor: {first_order: dropped}
 double_backward_bilinear:
@@ -68,6 +79,12 @@ fx_custom_backward:
   make_fx: {first_order: wrong}
 fx_inner_grad_sqrt:
   make_fx: {first_order: wrong}
+gradient_penalty:
+  aot_eager: {first_order: error}
+  eager: {first_order: ok}
+  inductor: {first_order: error}
+  inductor_traced_autograd: {first_order: ok}
+  joint_inductor: {first_order: ok}
 hook_added_later:
   aot_eager: {hooks: wrong}
 hook_after_break:
@@ -94,10 +111,42 @@ jit_where_masked_row:
   jit_trace: {first_order: wrong}
 ldexp:
   eager: {consistency: wrong}
+llama_lora:
+  aot_eager: {first_order: ok}
+  eager: {first_order: ok}
+  inductor: {first_order: ok}
+  joint_inductor: {first_order: ok}
+mace:
+  aot_eager: {first_order: error}
+  eager: {first_order: ok}
+  inductor: {first_order: error}
+  inductor_traced_autograd: {first_order: error}
+  joint_inductor: {first_order: ok}
+mamba:
+  aot_eager: {first_order: ok}
+  eager: {first_order: ok}
+  inductor: {first_order: ok}
+  joint_inductor: {first_order: ok}
+maml:
+  aot_eager: {first_order: error}
+  eager: {first_order: ok}
+  inductor: {first_order: error}
+  inductor_traced_autograd: {first_order: error}
+  joint_inductor: {first_order: ok}
+mixtral:
+  aot_eager: {first_order: ok}
+  eager: {first_order: ok}
+  inductor: {first_order: ok}
+  joint_inductor: {first_order: ok}
 mutated_input_saved:
   aot_eager: {first_order: error}
 negated_view_input:
   inductor: {aliasing: wrong}
+neural_ode:
+  aot_eager: {first_order: ok}
+  eager: {first_order: ok}
+  inductor: {first_order: ok}
+  joint_inductor: {first_order: ok}
 ok_bf16_margin:
   inductor: {first_order: ok}
 ok_cancelling_sum:
@@ -136,6 +185,17 @@ per_sample_keyed/one_key:
   aot_eager: {first_order: ok}
   eager: {first_order: ok}
   inductor: {first_order: ok}
+per_sample_opacus:
+  aot_eager: {first_order: error}
+  eager: {first_order: ok}
+  inductor: {first_order: error}
+  inductor_traced_autograd: {first_order: error}
+  joint_inductor: {first_order: ok}
+per_sample_vmap:
+  aot_eager: {first_order: ok}
+  eager: {first_order: ok}
+  inductor: {first_order: ok}
+  joint_inductor: {first_order: ok}
 pinn:
   aot_eager: {first_order: error}
   eager: {first_order: ok}
@@ -147,18 +207,45 @@ pinv_complex:
   aot_eager: {first_order: wrong}
 pool_ceil_other_length:
   inductor: {reshape: wrong}
+pyg_gat:
+  aot_eager: {first_order: ok}
+  eager: {first_order: ok}
+  inductor: {first_order: ok}
+  joint_inductor: {first_order: ok}
+pyg_schnet:
+  aot_eager: {first_order: error}
+  eager: {first_order: ok}
+  inductor: {first_order: error}
+  inductor_traced_autograd: {first_order: error}
+  joint_inductor: {first_order: ok}
+resnet:
+  aot_eager: {first_order: ok}
+  eager: {first_order: ok}
+  inductor: {first_order: ok}
+  joint_inductor: {first_order: ok}
 returned_state_is_buffer:
   inductor: {training: wrong}
 stale_float_on_reshape:
   inductor: {reshape: wrong}
 thawed_weight_stale:
   aot_eager: {switch: ok}
+torchani:
+  aot_eager: {first_order: error}
+  eager: {first_order: ok}
+  inductor: {first_order: error}
+  inductor_traced_autograd: {first_order: error}
+  joint_inductor: {first_order: ok}
 trace_fill_bool:
   jit_trace: {first_order: error}
 trace_nograd_lost:
   jit_trace: {first_order: wrong}
 unused_output_nan:
   aot_eager: {first_order: wrong}
+vit:
+  aot_eager: {first_order: ok}
+  eager: {first_order: ok}
+  inductor: {first_order: ok}
+  joint_inductor: {first_order: ok}
 vmap_custom_backward:
   aot_eager: {vmap_grad: wrong}
 warmup_switch/distinct_boxes:

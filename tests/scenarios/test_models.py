@@ -1,0 +1,30 @@
+import sys
+
+import pytest
+
+from gradgauge import load_results
+from gradgauge.catalog import Catalog
+from gradgauge.catalog.sources import resolve_source
+from gradgauge.errors import Unavailable
+from gradgauge.matrix.composition import compose_settings
+from gradgauge.matrix.plan import plan
+from gradgauge.results import Verdict
+from planting import judged
+
+
+def test_a_model_whose_library_is_missing_is_unavailable(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torchdiffeq", None)
+    with pytest.raises(Unavailable, match=r"torchdiffeq .* pip install \"gradgauge\[models\]\""):
+        resolve_source("neural_ode").load()
+
+
+@pytest.mark.parametrize("name", ["gradient_penalty", "per_sample_vmap"])
+def test_the_models_that_need_only_torch_compile(name):
+    assert judged(resolve_source(name).load(), (), "joint_eager").verdict == "ok"
+
+
+def test_the_committed_results_hold_every_cell_of_the_experiment(request):
+    pairings = plan(compose_settings(["experiment=models"], Catalog()), Catalog())
+    planned = {(p.case.source.name, p.backend.name, probe) for p in pairings for probe in p.probes}
+    cells = load_results(request.config.rootpath / "results/models-2.13.json").cells
+    assert {(c.scenario, c.backend, c.probe) for c in cells if c.verdict != Verdict.UNAVAILABLE} == planned
