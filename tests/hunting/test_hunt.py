@@ -49,3 +49,12 @@ def test_each_cause_gives_one_small_case_and_a_crash_costs_one_program(tmp_path,
         ("wrong", "torch._dynamo.graph_break()"),
     ]
     assert {file.stem for file in (tmp_path / "out/cases").iterdir()} == {cell.scenario for cell in cells}
+
+
+def test_a_hydra_sweep_gives_each_seed_a_job(tmp_path, capsys):
+    sweep = "--programs", "2", "--probe", "first_order", "seed=3,4", "hydra/launcher=joblib"
+    assert hunt("joint_eager", tmp_path, *sweep) == 0
+    bookmarks = {file.name: file.read_text() for file in tmp_path.glob(".next-*")}
+    assert bookmarks == {".next-joint_eager-3": "2", ".next-joint_eager-4": "2"}
+    assert hunt("joint_eager", tmp_path, "dtype=float64") == 2
+    assert "sweeps only over seed" in capsys.readouterr().err

@@ -32,6 +32,14 @@ _BATCH_SECONDS = 15.0
 _CANDIDATES = 20  # about as many as shrinking one program takes
 
 
+def faults_in(output: OutputFolder, backend: BackendSpec) -> list[Cell]:
+    """Those in the folder, whichever seed found them."""
+    with output.lock:
+        stored = output.stored()
+    cells = stored.cells if stored else ()
+    return [cell for cell in cells if cell.backend == backend.name and "cause" in cell.evidence]
+
+
 @dataclass
 class Hunt:
     """`verdicts` counts those of this run's programs."""
@@ -42,13 +50,6 @@ class Hunt:
     isolation: Isolation
     tell: Callable[[str], None]
     verdicts: Counter[Verdict] = field(default_factory=Counter)
-
-    def faults(self) -> list[Cell]:
-        """Those in the folder, whichever seed found them."""
-        with self.output.lock:
-            stored = self.output.stored()
-        cells = stored.cells if stored else ()
-        return [cell for cell in cells if cell.backend == self.backend.name and "cause" in cell.evidence]
 
     def run(self, seconds: float, programs: int | None, probes: tuple[str, ...]) -> None:
         """Go on where the last hunt with this backend and seed stopped."""
@@ -64,7 +65,8 @@ class Hunt:
                 number += 1
                 replace_file(bookmark, str(number).encode())
             tally = ", ".join(f"{count} {verdict}" for verdict, count in self.verdicts.most_common())
-            self.tell(f"{number} programs ({tally}). Distinct faults: {len(self.faults())}.")
+            distinct = len(faults_in(self.output, self.backend))
+            self.tell(f"{number} programs ({tally}). Distinct faults: {distinct}.")
 
     def _trials(self, chosen: tuple[str, ...]) -> Trials:
         control = CellRequest(CaseSpec(CONTROL), self.backend, "", self.isolation, 0)
@@ -93,7 +95,7 @@ class Hunt:
         """Whether it has all the statements that a known fault needs."""
         return any(
             cell.probe in (probe, "first_order") and program.templates >= set(cell.evidence["cause"])
-            for cell in self.faults()
+            for cell in faults_in(self.output, self.backend)
         )
 
     def _look_into(self, trials: Trials, number: int, verdict: Verdict) -> None:

@@ -2,8 +2,9 @@
 
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
@@ -23,6 +24,7 @@ from gradgauge.runner.specs import Pairing
 from gradgauge.util import names
 
 _ONE_VALUE_ONLY = ("output", "expected", "record")
+_Report = TypeVar("_Report")
 
 
 @dataclass(frozen=True)
@@ -66,21 +68,24 @@ class Sweep:
         return str(self.config.hydra.runtime.choices["hydra/launcher"])
 
     def launch(self, output: OutputFolder) -> list[JobReport]:
-        folder = output.folder.resolve()
-        added = [f"hydra.sweep.dir={quoted(str(folder / 'hydra'))}", "hydra.sweeper.params=null"]
+        # submitit's local executor shows a job `gpus_per_node` GPUs, and so by default none.
+        hides_gpus = self.launcher == "submitit_local" and self.config.hydra.launcher.gpus_per_node is None
+        workers = 1 if self.launcher in ("joblib", "submitit_local") and len(self.jobs) > 1 else None
+        job = Job(self.catalog, output.folder.resolve(), workers, os.environ.get(VISIBLE_GPUS), hides_gpus)
+        return self.multirun(job, output)
+
+    def multirun(self, task: Callable[[DictConfig], _Report], output: OutputFolder) -> list[_Report]:
+        """Have the launcher call `task` with each job's config."""
+        logs = output.folder.resolve() / "hydra"
+        added = [f"hydra.sweep.dir={quoted(str(logs))}", "hydra.sweeper.params=null"]
         # Left alone, these launchers start a job for each core or all jobs at once, each with a torch.
         crowd, _ = share_cores()
-        shares_machine = self.launcher in ("joblib", "submitit_local")
         if self.launcher == "joblib" and self.config.hydra.launcher.n_jobs == -1:
             added.append(f"hydra.launcher.n_jobs={crowd}")
         if self.launcher == "submitit_local" and self.config.hydra.sweeper.max_batch_size is None:
             added.append(f"hydra.sweeper.max_batch_size={crowd}")
-        # submitit's local executor shows a job `gpus_per_node` GPUs, and so by default none.
-        hides_gpus = self.launcher == "submitit_local" and self.config.hydra.launcher.gpus_per_node is None
-        workers = 1 if shares_machine and len(self.jobs) > 1 else None
-        job = Job(self.catalog, folder, workers, os.environ.get(VISIBLE_GPUS), hides_gpus)
         with composer(self.catalog) as hydra:
-            return hydra.multirun([*self.overrides, *added], job)
+            return hydra.multirun([*self.overrides, *added], task)
 
     def select(self, stored: Results) -> tuple[Results, int]:
         """This sweep's rows, in its order, and how many of its cells are still missing."""
