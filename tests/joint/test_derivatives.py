@@ -324,6 +324,31 @@ def test_forward_mode_that_does_not_follow_from_the_backward_runs_in_eager_and_s
     assert (compiled.stats.eager_runs, compiled.stats.forward_runs) == (2, 0)
 
 
+def jvp_without_gradients(f, x):
+    with torch.no_grad():
+        return jvp_of(f, x)
+
+
+def asks_its_input(x):
+    return x.sin() if x.requires_grad else x.cos()
+
+
+@pytest.mark.parametrize(
+    ("fn", "derivative"),
+    [
+        (asks_its_input, jvp_of),
+        (asks_its_input, lambda f, x: torch.func.vmap(f)(x.requires_grad_())),
+        (lambda x: x.sin() if torch.is_grad_enabled() else x.cos(), jvp_without_gradients),
+    ],
+    ids=["tangent", "vmap", "grad_mode"],
+)
+def test_code_that_asks_what_requires_grad_gets_eagers_answer(fn, derivative):
+    compiled, x = compile(fn, "eager"), torch.randn(3)
+    with pytest.warns(RuntimeWarning, match="asks what requires grad"):
+        for _ in range(2):
+            torch.testing.assert_close(derivative(compiled, x), derivative(fn, x))
+
+
 def test_a_reentrant_checkpoint_is_traced_through():
     model, x = mlp(), leaf(2, 3)
 

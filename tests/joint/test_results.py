@@ -222,3 +222,34 @@ def doubled(state, bucket):
     future = torch.futures.Future()
     future.set_result(bucket.buffer() * 2)
     return future
+
+
+@pytest.mark.parametrize("differentiates", [False, True])
+def test_a_hook_on_a_result_runs_once_whatever_the_gradient_is_taken_in(differentiates):
+    def fn(x):
+        low = x.sin()
+        low.register_hook(lambda gradient: gradient / 2)
+        high = low.exp()
+        return low, grad(high.sum(), x, create_graph=True)[0] if differentiates else high
+
+    def observe(f):
+        x = torch.randn(3, requires_grad=True)
+        low, high = f(x)
+        pairs = (low, low), (high, low), (high, x), (low + high, (low, x))
+        return [grad(y.sum(), sources, retain_graph=True) for y, sources in pairs]
+
+    same_as_eager(observe, fn)
+
+
+def test_results_of_a_view_taken_under_no_grad_require_grad_as_eagers_do():
+    def fn(x):
+        with torch.no_grad():
+            view = x.t()
+        low = view * view
+        return low, low.sin()
+
+    def observe(f):
+        low, high = f(torch.randn(2, 2, requires_grad=True))
+        return grad(high.sum(), low)
+
+    same_as_eager(observe, fn)

@@ -35,7 +35,8 @@ def attach(
     values += [outputs[place] if place in function.leaves else _NOT_YET for place in function.kept]
     first, *later = function.stages
     with torch.enable_grad():
-        sources = [values[place] for place in function.wrt] or [ANCHOR]
+        # Results can require grad with no input behind them, as those of a view taken under no_grad do.
+        sources = [values[place] for place in function.wrt] + [ANCHOR] * (not function.groups)
         *results, link = _First.apply(function, sizes, (values, made, first), *sources)
         for stage in (first, *later):
             if stage is not first:
@@ -71,7 +72,7 @@ class _First(GraphNode):
         gradients = GraphNode.gradients(ctx, every, handover)
         for place, part in handover.gradients:
             gradients[place] = part if gradients[place] is None else gradients[place] + part
-        return None, None, None, *gradients
+        return None, None, None, *gradients, None
 
 
 def _handover(first: Any) -> Handover:

@@ -93,6 +93,7 @@ class Observer:
         self.variables: dict[int, tuple[dict[str, Any], dict[str, None]]] = {}
         self.outside: dict[str, SourceLine] = {}
         self.ambient = Ambient()
+        self.asks_for_grad_mode = False
         self._codes: dict[types.CodeType, dict[str, Any]] = {}
         self._layers: dict[types.CodeType, dict[str, Any]] = {}
         self._sought: set[types.CodeType] = set()
@@ -130,6 +131,8 @@ class Observer:
         if event == "c_call":
             self._note_outside(getattr(called, "__qualname__", ""), frame)
             self.ambient.note_builtin(called, frame)
+            if called is torch.is_grad_enabled and _runs_model_code(frame):
+                self.asks_for_grad_mode = True
         elif event == "call" and code not in self._codes and code not in self._layers:
             if code is ENVIRONMENT_LOOKUP:
                 self.ambient.note_variable(frame)

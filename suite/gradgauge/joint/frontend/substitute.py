@@ -204,9 +204,12 @@ def call_with_tensors(
             for x, old in zip(arrays, contents, strict=True)
             if x.tobytes() != old.tobytes()
         ]
+        stores = tuple((n, builder.entries(places[n])) for n in sorted(changed | with_numbers))
+        if all(len(compat.layers(tensor)) == 1 for tensor in call.tensors):  # outside `torch.func`
+            spy.hooks.move_off(builder.outputs)
         effects = CallEffects(
             template,
-            tuple((n, builder.entries(places[n])) for n in sorted(changed | with_numbers)),
+            stores,
             tuple(builder.call_of(*parts) for parts in (*calls, *attributes())),
             tuple(map(builder.template_of, spy.hooks.tensor_hooks())),
             tuple(builder.template_of((x.module, x.inputs, x.outputs)) for x in spy.hooks.module_calls),

@@ -151,6 +151,7 @@ class GuardedTrace:
         layout_matters: Inputs that are written or viewed, so that a copy in another layout will not do.
         holds_op_by_op: The sizes, 0 and 1 among them, for which the Python code took the same path.
         not_forward: Why forward mode cannot be derived from this trace, if so.
+        asks_about_autograd: Whether the code, under a transform, read the grad mode or a `requires_grad`.
         fixed_at: Where the code first depended on a symbolic size of each input, by name.
     """
 
@@ -177,6 +178,7 @@ class GuardedTrace:
     fixed_at: Mapping[str, SourceLine] | None = None
     check: Check | None = None
     ambient: AmbientGuard | None = None
+    asks_about_autograd: bool = False
 
     def plan(
         self, tensors: Sequence[Tensor], guards: Sequence[TensorGuard], op_by_op: bool = False

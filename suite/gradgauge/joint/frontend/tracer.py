@@ -196,7 +196,7 @@ class _Tracer:
             spy = Interceptor(fakes, call.grads is not None, self.defers_hooks)
             called = self._call(leaves, fakes, spy, bool(free), with_numbers)
         recorder.real_values = None
-        self._refuse_escapes(leaves, fakes, called.effects)
+        self._refuse_escapes(leaves, fakes, called.effects, spy.hooks.moved)
 
         outputs, writes = list(called.outputs), []
         for place, fake in enumerate(fakes):
@@ -282,6 +282,8 @@ class _Tracer:
             layout_matters=[*(x.input for x in writes), *(x.base for x in views if not x.of_output)],
             holds_op_by_op=self._holds_op_by_op(),
             not_forward=self._not_forward(spy),
+            asks_about_autograd=self.transformed
+            and (spy.asked_about_autograd or self.job.observer.asks_for_grad_mode),
             fixed_at=self._fixed_at(),
             check=verifier,
         )
@@ -370,7 +372,7 @@ class _Tracer:
         return None
 
     def _refuse_escapes(
-        self, leaves: Sequence[Tensor], fakes: Sequence[Tensor], effects: CallEffects
+        self, leaves: Sequence[Tensor], fakes: Sequence[Tensor], effects: CallEffects, moved_hooks: int
     ) -> None:
         for name, leaf, fake in zip(self.names, leaves, fakes, strict=True):
             if leaf is not fake and (leaf.grad is not None or fake.is_leaf):
@@ -381,7 +383,8 @@ class _Tracer:
             if stand_in is not None and self.recorder.binding(stand_in).memory.value.number != number:
                 cause = "it changes a tensor that gradgauge cannot reach from the function"
                 raise refusal(cause, "Pass that tensor as an argument, or keep it on a module")
-        if effects.hooks and (self.transformed or self.recorder.found.differentiates):
+        unrun = len(effects.hooks) > moved_hooks and self.recorder.found.differentiates
+        if unrun or (effects.hooks and self.transformed):
             cause = "it calls retain_grad or hooks an input, and also runs autograd itself or is transformed"
             raise refusal(cause, "Do that outside the compiled function")
 

@@ -184,6 +184,8 @@ class TraceCache:
             ):
                 if backstop.waiting and (difference := self._difference(call, plan)):
                     return self._run_new(*self._after_difference(args, kwargs, plan.trace, difference))
+                if plan.trace.asks_about_autograd:
+                    _require_true_answers(call)
                 try:
                     result = plan.trace.run(call, plan)
                 except OtherBranch as other:
@@ -199,6 +201,8 @@ class TraceCache:
         return self._run_new(*self.new_plan(args, kwargs, str(branch or stale)))
 
     def _run_new(self, call: CallInputs, plan: BoundTrace) -> Any:
+        if plan.trace.asks_about_autograd:
+            _require_true_answers(call)
         try:
             return plan.trace.run(call, plan)
         except OtherBranch as other:
@@ -434,6 +438,13 @@ def _example(arguments: Any, call: CallInputs, trace: GuardedTrace) -> Example |
 def _as_traced() -> AbstractContextManager[object]:
     """Forward mode is derived from the backward, so it is traced with gradients on."""
     return torch.enable_grad() if compat.in_forward_mode() else nullcontext()
+
+
+def _require_true_answers(call: CallInputs) -> None:
+    """A trace shows a tensor as requiring grad if it has a tangent, or requires grad beneath `vmap`."""
+    turned_on = compat.in_forward_mode() and not torch.is_grad_enabled()
+    if turned_on or any(TensorGuard.of(x).requires_grad != x.requires_grad for x in call.tensors):
+        raise RunsInEager("it asks what requires grad, and in forward mode or under vmap a trace cannot tell")
 
 
 def _refuse_exotic(tensors: Sequence[Tensor], names: Callable[[], Sequence[str]]) -> None:

@@ -4,7 +4,9 @@ That is for hooks with effects of their own, such as Opacus's, and for whatever 
 """
 
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -78,11 +80,29 @@ class DeferredHooks:
         self.module_calls: list[ModuleCall] = []
         self.retained: list[Tensor] = []
         self.traced: list[Tensor] = []
+        self.moved = 0
         self._hooked: dict[tuple[Any, int], _Hooked] = {}
+        self._in_graph: list[tuple[Tensor, Any, RemovableHandle, Any]] = []
 
     def module_call(self, module: nn.Module, *_: Any) -> ModuleCall:
         self.module_calls.append(ModuleCall(module))
         return self.module_calls[-1]
+
+    def trace(self, tensor: Tensor, hook: Any) -> RemovableHandle:
+        handle = Tensor.register_hook(tensor, partial(unless_undefined, hook))
+        self.traced.append(tensor)
+        self._in_graph.append((tensor, tensor.grad_fn, handle, hook))
+        return handle
+
+    def move_off(self, results: Sequence[Tensor]) -> None:
+        """Defer the hooks on these after all, since a gradient that is taken in one passes its hooks."""
+        places = set(map(id, results))
+        for tensor, node, handle, hook in self._in_graph:
+            is_on = tensor.grad_fn is node and handle.id in (handle.hooks_dict_ref() or ())
+            if is_on and id(tensor) in places:
+                handle.remove()
+                self.add(tensor, hook)
+                self.moved += 1
 
     def add(self, tensor: Tensor, hook: Any) -> RemovableHandle:
         edge = get_gradient_edge(tensor)

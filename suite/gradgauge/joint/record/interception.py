@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from gradgauge import compat
 from gradgauge.joint.ir.lines import refusal
 from gradgauge.joint.ir.sizes import leaves
-from gradgauge.joint.record.hooks import DeferredHooks, unless_undefined
+from gradgauge.joint.record.hooks import DeferredHooks
 from gradgauge.joint.record.numbers import call_with_numbers, numbers_in, scaled_first
 from gradgauge.joint.record.substitutes import SUBSTITUTES
 
@@ -50,8 +49,7 @@ class GradSpy(TorchFunctionMode):
         if func is Tensor.register_hook and args[0].requires_grad:
             if self.hooks.everything or id(args[0]) in self.inputs:
                 return self.hooks.add(*args)
-            self.hooks.traced.append(args[0])
-            return func(args[0], partial(unless_undefined, args[1]))
+            return self.hooks.trace(*args)
         if func in _RECURRENT:  # they are traced as plain ops, and cuDNN rounds and draws in its own way
             with compat.native_rnn_kernels():
                 return self.call(func, args, kwargs or {})
@@ -70,6 +68,7 @@ class Interceptor(GradSpy):
         numbers: The tensors that stand for Python numbers, by id.
         differentiating: The outputs of the call of `autograd.grad` that is running.
         asked_for_history: The inputs, by id, of which the code has asked how they were computed.
+        asked_about_autograd: Whether it has asked that of any tensor, or whether one requires grad.
     """
 
     def __init__(self, inputs: Collection[Tensor], grads_walked: bool, defers_hooks: bool) -> None:
@@ -77,10 +76,13 @@ class Interceptor(GradSpy):
         self.numbers: dict[int, Tensor] = {}
         self.differentiating: list[Tensor] | None = None
         self.asked_for_history: set[int] = set()
+        self.asked_about_autograd = False
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = getattr(func, "__name__", "")
-        if (func.__self__.__name__ if name == "__get__" else name) in _HISTORY:
+        asked = func.__self__.__name__ if name == "__get__" else name
+        self.asked_about_autograd |= asked in (*_HISTORY, "requires_grad")
+        if asked in _HISTORY:
             self.asked_for_history.add(id(args[0]))
         if name == "__set__" and func.__self__ is _DATA:
             raise refusal("it assigns to a tensor's .data", "Use copy_ under torch.no_grad()")
