@@ -381,3 +381,12 @@ def test_a_rollout_differentiates_through_its_own_forces(reparametrised):
         return torch.autograd.grad(x.sum(), weight)
 
     torch.testing.assert_close(rollout(compile(force, "eager")), rollout(force))
+
+
+@pytest.mark.parametrize("op", [torch.cholesky_inverse, lambda x: torch.linalg.eigh(x)[0]])
+def test_an_op_with_a_forward_mode_of_its_own_gets_eagers_tangent(op):
+    x, tangent = torch.randn(2, 3, 3)
+    with pytest.warns(RuntimeWarning, match="does not follow from its backward"), forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, tangent)
+        found = [forward_ad.unpack_dual(f(dual)).tangent for f in (compile(op, "eager"), op)]
+    torch.testing.assert_close(*found)

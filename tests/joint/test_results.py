@@ -10,6 +10,7 @@ from torch import nn
 from torch.autograd import grad
 from torch.utils.checkpoint import checkpoint
 
+from gradgauge.errors import UsageError
 from gradgauge.joint import compile
 
 pytestmark = pytest.mark.filterwarnings("error:gradgauge", "ignore:Full backward hook")
@@ -253,3 +254,17 @@ def test_results_of_a_view_taken_under_no_grad_require_grad_as_eagers_do():
         return grad(high.sum(), low)
 
     same_as_eager(observe, fn)
+
+
+def test_a_view_is_refused_once_its_base_has_been_reshaped_in_place():
+    def fn(x, returns_view):
+        base = x.floor()  # its zero gradient hides the difference from a comparison with eager
+        view = base.t()
+        total = view.sum()
+        base.t_()
+        return view if returns_view else total, base
+
+    x = torch.randn(2, 2, requires_grad=True)
+    torch.testing.assert_close(compile(fn, "eager")(x, False), fn(x, False))
+    with pytest.raises(UsageError, match="reshaped in place"):
+        compile(fn, "eager")(x, True)

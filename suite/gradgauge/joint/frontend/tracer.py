@@ -405,6 +405,8 @@ class _Tracer:
     def _not_forward(self, spy: Interceptor) -> str:
         if untracked := self.recorder.found.untracked:
             return f"it has a custom Function or runs ops under no_grad{located(untracked[0])}"
+        for op, line in self.recorder.found.own_jvps.items():
+            return f"the forward mode of {op} does not follow from its backward{located(line)}"
         return "it has backward hooks" if spy.hooks.traced else ""
 
 

@@ -14,6 +14,7 @@ from typing import Any, Protocol
 import sympy
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from gradgauge import compat
 from gradgauge.compat import FakeTensor, OpOverload, example_of
@@ -47,6 +48,15 @@ _RESPELT = {
 }
 _BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default)
 _MASKABLE = (aten.index.Tensor, aten.index_put.default, aten._index_put_impl.default)
+# Their forward-mode formulas are not the transposes of their backwards, off the matrices that they assume.
+_OWN_JVPS = (
+    aten.cholesky,
+    aten.cholesky_inverse,
+    aten.cholesky_solve,
+    aten.linalg_cholesky_ex,
+    aten._linalg_eigh,
+    aten.triangular_solve,
+)
 _OUTSIDE = "Move that step out of the compiled function"
 
 
@@ -94,6 +104,7 @@ class Findings:
         differentiates: Whether autograd ran.
         untracked: Where an op first ran unseen by autograd on a tensor that requires grad. Forward mode
             does see such ops.
+        own_jvps: The ops whose forward mode does not follow from their backward, and where they ran.
     """
 
     constants: dict[int, Tensor | Scalar] = field(default_factory=dict)
@@ -103,6 +114,7 @@ class Findings:
     conditions: dict[int, tuple[Any, SourceLine | None]] = field(default_factory=dict)
     differentiates: bool = False
     untracked: list[SourceLine | None] = field(default_factory=list)
+    own_jvps: dict[str, SourceLine | None] = field(default_factory=dict)
 
 
 class DataSource(Protocol):
@@ -140,6 +152,7 @@ class Recorder(compat.TorchDispatchMode):
         self._draws = Draws()
         self._measured: dict[str, list[Value]] = {}
         self._scalars: dict[str, Tensor] = {}
+        self._view_is_stale = WeakIdKeyDictionary()
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -204,6 +217,9 @@ class Recorder(compat.TorchDispatchMode):
         if found is None or found.recorder is not self:
             cause = "it uses a tensor that an earlier trace left in a cache which gradgauge cannot see"
             raise refusal(cause, "Keep that cache on the module, or drop it")
+        if self._view_is_stale.get(tensor):
+            cause = "it uses a view whose base has since been reshaped in place, as by t_ or unsqueeze_"
+            raise refusal(cause, "Use that op without the underscore")
         return found
 
     def value(self, tensor: Tensor) -> Value:
@@ -262,6 +278,8 @@ class Recorder(compat.TorchDispatchMode):
                 literal = args[0].clone()
             return self._holding(self._read(literal))
         given, op = args, _RESPELT.get(op, op)
+        if op.overloadpacket in _OWN_JVPS:
+            self.found.own_jvps.setdefault(str(op.overloadpacket), self._line)
         args, kwargs = mapped(self._faked, args), mapped(self._faked, kwargs)
         if compat.is_composite(op) and op.namespace != "prim" and not op.name().startswith("aten::sym_"):
             with self:
@@ -342,6 +360,8 @@ class Recorder(compat.TorchDispatchMode):
                 leaves(made), functionalize.single_views(op, args, kwargs, made), strict=True
             ):
                 tensor.binding = Binding(self, parent.memory, (*parent.views, view))
+        for tensor in leaves(made):
+            self._view_is_stale[tensor] = False
         return made
 
     def _view_in_place(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Tensor:
@@ -352,6 +372,9 @@ class Recorder(compat.TorchDispatchMode):
             raise refusal(
                 f"{op} changes the shape or memory of a tensor", "Use the op without the underscore"
             )
+        # Autograd would rebuild the history of such a view by replaying its ops on the new shape.
+        for view in list(self._view_is_stale):
+            self._view_is_stale[view] |= view.requires_grad and compat.view_base(view) is tensor
         if memory.like is tensor:
             memory.like = aten.alias.default(tensor)
         tensor.binding = self._view(functionalize.functional_variant(op), args, kwargs).binding
