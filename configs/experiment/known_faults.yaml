@@ -100,6 +100,18 @@ inline_scenarios:
     default_cells: {aot_eager: [first_order]}
     report: https://github.com/pytorch/pytorch/issues/91468
     keeps_dtype: true
+  hook_before_write:
+    _target_: gradgauge.corpus.hook_before_write.case
+    default_cells: {aot_eager: [first_order]}
+    keeps_dtype: true
+  hook_off_result:
+    _target_: gradgauge.corpus.hook_off_result.case
+    default_cells: {aot_eager: [first_order]}
+    keeps_dtype: true
+  hook_on_returned_view:
+    _target_: gradgauge.corpus.hook_on_returned_view.case
+    default_cells: {aot_eager: [first_order]}
+    keeps_dtype: true
   idle_head_decays:
     _target_: gradgauge.corpus.idle_head_decays.case
     default_cells: {aot_eager: [training]}
@@ -191,6 +203,10 @@ inline_scenarios:
     _target_: gradgauge.corpus.returned_state_is_buffer.case
     default_cells: {inductor: [training]}
     report: https://github.com/pytorch/pytorch/issues/195451
+    keeps_dtype: true
+  saved_view_of_result:
+    _target_: gradgauge.corpus.saved_view_of_result.case
+    default_cells: {aot_eager: [aliasing]}
     keeps_dtype: true
   stale_float_on_reshape:
     _target_: gradgauge.corpus.stale_float_on_reshape.case

@@ -89,6 +89,12 @@ hook_added_later:
   aot_eager: {hooks: wrong}
 hook_after_break:
   aot_eager: {first_order: wrong}
+hook_before_write:
+  aot_eager: {first_order: wrong}
+hook_off_result:
+  aot_eager: {first_order: wrong}
+hook_on_returned_view:
+  aot_eager: {first_order: wrong}
 idle_head_decays:
   aot_eager: {training: wrong}
 inner_grad_detached:
@@ -225,6 +231,8 @@ resnet:
   joint_inductor: {first_order: ok}
 returned_state_is_buffer:
   inductor: {training: wrong}
+saved_view_of_result:
+  aot_eager: {aliasing: wrong}
 stale_float_on_reshape:
   inductor: {reshape: wrong}
 thawed_weight_stale:
