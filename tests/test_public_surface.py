@@ -108,6 +108,7 @@ def test_a_users_backend_keeps_its_hooks():
 def test_every_import_path_in_the_manual_and_the_configs_resolves():
     root = Path(__file__).parents[1]
     files = [root / "README.md", *root.glob("docs/*.md"), *root.glob("configs/**/*.yaml")]
-    named = {path for file in files for path in re.findall(r"\bgradgauge(?:\.\w+)+", file.read_text("utf-8"))}
+    dotted = re.compile(r'(?<!`")\bgradgauge(?:\.\w+)+')  # a string in the manual is a key, not a path
+    named = {path for file in files for path in dotted.findall(file.read_text("utf-8"))}
     for path in named | {f"gradgauge.{name}" for name in RELEASED_PATHS.split()}:
         assert pkgutil.resolve_name(path) is not None
