@@ -78,6 +78,14 @@ def without_grad(x):
     return x.sin() / scale
 
 
+def written_without_grad(x):
+    y = x.sin()
+    with torch.no_grad():
+        y.mul_(2)
+        y[0] = y[1]
+    return y * y
+
+
 def hooked(x):
     y = x.sin()
     y.register_hook(lambda gradient: gradient * 5)
@@ -89,6 +97,7 @@ def hooked(x):
     [
         (lambda x: x * x.detach().exp(), "detach"),
         (without_grad, "no_grad"),
+        (written_without_grad, "no_grad"),
         (lambda x: RoundThrough.apply(x * 4).sin(), "RoundThrough"),
         (hooked, "a hook"),
         (lambda x: torch.normal(x, 1.0) * x, "normal"),
@@ -103,6 +112,25 @@ def test_a_stop_on_purpose_is_a_note_that_names_the_op(fn, op):
     cell = doubted(fn, leaf(4, 3))
     assert cell.verdict == "ok", cell.detail
     assert any(f"{op} at test_consistency.py" in note for note in cell.notes)
+
+
+def test_a_stop_is_known_even_where_reverse_mode_refuses():
+    def fn(x):
+        frozen = x.sin().detach()
+        y = x * frozen
+        frozen.mul_(2)
+        return y
+
+    assert not doubted(fn, leaf(4, 3)).verdict.is_fault
+
+
+def test_an_argument_that_is_written_to_is_not_expanded():
+    def fn(x, scratch):
+        scratch[1] = 0
+        return x.sin() * scratch
+
+    cell = doubted(fn, leaf(4, 3), torch.randn(4, 3))
+    assert cell.verdict == "ok", cell.detail
 
 
 def test_a_stop_does_not_excuse_a_fault_beside_it():

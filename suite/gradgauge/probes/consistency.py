@@ -29,8 +29,17 @@ def series(context: ProbeContext) -> Iterator[Series]:
     widens = not trial.error  # a fused kernel may have no float64
     yield Series(list(_gradients(targets, widens)), doubts_eager=True)
     layouts = in_other_layouts(context, one_sided=True, of_arguments=not _reads_memory(context))
+    if _writes_arguments(context):  # one write would then reach several elements
+        layouts = (call for call in layouts if call.label != "expanded arguments")
     yield Series(list(layouts), "against dense memory", doubts_eager=True)
     yield Series(list(_further_derivatives(context, widens, bool(trial.stops))), doubts_eager=True)
+
+
+def _writes_arguments(context: ProbeContext) -> bool:
+    given = context.prepared.named_tensors(context.prepared.inputs)
+    left = context.as_given.of_kind(ValueKind.STATE).items()
+    dense = [(given[i.leaf], x) for i, x in left if i.leaf in given and x.layout == torch.strided]
+    return not all(torch.equal(before, after) for before, after in dense if not after.is_nested)
 
 
 def _reads_memory(context: ProbeContext) -> bool:

@@ -46,13 +46,15 @@ class CrossCheck(Step):
 
         for turn in range(_POINTS):
             stops = FrozenStops(frame.modules.values())
-            slope = Slope(
-                *cross_check(self.modes, forward, leaves, frame.setup.leaves, stops, self.widens, turn)
-            )
+            try:
+                slope = Slope(
+                    *cross_check(self.modes, forward, leaves, frame.setup.leaves, stops, self.widens, turn)
+                )
+            finally:  # the choice of later calls needs them, even if this derivative is refused
+                frame.seen.stops = list(stops.found)
             if slope.outcome != "refutes":
                 break
         frame.seen.slopes[Item(ValueKind.GRADIENT, self.label)] = slope
-        frame.seen.stops = list(stops.found)
 
     def source(self, spelling: Spelling) -> Iterator[str]:
         result = f"run({spelling.arguments})"

@@ -65,6 +65,8 @@ class FrozenStops(torch.overrides.TorchFunctionMode):
         elif not (torch.is_grad_enabled() or is_property):
             written = int(name.startswith(("__set", "__i")) or (name[-1:] == "_" and name[-2:] != "__"))
             args = (*args[:written], *self.frozen(args[written:], "no_grad"))
+            if written and isinstance(args[0], torch.Tensor) and args[0].requires_grad:
+                return self.unrecorded_write(functools.partial(func, *args, **kwargs), args[0])
         elif "fake_quant" in name:  # torch's own straight-through ops
             return self.applied(functools.partial(func, **kwargs), func, args)
         elif name in self.WITH_OWN_STOPS and isinstance(func, types.FunctionType):
@@ -76,6 +78,14 @@ class FrozenStops(torch.overrides.TorchFunctionMode):
             with self:
                 return inner(*args, **kwargs)
         return func(*args, **kwargs)
+
+    def unrecorded_write(self, write: Any, target: Tensor) -> Any:
+        """Autograd passes a gradient straight through it, as if it added a constant."""
+        before = target.clone()
+        result = write()
+        change = self.frozen((target - before).detach().requires_grad_(), "no_grad")
+        target.copy_(torch.where(change.isfinite(), before + change, target))
+        return result
 
     def applied(self, plain: Any, kind: Any, args: Any) -> Any:
         """A Function that is flat, or is the identity, exists only to replace a gradient."""
