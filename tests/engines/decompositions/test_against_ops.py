@@ -230,6 +230,11 @@ def _activation(draw, name):
     return *grad, x, *(() if name == "silu_backward" else (draw.pick(1, 0.5, 3), draw.pick(20, 1)))
 
 
+@calls("log1p")
+def _near_zero_and_far(draw, _):
+    return (draw.tensor([12]).abs() * draw.pick(0, 1e-12, -1e-3, 1, 1e20),)
+
+
 @calls("zeros", "ones", "_efficientzerotensor")
 def _fresh(draw, _):
     return (draw.shape(fewest=0, smallest=0),), {"dtype": draw.pick(None, torch.int64, torch.bool)}
