@@ -13,6 +13,7 @@ from pathlib import Path
 from gradgauge.errors import UsageError
 from gradgauge.hunting.programs import Program, opinfo_templates
 from gradgauge.hunting.trials import Trials, case_of
+from gradgauge.probes.first_order import IN_ANOTHER_RESULT
 from gradgauge.repro.request import CellRequest
 from gradgauge.results import Cell, Results, Verdict
 from gradgauge.results.rows import BASELINE
@@ -98,6 +99,11 @@ class Hunt:
             for cell in faults_in(self.output, self.backend)
         )
 
+    def _repeats_a_link(self, cell: Cell) -> bool:
+        """A backend that loses the links between its results does so whatever statements made them."""
+        calls = {known.evidence.get("faulty_call") for known in faults_in(self.output, self.backend)}
+        return IN_ANOTHER_RESULT in calls & {cell.evidence.get("faulty_call")}
+
     def _look_into(self, trials: Trials, number: int, verdict: Verdict) -> None:
         program, probe = trials.trial(number)
         if self._is_known(program, probe):
@@ -122,7 +128,7 @@ class Hunt:
         pairing = Pairing(case_of(file), self.backend, (probe,), False, command=lambda _: shlex.join(words))
         found = Schedule(self.isolation, workers=1).run([pairing])
         (cell,) = found.cells
-        if not cell.verdict.is_fault or cell.verdict is Verdict.ERROR:
+        if not cell.verdict.is_fault or cell.verdict is Verdict.ERROR or self._repeats_a_link(cell):
             return file.unlink()
         cell = replace(cell, evidence={**cell.evidence, "cause": sorted(program.templates)})
         with self.output:

@@ -77,6 +77,9 @@ _TEMPLATES = {
     ),
     "graph break": ("torch._dynamo.graph_break()", "if {p}.sum() > 0:\n    {out} = {q}.sin()"),
 }
+_UNREPEATABLE = {"linalg.lstsq"}  # on a singular matrix, eager's own result changes from call to call
+# Whether these copy depends on the layout, or they read one triangle and differentiate as if they read both.
+_INCONSISTENT_BY_DESIGN = re.compile("contiguous|reshape|eigh|eigvalsh|cholesky")
 _DEFINITIONS = {
     "checkpoint": "from torch.utils.checkpoint import checkpoint",
     "halve": "def halve(gradient):\n    return None if gradient is None else gradient / 2",
@@ -144,6 +147,10 @@ class Program:
     def templates(self) -> frozenset[str]:
         return frozenset(statement.template for statement in self.statements) - {PLAIN}
 
+    def for_consistency(self) -> "Program":
+        kept = [each for each in self.statements if not _INCONSISTENT_BY_DESIGN.search(each.template)]
+        return replace(self, statements=kept)
+
     def source(self) -> str:
         body = "".join(each.template.format(**vars(each)) + "\n" for each in self.statements)
         words = set(re.findall(r"\w+", body))
@@ -175,7 +182,7 @@ def opinfo_templates() -> list[str]:
 
     warnings.simplefilter("ignore")
     forms = ("{p}", "{p}, {q}", "{p}, 1", "{p}, {q}, {p}", "{p}, 0, torch.tensor([2, 0, 2, 1])")
-    names = sorted({op.name for op in op_db if op.supports_autograd and op.name[0] != "_"})
+    names = sorted({op.name for op in op_db if op.supports_autograd and op.name[0] != "_"} - _UNREPEATABLE)
     calls = ([f"torch.{name}({form})" for form in forms] for name in names)
     return list(filter(None, (next(filter(None, map(_fitted, some)), None) for some in calls)))
 

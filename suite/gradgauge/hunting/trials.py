@@ -35,7 +35,8 @@ class Trials:
 
     def trial(self, number: int) -> tuple[Program, str]:
         chance = random.Random(f"{self.seed} {number}")
-        return generate(chance, self.ops), chance.choice(self.probes)
+        program, probe = generate(chance, self.ops), chance.choice(self.probes)
+        return program.for_consistency() if probe == "consistency" else program, probe
 
     def judge(self, program: Program, probe: str, executor: Executor) -> CellOutcome:
         with tempfile.TemporaryDirectory(prefix="gradgauge-") as folder:

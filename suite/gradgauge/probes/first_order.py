@@ -16,6 +16,7 @@ from gradgauge.steps.derivatives import (
     NoteWrites,
 )
 
+IN_ANOTHER_RESULT = "a gradient in another result"
 _MOST_OUTPUTS_ALONE = 12
 _MOST_INNER_RESULTS = 4
 
@@ -63,6 +64,6 @@ def _further_results(context: ProbeContext) -> Iterator[Call]:
     if first and (also := tuple(name for name in context.try_eager(look, look).written if name in first)):
         yield Call("results that are written and not returned", (Forward(also=also), Backward()))
     for name in evenly_spaced(context.outputs, _MOST_INNER_RESULTS) if len(context.outputs) > 1 else ():
-        call = Call("a gradient in another result", (Forward(), GradInResult(name)), about=name)
+        call = Call(IN_ANOTHER_RESULT, (Forward(), GradInResult(name)), about=name)
         if not context.try_eager(call).error:
             yield call
