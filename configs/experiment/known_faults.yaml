@@ -7,6 +7,10 @@ inline_scenarios:
     default_cells: {inductor: [layout]}
     report: https://github.com/pytorch/pytorch/issues/197888
     keeps_dtype: true
+  alias_copy_shares_tangent:
+    _target_: gradgauge.corpus.alias_copy_shares_tangent.case
+    default_cells: {eager: [consistency]}
+    keeps_dtype: true
   aliased_args_mutated:
     _target_: gradgauge.corpus.aliased_args_mutated.case
     default_cells: {aot_eager: [first_order]}
@@ -30,6 +34,11 @@ inline_scenarios:
     _target_: gradgauge.corpus.batch_buffer_refilled.case
     default_cells: {inductor: [aliasing]}
     report: https://github.com/pytorch/pytorch/issues/197887
+    keeps_dtype: true
+  batch_norm_over_forward:
+    _target_: gradgauge.corpus.batch_norm_over_forward.case
+    default_cells: {eager: [consistency]}
+    report: https://github.com/pytorch/pytorch/issues/198017
     keeps_dtype: true
   buffer_snapshot_stale:
     _target_: gradgauge.corpus.buffer_snapshot_stale.case
@@ -80,6 +89,11 @@ inline_scenarios:
     _target_: gradgauge.corpus.force_loss_silent.case
     default_cells: {aot_eager: [second_order]}
     keeps_dtype: true
+  function_returns_input:
+    _target_: gradgauge.corpus.function_returns_input.case
+    default_cells: {aot_eager: [first_order]}
+    report: https://github.com/pytorch/pytorch/issues/102970
+    keeps_dtype: true
   fx_custom_backward:
     _target_: gradgauge.corpus.fx_custom_backward.case
     default_cells: {make_fx: [first_order]}
@@ -122,6 +136,15 @@ inline_scenarios:
     default_cells: {aot_eager: [first_order]}
     report: https://github.com/pytorch/pytorch/issues/181581
     keeps_dtype: true
+  jit_batch_norm_removed:
+    _target_: gradgauge.corpus.jit_batch_norm_removed.case
+    default_cells: {jit_script: [state]}
+    report: https://github.com/pytorch/pytorch/issues/13402
+    keeps_dtype: true
+  jit_clamp_limit_dropped:
+    _target_: gradgauge.corpus.jit_clamp_limit_dropped.case
+    default_cells: {jit_script: [first_order]}
+    keeps_dtype: true
   jit_complex_abs:
     _target_: gradgauge.corpus.jit_complex_abs.case
     default_cells: {jit_script: [first_order]}
@@ -155,6 +178,10 @@ inline_scenarios:
     _target_: gradgauge.corpus.jit_relu_mask_nan.case
     default_cells: {jit_trace: [first_order]}
     report: https://github.com/pytorch/pytorch/issues/85877
+    keeps_dtype: true
+  jit_result_link_lost:
+    _target_: gradgauge.corpus.jit_result_link_lost.case
+    default_cells: {jit_script: [first_order]}
     keeps_dtype: true
   jit_where_masked_row:
     _target_: gradgauge.corpus.jit_where_masked_row.case
@@ -207,6 +234,11 @@ inline_scenarios:
   saved_view_of_result:
     _target_: gradgauge.corpus.saved_view_of_result.case
     default_cells: {aot_eager: [aliasing]}
+    keeps_dtype: true
+  solve_over_forward:
+    _target_: gradgauge.corpus.solve_over_forward.case
+    default_cells: {eager: [consistency]}
+    report: https://github.com/pytorch/pytorch/issues/192540
     keeps_dtype: true
   stale_float_on_reshape:
     _target_: gradgauge.corpus.stale_float_on_reshape.case

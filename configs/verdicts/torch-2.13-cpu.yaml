@@ -1,5 +1,7 @@
 adaptive_max_channels_last:
   inductor: {layout: wrong}
+alias_copy_shares_tangent:
+  eager: {consistency: wrong}
 aliased_args_mutated:
   aot_eager: {first_order: wrong}
 annealed_clamp_stale:
@@ -10,6 +12,8 @@ autocast_outside:
   aot_eager: {autocast: wrong}
 batch_buffer_refilled:
   inductor: {aliasing: wrong}
+batch_norm_over_forward:
+  eager: {consistency: wrong}
 bert:
   aot_eager: {first_order: ok}
   eager: {first_order: ok}
@@ -75,6 +79,8 @@ forces:
   jit_script: {first_order: ok, reload: ok, reshape: ok}
   joint_inductor: {first_order: ok}
   joint_onnxruntime: {first_order: ok}
+function_returns_input:
+  aot_eager: {first_order: wrong}
 fx_custom_backward:
   make_fx: {first_order: wrong}
 fx_inner_grad_sqrt:
@@ -99,6 +105,10 @@ idle_head_decays:
   aot_eager: {training: wrong}
 inner_grad_detached:
   aot_eager: {first_order: wrong}
+jit_batch_norm_removed:
+  jit_script: {state: wrong}
+jit_clamp_limit_dropped:
+  jit_script: {first_order: dropped}
 jit_complex_abs:
   jit_script: {first_order: error}
 jit_complex_log:
@@ -113,6 +123,8 @@ jit_nograd_spurious_switch:
   jit_script: {switch: spurious}
 jit_relu_mask_nan:
   jit_trace: {first_order: wrong}
+jit_result_link_lost:
+  jit_script: {first_order: wrong}
 jit_where_masked_row:
   jit_trace: {first_order: wrong}
 ldexp:
@@ -233,6 +245,8 @@ returned_state_is_buffer:
   inductor: {training: wrong}
 saved_view_of_result:
   aot_eager: {aliasing: wrong}
+solve_over_forward:
+  eager: {consistency: wrong}
 stale_float_on_reshape:
   inductor: {reshape: wrong}
 thawed_weight_stale:
