@@ -174,7 +174,9 @@ def attention_as_on_gpu(query, key, value, mask=None, causal=False):
 
 TINY = {"atoms": 4, "width": 8, "layers": 1, "samples": 4, "features": 4, "depth": 2, "images": 1}
 TINY |= {"pixels": 32, "length": 4, "points": 4, "rows": 2, "columns": 3}
-SCENARIOS = [name for name in Catalog().files("scenario") if Catalog().scenario(name).by_default]
+_SCENARIOS = {name: Catalog().scenario(name) for name in Catalog().files("scenario")}
+# One without sizes runs another's model.
+SCENARIOS = [name for name, scenario in _SCENARIOS.items() if scenario.by_default and scenario.sizes]
 
 
 def tiny_case(name, variant=None):
