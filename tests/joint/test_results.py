@@ -1,6 +1,7 @@
 """Results and kept activations take part in autograd, and share memory, as eager's do."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -268,3 +269,52 @@ def test_a_view_is_refused_once_its_base_has_been_reshaped_in_place():
     torch.testing.assert_close(compile(fn, "eager")(x, False), fn(x, False))
     with pytest.raises(UsageError, match="reshaped in place"):
         compile(fn, "eager")(x, True)
+
+
+@pytest.mark.parametrize("differentiates", [False, True])
+def test_a_hook_that_clips_sees_the_whole_gradient_of_results_that_are_chained(differentiates):
+    def fn(x):
+        inner = x * 3
+        inner.register_hook(lambda gradient: gradient.clamp(-0.5, 0.5))
+        low = inner * inner
+        high = inner * low
+        return low, grad(high.sum(), x, create_graph=True)[0] + high if differentiates else high
+
+    def observe(f):
+        x = torch.rand(3, requires_grad=True)
+        low, high = f(x + 1)
+        low.retain_grad()
+        (low + high).sum().backward()
+        return x.grad, low.grad
+
+    same_as_eager(observe, fn)
+
+
+@pytest.mark.parametrize("results", [lambda y: (y,), lambda y: (y, y * y)], ids=["alone", "chained"])
+@pytest.mark.parametrize("op", [torch.tanh, lambda x: checkpoint(torch.tanh, x, use_reentrant=False)])
+def test_a_second_derivative_passes_the_hook_on_a_result_that_was_saved(op, results):
+    def fn(x):
+        y = op(x)
+        y.register_hook(lambda gradient: gradient / 2)
+        return results(y)
+
+    def observe(f):
+        x = torch.randn(3, requires_grad=True)
+        firsts = [grad(y.sum(), x, create_graph=True)[0] for y in f(x)]
+        return [grad(first.sum(), x, retain_graph=True) for first in firsts]
+
+    same_as_eager(observe, fn)
+
+
+def test_forward_mode_is_not_refused_for_a_hook_on_a_result():
+    def fn(x):
+        low = x.sin()
+        low.register_hook(lambda gradient: gradient / 2)
+        return low, low.exp()
+
+    x, ad = torch.randn(3, requires_grad=True), torch.autograd.forward_ad
+    with ad.dual_level(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        dual = ad.make_dual(x, torch.ones(3))
+        found = [[ad.unpack_dual(y).tangent for y in f(dual)] for f in (compile(fn, "eager"), fn)]
+    torch.testing.assert_close(*found)

@@ -22,6 +22,7 @@ from gradgauge.joint.autograd.function import BackwardKey, GraphFunction
 from gradgauge.joint.ir.lines import as_refusal
 from gradgauge.joint.ir.program import Scalar
 from gradgauge.joint.ir.sizes import Order, ShapeGuard, is_laid_out, laid_out, order_of
+from gradgauge.joint.record.hooks import MovedHook, unless_undefined
 from gradgauge.joint.record.recorder import Recorder
 
 Edge = tuple[Any, int]
@@ -115,6 +116,7 @@ class Deriver:
     examples: Sizes
     scene: Callable[[], AbstractContextManager[object]]
     transformed: bool
+    moved_hooks: Sequence[MovedHook]
     sizes: ShapeGuard = field(default_factory=ShapeGuard)
 
     def holds(self) -> str:
@@ -142,8 +144,13 @@ class Deriver:
         inputs = [recorder.value(cotangent).number for cotangent in cotangents]
         drawn = len(recorder.joint_graph.drawn)
         with self.scene(), compat.no_autocast(), recorder.recording(), ExitStack() as stack:
-            for node, number in filter(None, (sources[place].edge for place in request.cuts)):
+            cut_edges = [edge for place in request.cuts if (edge := sources[place].edge)]
+            for node, number in cut_edges:
                 stack.enter_context(node.register_prehook(partial(_without, number)))
+            # A higher derivative reaches a saved tensor inside the graph, where its deferred hook is not.
+            for edge, tensor, hook in self.moved_hooks if traced.answers is not None else ():
+                if edge not in cut_edges:
+                    stack.enter_context(tensor.register_hook(partial(unless_undefined, hook)))
             gradients = torch.autograd.grad(
                 [y for y, _ in pairs],
                 targets,

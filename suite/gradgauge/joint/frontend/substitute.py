@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from gradgauge import compat
+from gradgauge.joint.frontend.aliasing import Lineage
 from gradgauge.joint.frontend.output_spec import Contents, Entries, Template, TemplateBuilder
 from gradgauge.joint.frontend.unread import Unread, WasRead, stands_for
 from gradgauge.joint.record.interception import GradSpy
@@ -205,8 +206,9 @@ def call_with_tensors(
             if x.tobytes() != old.tobytes()
         ]
         stores = tuple((n, builder.entries(places[n])) for n in sorted(changed | with_numbers))
-        if all(len(compat.layers(tensor)) == 1 for tensor in call.tensors):  # outside `torch.func`
-            spy.hooks.move_off(builder.outputs)
+        is_plain = all(len(compat.layers(tensor)) == 1 for tensor in call.tensors)  # outside `torch.func`
+        if spy.hooks.traced and is_plain:
+            spy.hooks.move_off(builder.outputs, any(Lineage.of(builder.outputs, {}).ancestors.values()))
         effects = CallEffects(
             template,
             stores,

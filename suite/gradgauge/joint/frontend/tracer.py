@@ -196,7 +196,7 @@ class _Tracer:
             spy = Interceptor(fakes, call.grads is not None, self.defers_hooks)
             called = self._call(leaves, fakes, spy, bool(free), with_numbers)
         recorder.real_values = None
-        self._refuse_escapes(leaves, fakes, called.effects, spy.hooks.moved)
+        self._refuse_escapes(leaves, fakes, called.effects, len(spy.hooks.moved))
 
         outputs, writes = list(called.outputs), []
         for place, fake in enumerate(fakes):
@@ -230,7 +230,7 @@ class _Tracer:
 
         traced, conditions = self._graph(list(real_values.real), sources, outputs, kept)
         scene = partial(_scene, call.state.holders, called, fakes)
-        deriver = Deriver(recorder, self.build_cache, self.examples, scene, self.transformed)
+        deriver = Deriver(recorder, self.build_cache, self.examples, scene, self.transformed, spy.hooks.moved)
         backward = self._checked_backward(deriver, traced, seeded, spy)
         verifier = Verifier(
             recorder,

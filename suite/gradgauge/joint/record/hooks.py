@@ -14,6 +14,9 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
+MovedHook = tuple[tuple[Any, int], Tensor, Any]
+"""An edge of the autograd graph, its tensor, and a hook that was traced there before it was deferred."""
+
 
 def unless_undefined(hook: Any, gradient: Tensor | None) -> Any:
     """A compiled graph may pass an undefined gradient through a tensor that eager would not have visited."""
@@ -80,7 +83,7 @@ class DeferredHooks:
         self.module_calls: list[ModuleCall] = []
         self.retained: list[Tensor] = []
         self.traced: list[Tensor] = []
-        self.moved = 0
+        self.moved: list[MovedHook] = []
         self._hooked: dict[tuple[Any, int], _Hooked] = {}
         self._in_graph: list[tuple[Tensor, Any, RemovableHandle, Any]] = []
 
@@ -94,15 +97,18 @@ class DeferredHooks:
         self._in_graph.append((tensor, tensor.grad_fn, handle, hook))
         return handle
 
-    def move_off(self, results: Sequence[Tensor]) -> None:
-        """Defer the hooks on these after all, since a gradient that is taken in one passes its hooks."""
-        places = set(map(id, results))
+    def move_off(self, results: Sequence[Tensor], are_chained: bool) -> None:
+        """Defer the hooks on these after all, since a gradient that is taken in one passes its hooks.
+
+        The backward of chained results may run in parts, and a hook needs the sum. Then all hooks move.
+        """
+        places = set(map(id, self.traced if are_chained else results))
         for tensor, node, handle, hook in self._in_graph:
             is_on = tensor.grad_fn is node and handle.id in (handle.hooks_dict_ref() or ())
             if is_on and id(tensor) in places:
                 handle.remove()
                 self.add(tensor, hook)
-                self.moved += 1
+                self.moved.append(((node, tensor.output_nr), tensor, hook))
 
     def add(self, tensor: Tensor, hook: Any) -> RemovableHandle:
         edge = get_gradient_edge(tensor)
