@@ -318,3 +318,26 @@ def test_forward_mode_is_not_refused_for_a_hook_on_a_result():
         dual = ad.make_dual(x, torch.ones(3))
         found = [[ad.unpack_dual(y).tangent for y in f(dual)] for f in (compile(fn, "eager"), fn)]
     torch.testing.assert_close(*found)
+
+
+class Clipped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.clamp(-0.5, 0.5)
+
+
+def test_a_backward_that_clips_gives_a_warning_only_where_it_runs_in_parts():
+    def fn(x):
+        inner = Clipped.apply(x)
+        low = inner * inner
+        return low, inner * low
+
+    x = torch.ones(2, requires_grad=True)
+    low, high = same_as_eager(lambda f: grad(sum(f(x)).sum(), x), fn)(x)
+    low.retain_grad()
+    with pytest.warns(RuntimeWarning, match=r"clamp.* at .*test_results.py.* acts on each part"):
+        high.sum().backward()

@@ -4,6 +4,7 @@ The fake autograd graph of the forward stays alive, so each further derivative i
 autograd, when first asked for, without running the user's forward again.
 """
 
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass, field
@@ -19,7 +20,8 @@ from gradgauge.engines.symbols import Sizes, all_of
 from gradgauge.joint.autograd import partitioner
 from gradgauge.joint.autograd.executable import LOCK, BuildCache
 from gradgauge.joint.autograd.function import BackwardKey, GraphFunction
-from gradgauge.joint.ir.lines import as_refusal
+from gradgauge.joint.ir.linearity import nonlinear_step
+from gradgauge.joint.ir.lines import as_refusal, located
 from gradgauge.joint.ir.program import Scalar
 from gradgauge.joint.ir.sizes import Order, ShapeGuard, is_laid_out, laid_out, order_of
 from gradgauge.joint.record.hooks import MovedHook, unless_undefined
@@ -241,7 +243,20 @@ class Deriver:
             finally:
                 self.sizes.holds = self.holds()
             function.holds = "True" if self.sizes.holds == self.sizes.at_first else self.sizes.holds
-            return function
+        if request.cuts:
+            self._warn_unless_linear(traced.backwards[request], request.cuts)
+        return function
+
+    def _warn_unless_linear(self, part: TracedGraph, cuts: Sequence[int]) -> None:
+        summed = [n for place, n in zip(part.answers or (), part.numbers, strict=True) if place not in cuts]
+        if step := nonlinear_step(self.recorder.joint_graph, summed, part.inputs):
+            warnings.warn(
+                f"gradgauge.compile runs this backward in parts, since the gradient of a result is watched. "
+                f"{step.op}{located(step.line)} then acts on each part and not on their sum, so the gradient "
+                "may differ from eager's. Keep that backward outside the compiled function.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
 
 def _without(number: int, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
