@@ -198,3 +198,9 @@ def test_a_dynamo_backend_of_the_users_is_blamed_and_travels_in_the_script(write
     assert "First stage that goes wrong: the backend my_compiler.compile_graph" in script.header
     assert not {"gradgauge", "my_compiler"} & script.imports
     assert script.run_with("node.target = torch.abs", "pass").returncode == 0
+
+
+def test_a_fault_of_eager_itself_blames_no_compiler(repro):
+    script = repro("alias_copy_shares_tangent", "eager", "consistency")
+    assert "Shows a fault of eager PyTorch." in script.header
+    assert script.imports <= _TORCH_AND_PYTHON

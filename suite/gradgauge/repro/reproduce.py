@@ -66,7 +66,7 @@ def reproduce(request: CellRequest, allows_faults: bool = False) -> Reproducer:
             calls = (spec.series[series - 1].calls[call - 1] for series, call, _ in spec.allowed)
             facts["Allows what differs here"] = "; ".join(dict.fromkeys(call.label for call in calls))
     request.tell("running the script in a fresh process")
-    text = script.write(spec, _header(facts, shows_fault)).text
+    text = script.write(spec, _header(facts, shows_fault, request.probe)).text
     return Reproducer(text, facts, _run_afresh(text, shows_fault, request.patient.timeout))
 
 
@@ -75,9 +75,14 @@ def _versions(environment: Mapping[str, Any]) -> str:
     return "torch {torch}, Python {python}, {system}".format(**environment) + f", {where}"
 
 
-def _header(facts: Mapping[str, str], shows_fault: bool) -> tuple[str, ...]:
+def _header(facts: Mapping[str, str], shows_fault: bool, probe: str) -> tuple[str, ...]:
     purpose = "Shows a fault of a compiler" if shows_fault else "Repeats all the calls of a cell"
-    lines = [f"{purpose} beside eager PyTorch.", "Exits 1 if the two differ, and 0 if they do not.", ""]
+    purpose = f"{purpose} beside eager PyTorch."
+    if shows_fault and probe == "consistency":
+        purpose = (
+            "Shows a fault of eager PyTorch. It prints the reference as `eager`, the other as `compiled`."
+        )
+    lines = [purpose, "Exits 1 if the two differ, and 0 if they do not.", ""]
     for title, fact in facts.items():
         printable = "".join(letter if letter.isprintable() else " " for letter in fact)
         lines += textwrap.wrap(f"{title}: {printable}", 100, subsequent_indent="    ", break_on_hyphens=False)
