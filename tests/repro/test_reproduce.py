@@ -204,3 +204,7 @@ def test_a_fault_of_eager_itself_blames_no_compiler(repro):
     script = repro("alias_copy_shares_tangent", "eager", "consistency")
     assert "Shows a fault of eager PyTorch." in script.header
     assert script.imports <= _TORCH_AND_PYTHON
+
+
+def test_an_error_is_found_again_when_torchscript_names_another_type_in_it(repro):
+    assert "torch.sign is not intended" in repro("jit_complex_abs", "jit_script").header

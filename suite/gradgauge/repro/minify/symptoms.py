@@ -62,7 +62,9 @@ def _outputs_differ(differences: Sequence[Difference], tolerance: float) -> bool
 def _nature(key: ValueKey, got: Mapping[ValueKey, Any]) -> str:
     kind, value = key[0], got.get(key)
     if kind == "error":
-        return re.sub(r"\d+", "", summarise(Exception(value)).removeprefix("Exception: "))[:_TELLING_LETTERS]
+        name, _, message = str(value).partition(": ")  # TorchScript's message may name another type
+        summary = summarise(Exception(message)).removeprefix("Exception")
+        return name + re.sub(r"\d+", "", summary)[: max(_TELLING_LETTERS - len(name), 0)]
     if kind == "requires_grad":
         return f"requires_grad {value}"
     has_nan = isinstance(value, torch.Tensor) and not value.is_sparse and bool(value.isnan().any())
