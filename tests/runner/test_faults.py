@@ -119,6 +119,19 @@ def test_a_crash_is_its_own_cells_verdict(folder, capsys, backend, words):
     assert "the backend was running call 1" in cells[backend]["detail"]
 
 
+def test_a_crash_of_eager_on_a_probes_call_is_not_the_backends(tmp_path, capsys):
+    (case := tmp_path / "fixed_size.py").write_text(
+        "import os, torch\n"
+        "def fn(x):\n"
+        "    return x.sin() if x.shape == (4, 3) else os._exit(1)\n"
+        "def case():\n"
+        "    return fn, (torch.randn(4, 3, requires_grad=True),)\n"
+    )
+    _, cells = check_json(capsys, case, "--backend", "eager,aot_eager", "--probe", "reshape")
+    assert (cells["eager"]["verdict"], cells["aot_eager"]["verdict"]) == ("crash", "inconclusive")
+    assert "while eager was running" in cells["aot_eager"]["detail"]
+
+
 def test_a_hang_times_out_and_its_children_go_with_it(folder, capsys):
     _, cells = check_json(capsys, folder / "model.py", *flags(folder, "hang,eager"), "--timeout", "5")
     assert (cells["hang"]["verdict"], cells["eager"]["verdict"]) == ("timeout", "ok")

@@ -7,6 +7,8 @@ from typing import Any
 from gradgauge.results import Verdict
 from gradgauge.runner.worker import Failed, Refused
 
+EAGER_RUNNING = "eager was running"
+
 
 @dataclass(frozen=True)
 class FaultLocation:

@@ -10,10 +10,11 @@ from typing import Any, Protocol
 
 from gradgauge.errors import UsageError
 from gradgauge.results import Cell, Measurement, Results, Row, Timing, Verdict
+from gradgauge.results.rows import BASELINE
 from gradgauge.runner import jobs
 from gradgauge.runner.jobs import Readiness, Saved
 from gradgauge.runner.locks import timing_turn
-from gradgauge.runner.outcome import CellOutcome
+from gradgauge.runner.outcome import EAGER_RUNNING, CellOutcome
 from gradgauge.runner.specs import BackendSpec, CaseSpec, Pairing
 from gradgauge.runner.timing import stretches_for_each
 from gradgauge.runner.worker import Failed, Outcome, Refused, Returned
@@ -209,7 +210,12 @@ def judge_in_worker(
         reply = executor.run(title, job)
         if isinstance(reply, Returned) and isinstance(reply.value, Saved):
             reply = executor.run(title, partial(job, saved=True))
-    return reply.value if isinstance(reply, Returned) else CellOutcome.on(reply)
+    if isinstance(reply, Returned):
+        return reply.value
+    outcome = CellOutcome.on(reply)
+    if outcome.verdict is Verdict.CRASH and EAGER_RUNNING in outcome.detail and backend.name != BASELINE:
+        return CellOutcome.unjudged(outcome.detail[0].lower() + outcome.detail[1:])
+    return outcome
 
 
 def _title(pairing: Pairing, what: str) -> str:
