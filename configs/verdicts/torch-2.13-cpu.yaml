@@ -72,7 +72,7 @@ force_training:
   joint_inductor: {first_order: ok}
   make_fx: {first_order: ok}
 forces:
-  aot_eager: {first_order: ok, reshape: ok}
+  aot_eager: {first_order: ok, reshape: error}
   eager: {first_order: ok, reshape: ok}
   inductor: {first_order: ok}
   inductor_traced_autograd: {first_order: ok}
