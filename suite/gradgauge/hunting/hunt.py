@@ -41,6 +41,10 @@ def faults_in(output: OutputFolder, backend: BackendSpec) -> list[Cell]:
     return [cell for cell in cells if cell.backend == backend.name and "cause" in cell.evidence]
 
 
+def _loses_a_link(cell: Cell) -> bool:
+    return cell.evidence.get("faulty_call") == IN_ANOTHER_RESULT
+
+
 @dataclass
 class Hunt:
     """`verdicts` counts those of this run's programs."""
@@ -101,8 +105,7 @@ class Hunt:
 
     def _repeats_a_link(self, cell: Cell) -> bool:
         """A backend that loses the links between its results does so whatever statements made them."""
-        calls = {known.evidence.get("faulty_call") for known in faults_in(self.output, self.backend)}
-        return IN_ANOTHER_RESULT in calls & {cell.evidence.get("faulty_call")}
+        return _loses_a_link(cell) and any(map(_loses_a_link, faults_in(self.output, self.backend)))
 
     def _look_into(self, trials: Trials, number: int, verdict: Verdict) -> None:
         program, probe = trials.trial(number)

@@ -76,9 +76,11 @@ def _versions(environment: Mapping[str, Any]) -> str:
 
 
 def _header(facts: Mapping[str, str], shows_fault: bool, probe: str) -> tuple[str, ...]:
-    purpose = "Shows a fault of a compiler" if shows_fault else "Repeats all the calls of a cell"
-    purpose = f"{purpose} beside eager PyTorch."
-    if shows_fault and probe == "consistency":
+    if not shows_fault:
+        purpose = "Repeats all the calls of a cell beside eager PyTorch."
+    elif probe != "consistency":
+        purpose = "Shows a fault of a compiler beside eager PyTorch."
+    else:
         purpose = (
             "Shows a fault of eager PyTorch. It prints the reference as `eager`, the other as `compiled`."
         )
