@@ -3,8 +3,9 @@
 python benchmarks/claims/compile_sweep.py modules
 python benchmarks/claims/compile_sweep.py ops --samples 3
 
-Each module or op gets a process of its own, in which nothing has been traced or run before. A sample
-counts if eager can differentiate it. Results, buffers and gradients are compared with eager's.
+Each module or op gets a process of its own, in which nothing has been traced or run before. CUDA does not
+survive a fork, so with `--device cuda` they share one. A sample counts if eager can differentiate it.
+Results, buffers and gradients are compared with eager's.
 """
 
 import argparse
@@ -30,17 +31,17 @@ from gradgauge.objects import pytree
 Sample = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
 
-def module_samples(entry: Any) -> Iterator[Sample]:
+def module_samples(entry: Any, device: str) -> Iterator[Sample]:
     for training in (True, False) if entry.train_and_eval_differ else (True,):
-        for sample in entry.module_inputs_func(entry, "cpu", torch.float32, True, training):
+        for sample in entry.module_inputs_func(entry, device, torch.float32, True, training):
             if call := sample.forward_input:
                 module = entry.module_cls(*sample.constructor_input.args, **sample.constructor_input.kwargs)
-                yield module.train(training), call.args, call.kwargs
+                yield module.to(device).train(training), call.args, call.kwargs
 
 
-def op_samples(entry: Any) -> Iterator[Sample]:
+def op_samples(entry: Any, device: str) -> Iterator[Sample]:
     op = entry.op
-    for sample in entry.sample_inputs("cpu", torch.float32, requires_grad=True):
+    for sample in entry.sample_inputs(device, torch.float32, requires_grad=True):
         yield (lambda *args, **kwargs: op(*args, **kwargs)), (sample.input, *sample.args), sample.kwargs
 
 
@@ -53,7 +54,7 @@ def observed(sample: Sample, wrap: Callable[[Any], Any]) -> list[Tensor | None]:
     state = [*fn.parameters(), *fn.buffers()] if isinstance(fn, nn.Module) else []
     sources = [x for x in (*pytree.tensors((args, kwargs)), *state) if x.requires_grad]
     outputs = [y for y in results if y.requires_grad]
-    cotangents = [torch.rand(y.shape, dtype=y.dtype) for y in outputs]
+    cotangents = [torch.rand(y.shape, dtype=y.dtype).to(y.device) for y in outputs]
     return [*results, *state, *torch.autograd.grad(outputs, sources, cotangents, allow_unused=True)]
 
 
@@ -82,12 +83,26 @@ def outcome(sample: Sample, engine: str) -> tuple[str, str] | None:
     return ("ok", "") if compiled[0].stats.forward_runs else ("not compiled", "")
 
 
-def sweep(entry: Any, options: argparse.Namespace, results: Any) -> None:
+def sweep(entry: Any, options: argparse.Namespace) -> list[tuple[str, str]]:
     torch.manual_seed(options.seed)
-    samples = list((module_samples if options.kind == "modules" else op_samples)(entry))
+    samples = list((module_samples if options.kind == "modules" else op_samples)(entry, options.device))
     if options.samples:
         samples = random.Random(options.seed).sample(samples, min(options.samples, len(samples)))
-    results.send([found for sample in samples if (found := outcome(sample, options.engine))])
+    return [found for sample in samples if (found := outcome(sample, options.engine))]
+
+
+def sweep_in_new_process(entry: Any, options: argparse.Namespace) -> list[tuple[str, str]]:
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    process = context.Process(target=lambda: sender.send(sweep(entry, options)))
+    process.start()
+    sender.close()
+    try:
+        return receiver.recv()
+    except EOFError:
+        return [("crashed", "")]
+    finally:
+        process.join()
 
 
 def main() -> None:
@@ -96,6 +111,8 @@ def main() -> None:
     parser.add_argument("--samples", type=int, help="a random choice of so many for each; default: all")
     parser.add_argument("--only", nargs="+", metavar="NAME")
     parser.add_argument("--engine", default="eager")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--part", default="1/1", help="such as 2/3, to share the entries among processes")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -105,21 +122,14 @@ def main() -> None:
 
     entries = {entry.name: entry for entry in module_db}
     if options.kind == "ops":
-        usable = [op for op in op_db if torch.float32 in op.supported_backward_dtypes("cpu")]
+        usable = [op for op in op_db if torch.float32 in op.supported_backward_dtypes(options.device)]
         entries = {op.full_name: op for op in usable if op.supports_autograd}
     if unknown := set(options.only or ()) - set(entries):
         parser.error(f"there is no entry {unknown.pop()!r}; names look like {next(iter(entries))!r}")
-    context, samples, whole = multiprocessing.get_context("fork"), Counter[str](), Counter[bool]()
-    for name in options.only or entries:
-        receiver, sender = context.Pipe(duplex=False)
-        process = context.Process(target=sweep, args=(entries[name], options, sender))
-        process.start()
-        sender.close()
-        try:
-            found = receiver.recv()
-        except EOFError:
-            found = [("crashed", "")]
-        process.join()
+    samples, whole = Counter[str](), Counter[bool]()
+    part, parts = map(int, options.part.split("/"))
+    for name in list(options.only or entries)[part - 1 :: parts]:
+        found = (sweep if options.device == "cuda" else sweep_in_new_process)(entries[name], options)
         samples.update(verdict for verdict, _ in found)
         faults = [fault for fault in found if fault[0] != "ok"]
         whole[not faults] += bool(found)

@@ -4,6 +4,9 @@ python benchmarks/claims/opinfo_sweep.py aot_eager jit_trace
 python benchmarks/claims/opinfo_sweep.py inductor --ops 60
 python benchmarks/claims/opinfo_sweep.py aot_eager --for training
 python benchmarks/claims/opinfo_sweep.py eager --probe consistency
+python benchmarks/claims/opinfo_sweep.py aot_eager --device cuda
+
+On the CPU each op gets a process of its own. CUDA does not survive a fork, so on a GPU they share one.
 """
 
 import argparse
@@ -25,19 +28,20 @@ from gradgauge.objects import pytree
 _LARGEST_SAMPLE = 5000
 
 
-def samples_of(op: Any, dtype: torch.dtype, count: int, seed: int) -> list[Any]:
+def samples_of(op: Any, options: argparse.Namespace) -> list[Any]:
     def size(sample: Any) -> int:
         return sum(
             t.numel() for t in pytree.tensors((sample.input, sample.args, sample.kwargs)) if t.requires_grad
         )
 
-    usable = [s for s in op.sample_inputs("cpu", dtype, requires_grad=True) if 1 < size(s) <= _LARGEST_SAMPLE]
-    return random.Random(seed).sample(usable, min(count, len(usable)))
+    samples = op.sample_inputs(options.device, getattr(torch, options.dtype), requires_grad=True)
+    usable = [sample for sample in samples if 1 < size(sample) <= _LARGEST_SAMPLE]
+    return random.Random(options.seed).sample(usable, min(options.samples, len(usable)))
 
 
 def sweep_op(index: int, options: argparse.Namespace, results: Any) -> None:
     op = op_db[index]
-    for sample in samples_of(op, getattr(torch, options.dtype), options.samples, options.seed):
+    for sample in samples_of(op, options):
         case = gradgauge.Case(
             lambda *args, **kwargs: op.op(*args, **kwargs), (sample.input, *sample.args), sample.kwargs
         )
@@ -56,6 +60,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", metavar="OP")
     parser.add_argument("--samples", type=int, default=1, help="for each op")
     parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--probe", default="first_order")
     parser.add_argument("--for", dest="use")
     parser.add_argument("--part", default="1/1", help="such as 2/3, to share the ops among processes")
@@ -81,7 +86,7 @@ def main() -> None:
         index
         for index, op in enumerate(op_db)
         if op.supports_autograd
-        and dtype in op.supported_backward_dtypes("cpu")
+        and dtype in op.supported_backward_dtypes(options.device)
         and op.full_name in (options.only or [op.full_name])
     ]
     if options.ops:
@@ -92,12 +97,15 @@ def main() -> None:
     verdicts: dict[str, Counter[str]] = defaultdict(Counter)
     for index in indices:
         results = context.SimpleQueue()
-        process = context.Process(target=sweep_op, args=(index, options, results))
-        process.start()
-        process.join(300)
-        if process.exitcode != 0:
-            process.kill()
-            print(f"{op_db[index].full_name}: its process failed", flush=True)
+        if options.device == "cuda":
+            sweep_op(index, options, results)
+        else:
+            process = context.Process(target=sweep_op, args=(index, options, results))
+            process.start()
+            process.join(300)
+            if process.exitcode != 0:
+                process.kill()
+                print(f"{op_db[index].full_name}: its process failed", flush=True)
         while not results.empty():
             backend, verdict, detail = results.get()
             verdicts[backend][verdict] += 1
