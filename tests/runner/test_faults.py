@@ -119,11 +119,12 @@ def test_a_crash_is_its_own_cells_verdict(folder, capsys, backend, words):
     assert "the backend was running call 1" in cells[backend]["detail"]
 
 
-def test_a_crash_of_eager_on_a_probes_call_is_not_the_backends(tmp_path, capsys):
+@pytest.mark.parametrize("survived", [(4, 3), None], ids=["on a probe's call", "on the case as given"])
+def test_a_crash_of_eager_is_not_the_backends(tmp_path, capsys, survived):
     (case := tmp_path / "fixed_size.py").write_text(
         "import os, torch\n"
         "def fn(x):\n"
-        "    return x.sin() if x.shape == (4, 3) else os._exit(1)\n"
+        f"    return x.sin() if x.shape == {survived} else os._exit(1)\n"
         "def case():\n"
         "    return fn, (torch.randn(4, 3, requires_grad=True),)\n"
     )

@@ -10,7 +10,7 @@ from gradgauge.errors import Unavailable, UsageError, case_failure, summarise
 from gradgauge.probes import load_probe
 from gradgauge.results import Verdict
 from gradgauge.runner import worker
-from gradgauge.runner.outcome import EAGER_RUNNING, CellOutcome, FaultLocation
+from gradgauge.runner.outcome import CellOutcome, FaultLocation
 from gradgauge.runner.specs import BackendSpec, CaseSpec
 from gradgauge.util import machine
 
@@ -73,7 +73,7 @@ def look_at(case: CaseSpec, backends: list[BackendSpec]) -> Readiness:
         raise UsageError(
             f"{case.source.name} cannot be copied: {summarise(error)}. Make copy.deepcopy work on it."
         ) from error
-    worker.announce(f"{EAGER_RUNNING} the case")
+    worker.announce_eager("the case")
     if failure := interpreter.run(Call("first look")).error:
         raise case_failure(f"In plain PyTorch, {case.source.name}", failure) from failure
     return Readiness(
@@ -95,7 +95,7 @@ def judge_cell(
 
     worker.announce("the case was being loaded")
     prepared, backend = with_hidden_leaves(case.prepare()), spec.build()
-    worker.announce(f"{EAGER_RUNNING} the calls that the probe chooses from")
+    worker.announce_eager("the calls that the probe chooses from")
     with devices.full_float32(prepared.device), compat.cold_graph_caches():
         try:
             all_series = list(load_probe(probe)(ProbeContext(prepared, case.warmup)))

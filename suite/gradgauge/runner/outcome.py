@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gradgauge.results import Verdict
+from gradgauge.results.rows import BASELINE
 from gradgauge.runner.worker import Failed, Refused
-
-EAGER_RUNNING = "eager was running"
 
 
 @dataclass(frozen=True)
@@ -51,3 +50,10 @@ class CellOutcome:
         if isinstance(failure, Refused):
             return cls(Verdict.ERROR, failure.message)
         return cls(Verdict(failure.kind), failure.sentence)
+
+    @classmethod
+    def on_eagers(cls, failure: Failed, backend: str) -> "CellOutcome":
+        """A failure of eager leaves any other backend without a reference, and says nothing against it."""
+        if backend == BASELINE:
+            return cls.on(failure)
+        return cls.unjudged(failure.sentence[0].lower() + failure.sentence[1:])

@@ -10,11 +10,10 @@ from typing import Any, Protocol
 
 from gradgauge.errors import UsageError
 from gradgauge.results import Cell, Measurement, Results, Row, Timing, Verdict
-from gradgauge.results.rows import BASELINE
 from gradgauge.runner import jobs
 from gradgauge.runner.jobs import Readiness, Saved
 from gradgauge.runner.locks import timing_turn
-from gradgauge.runner.outcome import EAGER_RUNNING, CellOutcome
+from gradgauge.runner.outcome import CellOutcome
 from gradgauge.runner.specs import BackendSpec, CaseSpec, Pairing
 from gradgauge.runner.timing import stretches_for_each
 from gradgauge.runner.worker import Failed, Outcome, Refused, Returned
@@ -129,7 +128,11 @@ class Schedule:
             environment = (
                 described.value if isinstance(described, Returned) else {"device": case.device or "cpu"}
             )
-            return lambda: self._settle_all(group, environment, [CellOutcome.on(reply)] * len(group))
+            outcomes = [
+                CellOutcome.on_eagers(reply, each.backend.name) if reply.in_eager else CellOutcome.on(reply)
+                for each in group
+            ]
+            return lambda: self._settle_all(group, environment, outcomes)
         readiness: Readiness = reply.value
         verdicts = [CellOutcome(Verdict.UNAVAILABLE, why) if why else None for why in readiness.unavailable]
         return lambda: self._settle_all(group, readiness.environment, verdicts)
@@ -212,10 +215,10 @@ def judge_in_worker(
             reply = executor.run(title, partial(job, saved=True))
     if isinstance(reply, Returned):
         return reply.value
-    outcome = CellOutcome.on(reply)
-    if outcome.verdict is Verdict.CRASH and EAGER_RUNNING in outcome.detail and backend.name != BASELINE:
-        return CellOutcome.unjudged(outcome.detail[0].lower() + outcome.detail[1:])
-    return outcome
+    # Not a timeout: the backend's earlier calls may have used the time up.
+    if isinstance(reply, Failed) and reply.in_eager and reply.kind == Verdict.CRASH:
+        return CellOutcome.on_eagers(reply, backend.name)
+    return CellOutcome.on(reply)
 
 
 def _title(pairing: Pairing, what: str) -> str:

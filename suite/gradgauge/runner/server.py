@@ -44,7 +44,7 @@ class _Supervisor:
 
     def __init__(self, request: WorkerRequest, caller: Connection) -> None:
         self._request, self._caller = request, caller
-        self._stage = "it was starting"
+        self._stage = worker.Stage("it was starting")
         self._printed = bytearray()
         self._dropped = 0
         self._memory_limit = _memory_limit()
@@ -69,7 +69,9 @@ class _Supervisor:
             self._messages.close()
             self._write_log()
         if isinstance(outcome, Failed):
-            return Failed(outcome.kind, f"{outcome.sentence} while {self._stage}.")
+            return Failed(
+                outcome.kind, f"{outcome.sentence} while {self._stage.clause}.", self._stage.in_eager
+            )
         return outcome
 
     def _wait(self) -> Outcome:
@@ -88,7 +90,7 @@ class _Supervisor:
                 except (EOFError, OSError):
                     sources.remove(self._messages)
                     continue
-                if not isinstance(message, str):
+                if not isinstance(message, worker.Stage):
                     return message
                 self._stage = message
             elif process.status() == psutil.STATUS_ZOMBIE and not (

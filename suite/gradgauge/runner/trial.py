@@ -17,7 +17,7 @@ from gradgauge.oracle.persistence import persistent_fault
 from gradgauge.oracle.reference import Answer, Reference
 from gradgauge.runner import compiling, worker
 from gradgauge.runner.compiling import CompiledCopy
-from gradgauge.runner.outcome import EAGER_RUNNING, FaultLocation
+from gradgauge.runner.outcome import FaultLocation
 from gradgauge.runner.verdict_builder import VerdictBuilder
 from gradgauge.steps.call import Call, Series
 from gradgauge.steps.changes import is_refusal_of_write
@@ -143,7 +143,7 @@ class _SeriesRun:
         return builder.silent is not None
 
     def _take(self, turn: _Turn) -> None:
-        worker.announce(f"{EAGER_RUNNING} {turn.where}")
+        worker.announce_eager(turn.where)
         answer = self._reference.ask(turn.call)
         require_usable(self._prepared.device)
         if reason := _unanswered(answer):

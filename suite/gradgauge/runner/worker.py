@@ -71,10 +71,16 @@ class Refused:
 
 @dataclass(frozen=True)
 class Failed:
-    """The job raised, or its process died or ran out of time. `kind` is the verdict that follows."""
+    """The job raised, or its process died or ran out of time.
+
+    Attributes:
+        kind: The verdict that follows.
+        in_eager: It happened while eager was running, and no backend.
+    """
 
     kind: str
     sentence: str
+    in_eager: bool = False
 
     @classmethod
     def by(cls, error: BaseException) -> "Failed":
@@ -85,6 +91,12 @@ class Failed:
 Outcome = Returned | Refused | Failed
 
 
+@dataclass(frozen=True)
+class Stage:
+    clause: str
+    in_eager: bool = False
+
+
 def unpickled(outcome: Outcome) -> Outcome:
     """A worker's value travels as bytes."""
     return Returned(cloudpickle.loads(outcome.value)) if isinstance(outcome, Returned) else outcome
@@ -93,7 +105,12 @@ def unpickled(outcome: Outcome) -> Outcome:
 def announce(stage: str) -> None:
     """Say what is about to happen, to finish the sentence if the process then dies or hangs."""
     if _to_server is not None:
-        _to_server.send(stage)
+        _to_server.send(Stage(stage))
+
+
+def announce_eager(what: str) -> None:
+    if _to_server is not None:
+        _to_server.send(Stage(f"eager was running {what}", in_eager=True))
 
 
 def log_error(error: BaseException) -> None:
