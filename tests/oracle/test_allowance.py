@@ -120,3 +120,18 @@ def test_a_float64_result_of_float32_work_gets_float32_rounding():
         lambda x: (x * 3 / 7).sin().double(), (leaf(40),), swapped_for(lambda x: (x / 7 * 3).sin().double())
     )
     assert cell.verdict == "ok"
+
+
+def test_a_result_that_cancels_exactly_in_eager_alone_passes():
+    def normalised_twice(rows):
+        for _ in range(2):
+            rows = functional.batch_norm(rows, None, None, training=True)
+        return rows
+
+    def verdict(row, offset):
+        dense = swapped_for(lambda row: normalised_twice(row.repeat(4, 1)) + offset)
+        return judged(lambda row: normalised_twice(row.expand(4, 4)), (row,), dense).verdict
+
+    rows = [leaf(4) for _ in range(8)]
+    assert {verdict(row, 0) for row in rows} == {"ok"}
+    assert verdict(rows[0], 1e-6) == "wrong"

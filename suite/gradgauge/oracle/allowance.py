@@ -207,6 +207,10 @@ class TensorComparison:
         # A few replays can leave one element unmoved by luck; its neighbours speak for it.
         spread, eager = _thinned(self._spread), _thinned(self.eager)
         self._typical_spread = 0.0 if self.is_discrete else _median(spread[(spread > 0) | (eager != 0)])
+        if not (
+            self.is_discrete or self.eager.any()
+        ):  # it cancelled exactly, so no element is unlike another
+            self._typical_spread = float(spread.max())
 
     def add_exact(self, exact: Tensor | None) -> None:
         if exact is not None and len(values := elements(exact)) == len(self.eager):
