@@ -341,3 +341,28 @@ def test_a_backward_that_clips_gives_a_warning_only_where_it_runs_in_parts():
     low.retain_grad()
     with pytest.warns(RuntimeWarning, match=r"clamp.* at .*test_results.py.* acts on each part"):
         high.sum().backward()
+
+
+@pytest.mark.parametrize("part", [..., 0])
+def test_a_write_through_detach_leaves_the_tangent_of_an_input(part):
+    def fn(x):
+        x.detach()[part].mul_(2)
+        return x, x.sin()
+
+    def observe(f):
+        ad = torch.autograd.forward_ad
+        with ad.dual_level():
+            return [tuple(ad.unpack_dual(y)) for y in f(ad.make_dual(torch.randn(3), torch.randn(3)))]
+
+    same_as_eager(observe, fn)
+
+
+def test_a_hook_before_a_write_is_refused_only_on_an_input_that_is_a_view():
+    def fn(x):
+        x.register_hook(lambda gradient: gradient / 2)
+        return x.mul_(3)
+
+    x = torch.ones(3, requires_grad=True)
+    compiled = same_as_eager(lambda f: grad(f(x.clone()).sum(), x), fn)
+    with pytest.raises(UsageError, match="hooks x, a view, and then writes to it"):
+        compiled(x.clone()[:])

@@ -153,6 +153,7 @@ class GuardedTrace:
         not_forward: Why forward mode cannot be derived from this trace, if so.
         asks_about_autograd: Whether the code, under a transform, read the grad mode or a `requires_grad`.
         fixed_at: Where the code first depended on a symbolic size of each input, by name.
+        hooked_then_written: Inputs that get a hook and are then written. Eager skips that hook on a view.
     """
 
     function: GraphFunction
@@ -179,6 +180,7 @@ class GuardedTrace:
     check: Check | None = None
     ambient: AmbientGuard | None = None
     asks_about_autograd: bool = False
+    hooked_then_written: Sequence[int] = ()
 
     def plan(
         self, tensors: Sequence[Tensor], guards: Sequence[TensorGuard], op_by_op: bool = False
@@ -356,7 +358,7 @@ class GuardedTrace:
             ]
             if self.function.transformed:
                 for target, new in plain:
-                    target.copy_(new)
+                    target.detach().copy_(new)  # forward mode ignores no_grad, and the tangent must stay
             elif plain:
                 compat.copy_all(*zip(*plain, strict=True))
 
@@ -376,6 +378,9 @@ class GuardedTrace:
     def _refuse_entangled(self, tensors: Sequence[Tensor], plan: BoundTrace) -> None:
         if self.writes:
             refuse_overlap(tensors, [write.input for write in self.writes], self.names)
+        for place in self.hooked_then_written:
+            if compat.view_base(tensors[place]) is not None:
+                raise refusal(f"it hooks {self.names[place]}, a view, and then writes to it", "Pass a clone")
         for place in self.addressed:
             if place in plan.copied or tensors[place].storage_offset():
                 raise refusal(f"as_strided addresses memory around {self.names[place]}", "Pass a clone")

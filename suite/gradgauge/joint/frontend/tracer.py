@@ -286,6 +286,7 @@ class _Tracer:
             and (spy.asked_about_autograd or self.job.observer.asks_for_grad_mode),
             fixed_at=self._fixed_at(),
             check=verifier,
+            hooked_then_written=[n for n, fake in enumerate(fakes) if spy.hooks.came_before_a_write(fake)],
         )
 
     def _leaf(self, place: int, free: Dimensions) -> Tensor:

@@ -124,6 +124,9 @@ class DeferredHooks:
         hooks = [(held.target(), hook) for held in self._hooked.values() for hook in held.hooks.values()]
         return [*hooks, *((tensor, None) for tensor in self.retained)]
 
+    def came_before_a_write(self, tensor: Tensor) -> bool:
+        return any(held.tensor is tensor and held.target() is not tensor for held in self._hooked.values())
+
     def edges(self) -> dict[int, GradientEdge]:
         """For each marker, by id, where the gradient arrives that its hooks must see."""
         return {id(held.marker): held.edge for held in self._hooked.values()}
