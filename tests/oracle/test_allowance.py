@@ -135,3 +135,10 @@ def test_a_result_that_cancels_exactly_in_eager_alone_passes():
     rows = [leaf(4) for _ in range(8)]
     assert {verdict(row, 0) for row in rows} == {"ok"}
     assert verdict(rows[0], 1e-6) == "wrong"
+
+
+@pytest.mark.parametrize(("leak", "verdict"), [(0, "ok"), (1e-3, "wrong")])
+def test_terms_that_cancel_under_any_rounding_leave_room_for_another_order(leak, verdict):
+    w = torch.randn(4, 4)
+    reordered = swapped_for(lambda x: x * w / 3 * 3 - x * w + leak * (x - x.detach()))
+    assert judged(lambda x: x * w - x * w, (leaf(4, 4),), reordered).verdict == verdict

@@ -31,6 +31,7 @@ _GRIDS = {
 # Batch norm writes these without saying so in its schema.
 _UNDECLARED_WRITES = ("running_mean", "running_var")
 _SUMS = (aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim)
+_ADDITIONS = (aten.add.Tensor, aten.add_.Tensor, aten.sub.Tensor, aten.sub_.Tensor)
 _VECTOR_LANES = 8
 _CHUNK = 1 << 17
 
@@ -134,6 +135,21 @@ class CoarseRounding(TorchDispatchMode):
                 threshold *= chunk.abs() < largest / 2  # a mask of finfo.min must not round to infinity
             bits.add_(threshold).bitwise_and_(~low_bits)
         return rounded
+
+
+class InexactCancellation(TorchDispatchMode):
+    """Leaves a rounding error where two terms cancel exactly, which they do under any `CoarseRounding` too.
+
+    A backend that reaches the same two terms in different ways is left with such an error.
+    """
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = aligning_bias(op)(*args, **(kwargs or {}))
+        terms = (result, args[1]) if op in _ADDITIONS else ()
+        if terms and all(isinstance(x, Tensor) and is_ordinary(x) and is_inexact(x) for x in terms):
+            error = args[1].abs().nan_to_num(0, 0, 0) * 2 * torch.finfo(result.dtype).eps
+            return result if result._is_zerotensor() else result.add_(error * (result == 0))
+        return result
 
 
 def _running_sum_error(terms: Tensor, dims: list[int]) -> Tensor:

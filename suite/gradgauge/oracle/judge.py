@@ -189,6 +189,8 @@ def _settle(
         if not in_doubt():
             break
         learn(TensorComparison.add_rounding, answer.coarsely_rounded(sample))
+    if in_doubt() and not any(comparisons[item].eager.any() for item in in_doubt()):
+        learn(TensorComparison.add_rounding, answer.inexactly_cancelled())
 
     finding.suspects = [
         item

@@ -14,7 +14,14 @@ from gradgauge.case.cloning import Convert, is_alike
 from gradgauge.case.prepared import PreparedCase
 from gradgauge.objects.pytree import is_inexact
 from gradgauge.oracle.allowance import RoundingSpread, TensorComparison, elements
-from gradgauge.oracle.arithmetic import CoarseRounding, Float64, Lineage, SameArithmetic, widen
+from gradgauge.oracle.arithmetic import (
+    CoarseRounding,
+    Float64,
+    InexactCancellation,
+    Lineage,
+    SameArithmetic,
+    widen,
+)
 from gradgauge.oracle.rehearsal import rehearsed
 from gradgauge.steps.call import Call
 from gradgauge.steps.frame import Cotangents
@@ -110,6 +117,9 @@ class Answer:
             if isinstance(value := seen.values.get(item), Tensor) and is_alike(value, bias):
                 seen.values[item] = value - bias
         return seen
+
+    def inexactly_cancelled(self) -> Observation | None:
+        return None if self._bias else self.replay(Variation(around=InexactCancellation))
 
     @cached_property
     def _bias(self) -> dict[Item, Tensor]:
