@@ -2,6 +2,7 @@ import ast
 import sys
 
 import pytest
+import torch
 
 from gradgauge.cli import main
 
@@ -104,6 +105,9 @@ def test_a_passing_cell_is_written_whole_with_the_users_modules_and_can_fail(wri
     script = repro(write("model.py", source), "jit_trace", "reload")
     assert script.imports <= _TORCH_AND_PYTHON
     assert "# a name that scripts use" in script.text
+    torch.manual_seed(0)
+    shown = script.run_with("sys.exit(main())", "print(net[0].weight.tolist())")
+    assert shown.stdout.strip() == str(torch.nn.Linear(3, 4).weight.tolist())
     run = script.run_with("program.save(path)", "next(program.parameters()).data.mul_(2); program.save(path)")
     assert (run.returncode, "The fault shows." in run.stdout) == (1, True)
 

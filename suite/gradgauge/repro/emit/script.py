@@ -84,6 +84,22 @@ def _template() -> Template:
     return environment.from_string(_TEMPLATE)
 
 
+def _seeding(spec: ReproSpec) -> str:
+    """A case file is imported under the cell's seed, and its top level may draw a model's weights."""
+    statements = (
+        node for node in spec.source.tree.body if not isinstance(node, ast.FunctionDef | ast.ClassDef)
+    )
+    if not any(isinstance(part, ast.Call) for node in statements for part in ast.walk(node)):
+        return ""
+    others = [
+        name for name in ("random", "numpy.random") if name.partition(".")[0] in words(spec.source.text)
+    ]
+    imports = "".join(f"\nimport {name}" for name in others)
+    return f"{imports}\ntorch.manual_seed({spec.seed})" + "".join(
+        f"\n{name}.seed({spec.seed})" for name in others
+    )
+
+
 @lru_cache(4)  # specs compare by identity
 def write(spec: ReproSpec, header: tuple[str, ...] = (), also: tuple[str, ...] = ()) -> ReproScript:
     """Each line of the header must be one line of text. `also` names helpers to keep though unused."""
@@ -117,7 +133,7 @@ def write(spec: ReproSpec, header: tuple[str, ...] = (), also: tuple[str, ...] =
         does_not_show=DOES_NOT_SHOW,
     )
     harness = Listing.of(f"{own}\n{_HELPERS}").pruned({"main", *also}, effects=False)
-    source = Listing.of("import sys\nimport torch") + spec.source
+    source = Listing.of(f"import sys\nimport torch{_seeding(spec)}") + spec.source
     source = source.pruned(binds(source.tree) | uses(source.tree))  # lays the imports out together
     top = Listing.of("".join(f"# {line}".rstrip() + "\n" for line in header)) if header else Listing()
     gap = Listing.of("\n")
