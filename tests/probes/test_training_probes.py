@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import gradgauge
@@ -213,3 +214,14 @@ def test_an_honest_backend_passes_every_probe_and_the_model_is_left_as_it_was(in
     assert [cell.detail for cell in cells if cell.verdict != "ok"] == []
     if before:
         torch.testing.assert_close(fn.state_dict(), before, rtol=0, atol=0)
+
+
+def test_nothing_is_replaced_under_ddp_which_forbids_it(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        parallel = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(2, 2)))
+        cell = judged(parallel, (torch.randn(3, 2),), "eager", "state")
+    finally:
+        dist.destroy_process_group()
+    assert cell.verdict == "ok", cell.detail

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from torch.nn.parallel import DistributedDataParallel
+
 from gradgauge.case import Inputs
 from gradgauge.objects import pytree
 from gradgauge.probes.context import GIVEN, ProbeContext, evenly_spaced
@@ -75,6 +77,8 @@ def _held_numbers(context: ProbeContext) -> list[Call]:
 
 def _replacements(context: ProbeContext) -> Iterator[Call]:
     modules = context.model.modules
+    if any(isinstance(module, DistributedDataParallel) for module in modules.values()):
+        return  # it reduces the gradients of the parameters that it was made with, and forbids others
     parameters = [name for name in context.parameters if name in context.model.registered]
     owners = [name.rpartition(".")[0] for name in parameters]
     layers = [name for name in owners if name and name not in context.model.roots]
