@@ -26,9 +26,10 @@ from gradgauge.runner.specs import BackendSpec, CaseSpec, Pairing
 from gradgauge.runner.worker import Returned
 from gradgauge.util.files import replace_file
 
-# The programs have one size, so `reshape` is left out. `first_order` is drawn as often as four others.
+# The programs have one size, so `reshape` is left out.
 _OTHERS = ("switch", "state", "training", "layout", "second_order", "aliasing", "forward_mode")
-PROBES = ("first_order",) * 4 + _OTHERS
+# `first_order` is drawn most often, since it needs the fewest compiles and has found the most faults.
+PROBES = ("first_order",) * 12 + _OTHERS
 _BATCH_SECONDS = 15.0
 _CANDIDATES = 20  # about as many as shrinking one program takes
 
