@@ -1,5 +1,6 @@
 """A graph takes its inputs to be independent of each other. These checks refuse a call where they are not."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -12,7 +13,10 @@ def refuse_overlap(tensors: Sequence[Tensor], written: Sequence[int], names: Seq
     memories = [tensor.untyped_storage().data_ptr() for tensor in tensors]
     if len(set(memories)) == len(memories):
         return
+    users = Counter(filter(None, memories))  # empty tensors all have the address 0
     for place in written:
+        if users[memories[place]] < 2:
+            continue
         start, stop = _stretch(tensors[place])
         for other, memory in enumerate(memories):
             if other != place and memory == memories[place]:
