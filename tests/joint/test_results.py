@@ -366,3 +366,78 @@ def test_a_hook_before_a_write_is_refused_only_on_an_input_that_is_a_view():
     compiled = same_as_eager(lambda f: grad(f(x.clone()).sum(), x), fn)
     with pytest.raises(UsageError, match="hooks x, a view, and then writes to it"):
         compiled(x.clone()[:])
+
+
+@pytest.mark.parametrize("chain", ["results", "retained", "written"])
+def test_a_hook_that_clips_sees_the_whole_gradient_of_a_tensor_that_is_then_written(chain):
+    def fn(x, target):
+        inner = x * 3
+        inner.register_hook(lambda gradient: gradient.clamp(-0.5, 0.5))
+        low = inner.mul_(2).sin()
+        if chain == "written":
+            low = target.add_(low)
+        if chain == "retained":
+            low.retain_grad()
+        return (low * inner + low, low)[: 2 if chain == "results" else 1]
+
+    def observe(f):
+        x = torch.rand(8, requires_grad=True)
+        results = f(x, target := x.clone())
+        for watched in (target, *results):
+            watched.retain_grad()
+        (sum(results) + target).sum().backward()
+        return x.grad
+
+    same_as_eager(observe, fn)
+
+
+@pytest.mark.parametrize("of_input", [False, True])
+@pytest.mark.parametrize("further", [lambda view: view, lambda view: view[1:]], ids=["itself", "its view"])
+@pytest.mark.parametrize("writes", [False, True])
+def test_a_hook_on_a_view_ends_when_the_caller_writes_to_its_memory(of_input, further, writes):
+    def fn(x):
+        view = (x if of_input else x * 2).t()
+        view.register_hook(lambda gradient: gradient / 2)
+        return further(view)
+
+    def observe(f):
+        x = torch.randn(2, 2, requires_grad=True)
+        result = f(x.clone())
+        return grad((result.mul_(3) if writes else result).sum(), x)
+
+    same_as_eager(observe, fn)
+
+
+def test_hooks_on_a_view_before_and_after_a_write_are_refused():
+    def fn(x):
+        base = x * 2
+        view = base.t()
+        view.register_hook(lambda gradient: gradient / 2)
+        base.mul_(3)
+        view.register_hook(lambda gradient: gradient / 5)
+        return view
+
+    with pytest.raises(UsageError, match="hooks a view both before and after a write"):
+        compile(fn, "eager")(torch.ones(2, 2, requires_grad=True))
+
+
+class Unchanged(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient / 2
+
+
+def test_a_custom_view_of_another_result_raises_after_a_write_to_its_base():
+    def fn(x):
+        view = x.t()
+        return view, Unchanged.apply(view)
+
+    for f in (fn, compile(fn, "eager")):
+        _, custom = f(x := torch.ones(2, 2, requires_grad=True).clone())
+        x.detach().mul_(2)
+        with pytest.raises(RuntimeError, match="is a view and its base"):
+            custom.sum().backward()

@@ -150,9 +150,9 @@ class Deriver:
             for node, number in cut_edges:
                 stack.enter_context(node.register_prehook(partial(_without, number)))
             # A higher derivative reaches a saved tensor inside the graph, where its deferred hook is not.
-            for edge, tensor, hook in self.moved_hooks if traced.answers is not None else ():
-                if edge not in cut_edges:
-                    stack.enter_context(tensor.register_hook(partial(unless_undefined, hook)))
+            for (node, number), hook in self.moved_hooks if traced.answers is not None else ():
+                if (node, number) not in cut_edges:
+                    stack.enter_context(node.register_prehook(partial(_hooked, hook, number)))
             gradients = torch.autograd.grad(
                 [y for y, _ in pairs],
                 targets,
@@ -261,6 +261,11 @@ class Deriver:
 
 def _without(number: int, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
     return tuple(None if place == number else gradient for place, gradient in enumerate(gradients))
+
+
+def _hooked(hook: Any, number: int, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    new = unless_undefined(hook, gradients[number])
+    return gradients if new is None else (*gradients[:number], new, *gradients[number + 1 :])
 
 
 def _dense(tensor: Tensor | Scalar) -> Tensor | Scalar:

@@ -48,6 +48,12 @@ def attach(
     return outputs
 
 
+def _results(function: GraphFunction, stage: Stage, made: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """An alias stays a view, so that autograd refuses it after a write to its base, as in eager."""
+    aliases = {alias.place for alias in function.aliases}
+    return tuple(made[place] if place in aliases else made[place].detach() for place in stage.outputs)
+
+
 def _spread(function: GraphFunction, stage: Stage, cotangents: Sequence[Any]) -> list[Tensor | None]:
     given = dict(zip(stage.outputs, cotangents, strict=False))
     return list(map(given.get, range(len(function.differentiable))))
@@ -61,7 +67,7 @@ class _First(GraphNode):
         values, made, ctx.stage = call
         GraphNode.keep(ctx, function, sizes, values, made)
         ctx.handover = None
-        return *(made[place].detach() for place in ctx.stage.outputs), torch.empty(0, device="cpu")
+        return *_results(function, ctx.stage, made), torch.empty(0, device="cpu")
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -86,7 +92,7 @@ class _Later(torch.autograd.Function):
     def forward(ctx: Any, call: Any, *_: Tensor) -> tuple[Tensor, ...]:
         ctx.first, ctx.stage, made, ctx.earlier = call
         ctx.set_materialize_grads(False)
-        return tuple(made[place].detach() for place in ctx.stage.outputs)
+        return _results(ctx.first.function, ctx.stage, made)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -43,10 +43,15 @@ def edge_of(tensor: Tensor) -> Edge:
     return edge.node, edge.output_nr
 
 
-def shared_bases(recorder: Recorder, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
-    """The tensors that are no result, and of which several results are views."""
+def shared_bases(
+    recorder: Recorder, outputs: Sequence[Tensor], inputs: Sequence[Tensor], hooked: Sequence[Tensor]
+) -> list[Tensor]:
+    """The tensors that are no result, and of which several results are views.
+
+    A `hooked` result counts twice: it must stay a view, since a write to a view drops its hooks.
+    """
     sharing: dict[Any, list[Tensor]] = {}
-    for tensor in (*inputs, *outputs):
+    for tensor in (*inputs, *outputs, *hooked):
         sharing.setdefault(recorder.binding(tensor).memory, []).append(tensor)
     found = []
     for memory, tensors in sharing.items():

@@ -188,6 +188,7 @@ def call_with_tensors(
             if grad is not None:
                 tensor.grad = grad
         ((args, kwargs),) = call.arguments.root
+        histories = [tensor.grad_fn for tensor in tensors]
         with substituting(), patched(spy.hooks, is_substituting), _quiet_if_repeated(), around, spy:
             result = call.state.root[0](*args, **kwargs)
         if stand_ins.reads:  # the function caught the exception
@@ -208,7 +209,10 @@ def call_with_tensors(
         stores = tuple((n, builder.entries(places[n])) for n in sorted(changed | with_numbers))
         is_plain = all(len(compat.layers(tensor)) == 1 for tensor in call.tensors)  # outside `torch.func`
         if spy.hooks.traced and is_plain:
-            spy.hooks.move_off(builder.outputs, any(Lineage.of(builder.outputs, {}).ancestors.values()))
+            written = [x for x, node in zip(tensors, histories, strict=True) if x.grad_fn is not node]
+            shown_too = [*written, *(tensor for tensor, _ in spy.hooks.tensor_hooks())]
+            lineage = Lineage.of([*builder.outputs, *shown_too], spy.hooks.edges())
+            spy.hooks.move_off([*builder.outputs, *written], any(lineage.ancestors.values()))
         effects = CallEffects(
             template,
             stores,

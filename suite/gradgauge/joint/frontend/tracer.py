@@ -205,8 +205,9 @@ class _Tracer:
                 outputs.append(fake if writes[-1].tracked else recorder.detached(fake))
         seeded = [place for place, output in enumerate(outputs) if output.requires_grad]
         if not self.transformed:
-            outputs += aliasing.shared_bases(recorder, called.outputs, fakes)
-        views = [] if self.transformed else aliasing.views(recorder, outputs, fakes, spy.hooks.traced)
+            hooked = [tensor for tensor, _ in spy.hooks.tensor_hooks()]
+            outputs += aliasing.shared_bases(recorder, called.outputs, fakes, hooked)
+        views = [] if self.transformed else aliasing.views(recorder, outputs, fakes, spy.hooks.in_graph())
         viewed = {view.place for view in views}
         lineage = Lineage.of([] if self.transformed else outputs, spy.hooks.edges())
         stages = lineage.stages([place for place in lineage.edges if place not in viewed])

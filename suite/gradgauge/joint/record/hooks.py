@@ -14,8 +14,11 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
-MovedHook = tuple[tuple[Any, int], Tensor, Any]
-"""An edge of the autograd graph, its tensor, and a hook that was traced there before it was deferred."""
+from gradgauge import compat
+from gradgauge.joint.ir.lines import refusal
+
+MovedHook = tuple[tuple[Any, int], Any]
+"""An edge of the autograd graph, and a hook that was traced there before it was deferred."""
 
 
 def unless_undefined(hook: Any, gradient: Tensor | None) -> Any:
@@ -73,6 +76,11 @@ class _Hooked:
     def target(self) -> Tensor:
         return self.tensor if get_gradient_edge(self.tensor).node is self.edge.node else self.marker
 
+    def add(self, hook: Any) -> RemovableHandle:
+        handle = RemovableHandle(self.hooks)
+        self.hooks[handle.id] = hook
+        return handle
+
 
 class DeferredHooks:
     """`everything` says whether all backward hooks are deferred, or only those that must be."""
@@ -85,7 +93,7 @@ class DeferredHooks:
         self.traced: list[Tensor] = []
         self.moved: list[MovedHook] = []
         self._hooked: dict[tuple[Any, int], _Hooked] = {}
-        self._in_graph: list[tuple[Tensor, Any, RemovableHandle, Any]] = []
+        self._in_graph: list[tuple[_Hooked, RemovableHandle, Any]] = []
 
     def module_call(self, module: nn.Module, *_: Any) -> ModuleCall:
         self.module_calls.append(ModuleCall(module))
@@ -94,30 +102,46 @@ class DeferredHooks:
     def trace(self, tensor: Tensor, hook: Any) -> RemovableHandle:
         handle = Tensor.register_hook(tensor, partial(unless_undefined, hook))
         self.traced.append(tensor)
-        self._in_graph.append((tensor, tensor.grad_fn, handle, hook))
+        if len(compat.layers(tensor)) == 1:  # under `torch.func`, a hook has no real graph to move to
+            self._in_graph.append((self._held(tensor), handle, hook))
         return handle
 
     def move_off(self, results: Sequence[Tensor], are_chained: bool) -> None:
         """Defer the hooks on these after all, since a gradient that is taken in one passes its hooks.
 
         The backward of chained results may run in parts, and a hook needs the sum. Then all hooks move.
+        So do those on views of a result's base, which eager drops if the caller writes to that base.
         """
-        places = set(map(id, self.traced if are_chained else results))
-        for tensor, node, handle, hook in self._in_graph:
-            is_on = tensor.grad_fn is node and handle.id in (handle.hooks_dict_ref() or ())
-            if is_on and id(tensor) in places:
+        places, bases = set(map(id, results)), {id(compat.view_base(y)) for y in results} - {id(None)}
+        for held, handle, hook in self._in_graph:
+            tensor = held.tensor
+            is_shown = held.target() is tensor and (
+                id(tensor) in places or id(compat.view_base(tensor)) in bases
+            )
+            if (are_chained or is_shown) and handle.id in (handle.hooks_dict_ref() or ()):
                 handle.remove()
-                self.add(tensor, hook)
-                self.moved.append(((node, tensor.output_nr), tensor, hook))
+                held.add(hook)
+                self.moved.append(((held.edge.node, held.edge.output_nr), hook))
 
     def add(self, tensor: Tensor, hook: Any) -> RemovableHandle:
+        return self._held(tensor).add(hook)
+
+    def _held(self, tensor: Tensor) -> _Hooked:
         edge = get_gradient_edge(tensor)
         if (key := (edge.node, edge.output_nr)) not in self._hooked:
+            if compat.view_base(tensor) is not None and any(
+                x.tensor is tensor for x in self._hooked.values()
+            ):
+                # Eager may then lose the second hook, by whether anything has read `grad_fn` since.
+                raise refusal("it hooks a view both before and after a write to it", "Hook a clone")
             with torch.enable_grad():
                 self._hooked[key] = _Hooked(tensor, edge, tensor.clone())
-        handle = RemovableHandle(self._hooked[key].hooks)
-        self._hooked[key].hooks[handle.id] = hook
-        return handle
+        return self._hooked[key]
+
+    def in_graph(self) -> list[Tensor]:
+        """The tensors whose hooks are part of the graph."""
+        moved = {id(held.tensor) for held, _, _ in self._in_graph if held.hooks}
+        return [tensor for tensor in self.traced if id(tensor) not in moved]
 
     def tensor_hooks(self) -> list[tuple[Tensor, Any]]:
         """Each tensor with a hook for it. None stands for `retain_grad`."""
