@@ -154,3 +154,15 @@ def test_backward_inside_accumulates_into_grad():
     for _ in range(3):
         step(torch.tensor([1.0, 2.0]))
     assert w.grad.tolist() == [3, 6]
+
+
+@pytest.mark.parametrize("lazy", [lambda z: z.conj(), lambda z: z.conj().imag], ids=["conjugate", "negative"])
+def test_a_write_reaches_an_input_that_is_a_lazy_view(lazy):
+    def fn(x):
+        return x.add_(1) * 2
+
+    found = []
+    for f in (compile(fn, "eager"), fn):
+        memory = torch.tensor([1 + 2j, 3 - 4j])
+        found.append((f(lazy(memory)), memory))
+    torch.testing.assert_close(*found)

@@ -356,7 +356,8 @@ class GuardedTrace:
             plain = [
                 (tensors[write.input], outputs[write.output]) for write in self.writes if not write.tracked
             ]
-            if self.function.transformed:
+            # The batched copy takes no negative or conjugate view.
+            if self.function.transformed or any(x.is_neg() or x.is_conj() for x, _ in plain):
                 for target, new in plain:
                     target.detach().copy_(new)  # forward mode ignores no_grad, and the tangent must stay
             elif plain:
