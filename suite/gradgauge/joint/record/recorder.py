@@ -50,7 +50,7 @@ _BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default)
 _MASKABLE = (aten.index.Tensor, aten.index_put.default, aten._index_put_impl.default)
 # Their forward-mode formulas are not the transposes of their backwards, off the matrices that they assume.
 _OWN_JVPS = (
-    aten.cholesky,
+    *([aten.cholesky] if hasattr(aten, "cholesky") else []),  # torch 2.14 has removed it
     aten.cholesky_inverse,
     aten.cholesky_solve,
     aten.linalg_cholesky_ex,
