@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -232,7 +232,7 @@ class _Tracer:
         traced, conditions = self._graph(list(real_values.real), sources, outputs, kept)
         scene = partial(_scene, call.state.holders, called, fakes)
         deriver = Deriver(recorder, self.build_cache, self.examples, scene, self.transformed, spy.hooks.moved)
-        backward = self._checked_backward(deriver, traced, seeded, spy)
+        backward = self._checked_backward(deriver, traced, seeded, spy, free is not None)
         verifier = Verifier(
             recorder,
             traced,
@@ -360,15 +360,18 @@ class _Tracer:
         return TracedGraph(inputs, sources, outputs, numbers, drawn, orders, kept=kept), conditions
 
     def _checked_backward(
-        self, deriver: Deriver, traced: TracedGraph, seeded: Sequence[int], spy: Interceptor
+        self, deriver: Deriver, traced: TracedGraph, seeded: Sequence[int], spy: Interceptor, symbolic: bool
     ) -> TracedGraph | None:
         """The backward of the outputs that eager has too. Whoever asks for one that fails will hear why."""
         if not (traced.reached and seeded):
             return None
         cotangents = tuple(False if place in seeded else None for place in range(len(traced.outputs)))
         can_defer = not (self.defers_hooks or self.transformed or self.recorder.found.differentiates)
-        with suppress(Exception):
+        try:
             return deriver.backward(traced, traced.default_request()._replace(cotangents=cotangents))
+        except Exception as error:
+            if symbolic and "symbolic sizes" in str(error):
+                raise  # the call is then traced with fixed sizes
         if can_defer and (spy.hooks.traced or spy.hooks.has_module_hooks):
             raise _UntraceableHooks
         return None
