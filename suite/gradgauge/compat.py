@@ -300,6 +300,12 @@ def faking(mode: FakeTensorMode) -> Iterator[None]:
         yield
 
 
+def gradient_edge(tensor: Tensor) -> torch.autograd.graph.GradientEdge:
+    """torch views a leaf to find its edge. With symbolic sizes, torch 2.8 has that kernel only in Python."""
+    with enable_python_dispatcher():
+        return torch.autograd.graph.get_gradient_edge(tensor)
+
+
 def new_size(mode: Any, name: str, example: int) -> torch.SymInt:
     source = ConstantSource(name)
     symbol = mode.shape_env.create_symbol(example, source, DimDynamic.DYNAMIC)

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 
 from gradgauge import compat
 from gradgauge.compat import example_of
@@ -39,7 +38,7 @@ class ViewOf:
 
 
 def edge_of(tensor: Tensor) -> Edge:
-    edge = get_gradient_edge(tensor)
+    edge = compat.gradient_edge(tensor)
     return edge.node, edge.output_nr
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.autograd.graph import GradientEdge
 from torch.utils.hooks import RemovableHandle
 
 from gradgauge import compat
@@ -74,7 +74,7 @@ class _Hooked:
     hooks: OrderedDict[int, Any] = field(default_factory=OrderedDict)
 
     def target(self) -> Tensor:
-        return self.tensor if get_gradient_edge(self.tensor).node is self.edge.node else self.marker
+        return self.tensor if compat.gradient_edge(self.tensor).node is self.edge.node else self.marker
 
     def add(self, hook: Any) -> RemovableHandle:
         handle = RemovableHandle(self.hooks)
@@ -127,7 +127,7 @@ class DeferredHooks:
         return self._held(tensor).add(hook)
 
     def _held(self, tensor: Tensor) -> _Hooked:
-        edge = get_gradient_edge(tensor)
+        edge = compat.gradient_edge(tensor)
         if (key := (edge.node, edge.output_nr)) not in self._hooked:
             if compat.view_base(tensor) is not None and any(
                 x.tensor is tensor for x in self._hooked.values()
