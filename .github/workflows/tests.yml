@@ -44,3 +44,22 @@ jobs:
         run: pytest --numprocesses 2
       - name: Verdicts under asv
         run: python -m gradgauge.history check
+
+  other-releases:
+    # The compiler rests on torch's internals, so the oldest and the newest supported release get its tests too.
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        torch: ["2.8.0", "2.14.1"]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+          cache: pip
+      - name: Install
+        run: python -m pip install torch==${{ matrix.torch }} --editable ".[dev,onnx]"
+      - name: Tests
+        run: pytest --numprocesses 2 tests/joint tests/hybrid tests/backends tests/oracle tests/probes

@@ -166,7 +166,10 @@ def test_random_changes_of_any_state_are_never_missed(seed, monkeypatch):
     [
         lambda x, w: (1 - w) * x + x.abs() ** w - w / x.exp(),
         lambda x, w: x.clamp(max=w).masked_fill(x < 0, w) + torch.where(x > w, w, x),
-        lambda x, w: torch.add(x, x.sin(), alpha=w).lerp(x, w) * torch.tensor(w) + torch.full_like(x, w),
+        pytest.param(
+            lambda x, w: torch.add(x, x.sin(), alpha=w).lerp(x, w) * torch.tensor(w) + torch.full_like(x, w),
+            marks=pytest.mark.xfail(torch.__version__ < "2.9", reason="a Scalar takes only a plain number"),
+        ),
         lambda x, w: x * math.exp(-w) * float(np.cos(w)) * min(1.0, w / 100) * x.shape[0] ** w,
         lambda x, w: F.leaky_relu(x, w) + F.normalize(x / w, dim=0) * isinstance(w, float),
         lambda x, w: Reversed.apply(x, w).sum() * w,

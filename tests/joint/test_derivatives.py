@@ -83,7 +83,11 @@ def test_two_orders_of_gradient_are_eagers(agrees, fn):
             (2, 2, 6, 6),
         ),
         (lambda: nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), (2, 3, 8)),
-        (lambda: nn.LSTM(3, 4), (2, 2, 3)),
+        pytest.param(
+            lambda: nn.LSTM(3, 4),
+            (2, 2, 3),
+            marks=pytest.mark.xfail(torch.__version__ < "2.12", reason="torch traces it with other sizes"),
+        ),
         (lambda: nn.GRU(3, 4), (2, 2, 3)),
         (lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(3, 3)), (2, 3)),
         (lambda: nn.InstanceNorm1d(2, track_running_stats=True), (3, 2, 4)),
