@@ -364,7 +364,7 @@ def test_a_hook_before_a_write_is_refused_only_on_an_input_that_is_a_view():
 
     x = torch.ones(3, requires_grad=True)
     compiled = same_as_eager(lambda f: grad(f(x.clone()).sum(), x), fn)
-    with pytest.raises(UsageError, match="hooks x, a view, and then writes to it"):
+    with pytest.raises(UsageError, match="hooks x, a view, and also writes to it"):
         compiled(x.clone()[:])
 
 
@@ -441,3 +441,25 @@ def test_a_custom_view_of_another_result_raises_after_a_write_to_its_base():
         x.detach().mul_(2)
         with pytest.raises(RuntimeError, match="is a view and its base"):
             custom.sum().backward()
+
+
+def test_a_hook_after_a_write_through_detach_is_refused_only_on_an_input_that_is_a_view():
+    def fn(x):
+        x.detach().mul_(2)
+        result = x.sin()
+        x.register_hook(lambda gradient: gradient / 2)
+        return result
+
+    x = torch.ones(2, 2, requires_grad=True)
+    compiled = same_as_eager(lambda f: grad(f(x.clone()).sum(), x), fn)
+    with pytest.raises(UsageError, match="hooks x, a view, and also writes to it"):
+        compiled(x.clone().t())
+
+
+@pytest.mark.parametrize("view", [lambda x: x[:1].expand(2, 2), lambda x: x[:1], torch.t])
+def test_as_strided_of_a_view_has_eagers_gradient(view):
+    def observe(f):
+        x = torch.randn(2, 2, requires_grad=True)
+        return grad(f(x).square().sum(), x)
+
+    same_as_eager(observe, lambda x: view(x).as_strided((2, 2), (1, 2)))

@@ -109,6 +109,8 @@ def _viewed(view: Tensor, by_edge: Mapping[Edge, Any]) -> Any:
             break
         if (edge := node.next_functions[0]) in by_edge:
             return by_edge[edge]
+        if node.name().startswith("AsStrided"):
+            break  # its gradient depends on the views below it, which the trace does not keep
         node = edge[0]
     return None
 

@@ -153,7 +153,7 @@ class GuardedTrace:
         not_forward: Why forward mode cannot be derived from this trace, if so.
         asks_about_autograd: Whether the code, under a transform, read the grad mode or a `requires_grad`.
         fixed_at: Where the code first depended on a symbolic size of each input, by name.
-        hooked_then_written: Inputs that get a hook and are then written. Eager skips that hook on a view.
+        hooked_then_written: Inputs that are hooked and written. On a view, a write replaces the node.
     """
 
     function: GraphFunction
@@ -381,7 +381,7 @@ class GuardedTrace:
             refuse_overlap(tensors, [write.input for write in self.writes], self.names)
         for place in self.hooked_then_written:
             if compat.view_base(tensors[place]) is not None:
-                raise refusal(f"it hooks {self.names[place]}, a view, and then writes to it", "Pass a clone")
+                raise refusal(f"it hooks {self.names[place]}, a view, and also writes to it", "Pass a clone")
         for place in self.addressed:
             if place in plan.copied or tensors[place].storage_offset():
                 raise refusal(f"as_strided addresses memory around {self.names[place]}", "Pass a clone")

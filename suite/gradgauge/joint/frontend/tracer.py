@@ -287,7 +287,9 @@ class _Tracer:
             and (spy.asked_about_autograd or self.job.observer.asks_for_grad_mode),
             fixed_at=self._fixed_at(),
             check=verifier,
-            hooked_then_written=[n for n, fake in enumerate(fakes) if spy.hooks.came_before_a_write(fake)],
+            hooked_then_written=[
+                x.input for x in writes if spy.hooks.may_miss_a_write(fakes[x.input], x.tracked)
+            ],
         )
 
     def _leaf(self, place: int, free: Dimensions) -> Tensor:

@@ -148,7 +148,10 @@ class DeferredHooks:
         hooks = [(held.target(), hook) for held in self._hooked.values() for hook in held.hooks.values()]
         return [*hooks, *((tensor, None) for tensor in self.retained)]
 
-    def came_before_a_write(self, tensor: Tensor) -> bool:
+    def may_miss_a_write(self, tensor: Tensor, tracked: bool) -> bool:
+        """Whether a hook of this written input would be on another node than eager's, were it a view."""
+        if not tracked:
+            return any(hooked is tensor for hooked, _ in self.tensor_hooks())
         return any(held.tensor is tensor and held.target() is not tensor for held in self._hooked.values())
 
     def edges(self) -> dict[int, GradientEdge]:
