@@ -161,3 +161,19 @@ def test_a_derivative_that_cancels_at_every_order_is_no_fault(seed):
     torch.manual_seed(seed)
     x = torch.randn(5, 7)
     assert not doubted(lambda shift: nn.functional.layer_norm(x + shift, (7,)), leaf(5, 1)).verdict.is_fault
+
+
+def test_a_function_whose_apply_was_bound_beforehand_is_no_stop():
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * x
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return 2 * ctx.saved_tensors[0] * gradient
+
+    square = Square.apply
+    cell = doubted(lambda x: square(x), leaf(4))
+    assert cell.verdict == "ok" and not any("no_grad" in note for note in cell.notes), cell.detail

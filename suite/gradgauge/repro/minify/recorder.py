@@ -131,13 +131,14 @@ def _context() -> str:
 
 def _keep_functions_whole(active: list[_Recorder]) -> None:
     """`apply` passes no mode by. The worker ends with its job, so the patch is never undone."""
-    plain = torch.autograd.Function.apply.__func__  # type: ignore[attr-defined]
+    unbound = vars(torch.autograd.Function)["apply"]
 
     def apply(kind: type, *args: Any, **kwargs: Any) -> Any:
+        plain = unbound.__get__(None, kind)
         is_top_level = vars(sys.modules[kind.__module__]).get(kind.__name__) is kind
         if active and not active[0].is_paused and kind.__module__ == script.MODULE and is_top_level:
-            return active[0].note(f"{kind.__name__}.apply", plain.__get__(kind), args, kwargs)
-        return plain(kind, *args, **kwargs)
+            return active[0].note(f"{kind.__name__}.apply", plain, args, kwargs)
+        return plain(*args, **kwargs)
 
     torch.autograd.Function.apply = classmethod(apply)  # type: ignore[assignment, method-assign]
 

@@ -55,7 +55,8 @@ class FrozenStops(torch.overrides.TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         is_property = name in ("__get__", "__set__")
         name = func.__self__.__name__ if name == "__get__" else name
-        if self.is_inside:
+        # Forward mode is off in a Function's forward, which shows one whose `apply` has passed us by.
+        if self.is_inside or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
             pass
         elif name == "register_hook":
             self.note("a hook")
@@ -116,12 +117,16 @@ class FrozenStops(torch.overrides.TorchFunctionMode):
 
     @contextlib.contextmanager
     def forward(self) -> Iterator[None]:
-        def apply(kind: Any, *args: Any) -> Any:
-            return self.applied(super(base, kind).apply, kind, args)  # type: ignore[misc]
+        def apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
+            plain = functools.partial(super(base, kind).apply, **kwargs)  # type: ignore[misc]
+            return self.applied(plain, kind, args)
 
         # One class down, so that `f = Function.apply`, bound at import, comes here too.
         base: Any = torch.autograd.Function.__mro__[1]
         base.apply = classmethod(apply)
+        own = vars(torch.autograd.Function)["apply"]
+        if not isinstance(own, classmethod):  # from torch 2.14 it is the C method, which skips that class
+            delattr(torch.autograd.Function, "apply")
         hooks = [
             (held, dict(held)) for m in self.modules for held in (m._backward_hooks, m._backward_pre_hooks)
         ]
@@ -134,5 +139,6 @@ class FrozenStops(torch.overrides.TorchFunctionMode):
                 yield
         finally:
             del base.apply
+            torch.autograd.Function.apply = own  # type: ignore[method-assign]
             for held, before in hooks:
                 held.update(before)
