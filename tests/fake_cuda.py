@@ -24,7 +24,7 @@ from gradgauge.catalog.sources import ScenarioSource
 from gradgauge.objects import pytree
 from gradgauge.util import machine
 
-# Autograd asks a device for its stream, and torch's CPU wheel has nobody to answer for CUDA.
+# Autograd asks a device for its stream, and without a GPU nobody answers for CUDA.
 DEVICE_GUARD = """
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/impl/FakeGuardImpl.h>
@@ -58,7 +58,7 @@ def fake_gpu():
     """Inside, fake CUDA tensors can be made and differentiated."""
     # The first backward of a process starts a thread for each device that it finds, and then forking fails.
     torch.ones((), requires_grad=True).backward()
-    answer = (lambda _: None) if torch.version.cuda else device_guard().answer_for_cuda
+    answer = (lambda _: None) if torch.cuda.is_available() else device_guard().answer_for_cuda
     answer(True)
     try:
         with torch.autograd.set_multithreading_enabled(False):

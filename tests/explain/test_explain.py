@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from torch import nn
 
 from gradgauge.catalog.sources import resolve_source
@@ -41,6 +42,7 @@ def closure():
     net = nn.Sequential(Block(False), Block(True), Block(True))
     return lambda x: net(x.sin()).square().sum(), (torch.randn(4, 3),)
 """
+has_the_fault = pytest.mark.skipif(torch.__version__ >= "2.14", reason="torch has fixed the fault in MODEL")
 PASTED = """
 import runpy, sys, torch
 (model, args), (eager, _) = (runpy.run_path(sys.argv[1])["case"]() for _ in range(2))
@@ -62,6 +64,7 @@ def explained(capsys, case, backend, probe="first_order"):
     return status, json.loads(capsys.readouterr().out)
 
 
+@has_the_fault
 def test_a_buried_fault_gets_its_place_and_remedies_that_can_be_pasted(file, capsys):
     status, found = explained(capsys, file, "aot_eager")
     where = [found[key] for key in ("verdict", "module", "line", "op", "stage")]
@@ -75,6 +78,7 @@ def test_a_buried_fault_gets_its_place_and_remedies_that_can_be_pasted(file, cap
     subprocess.run([sys.executable, "-c", program, file], check=True)
 
 
+@has_the_fault
 def test_a_fault_in_several_layers_of_a_closure_needs_all_of_them_left_out(file):
     case = CaseSpec(resolve_source(f"{file}:closure"))
     tree = call_tree(case)
@@ -99,6 +103,7 @@ def test_a_cell_without_a_fault_has_nothing_to_explain(file, capsys):
     assert (status, found["verdict"], found["module"], found["remedies"]) == (0, "ok", None, [])
 
 
+@has_the_fault
 def test_check_names_the_command_to_type_next(file, capsys):
     assert main(["check", file, "--backend", "aot_eager", "--probe", "first_order", "--no-timing"]) == 1
     printed = capsys.readouterr().out
