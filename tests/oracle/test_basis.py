@@ -137,6 +137,7 @@ def test_a_gradient_in_another_result_is_judged():
     assert judged(fn, (leaf(3),), backend).verdict == "wrong"
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="torch 2.8 lacks the fault in as_strided")
 @pytest.mark.parametrize("in_place", [False, True])
 def test_the_reference_is_eager_though_the_model_holds_a_compiled_block(in_place):
     class Overlapping(Wave):

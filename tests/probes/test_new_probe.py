@@ -4,6 +4,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+import torch
+
 from gradgauge import load_results
 
 ROOT = Path(__file__).parents[2]
@@ -20,6 +23,7 @@ def series(context):
 COMMAND = "import sys, gradgauge.cli; sys.exit(gradgauge.cli.main())"
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="torch 2.8 lacks the fault in as_strided")
 def test_one_short_file_gives_a_probe_its_verdict_its_place_on_the_page_and_its_reproducer(tmp_path):
     package = shutil.copytree(ROOT / "suite" / "gradgauge", tmp_path / "site" / "gradgauge")
     shutil.copytree(ROOT / "configs", package / "configs")
