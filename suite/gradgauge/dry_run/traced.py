@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from gradgauge import joint
-from gradgauge.compat import CaptureError
+from gradgauge.compat import CaptureError, TorchDispatchMode
 from gradgauge.dry_run.example import Example, ExampleRun
 from gradgauge.dry_run.outside import EagerLines, OutsideOps
 from gradgauge.dry_run.recording import Recording
@@ -104,6 +104,11 @@ class JointRoute(TracedRoute):
 
 class HybridRoute(TracedRoute):
     def __init__(self, example: Example, recording: Recording) -> None:
+        if not hasattr(TorchDispatchMode, "ignore_compile_internals"):
+            raise UsageError(
+                f"Dynamo in torch {torch.__version__} compiles nothing while the dry run watches its ops. "
+                "Upgrade torch, or use the joint route."
+            )
         super().__init__(example, recording)
         self.run = SplitOnlyHybrid(example.case.fn, recording)
 

@@ -15,6 +15,7 @@ from onnxscript import ir, optimizer
 from torch.fx import Graph, GraphModule, Node
 from torch.onnx._internal.exporter import _core, _ir_passes, _registration
 
+from gradgauge.compat import enable_python_dispatcher
 from gradgauge.engines.onnxruntime.broadcasts import lengthen_stretches
 from gradgauge.engines.onnxruntime.operators import operators
 from gradgauge.engines.segmented import BuildError
@@ -49,7 +50,8 @@ def translates(op: Any) -> bool:
 
 def translate(segment: GraphModule, *, threaded: bool = False) -> ir.Model:
     graph, constants = _lifted(segment)
-    lengthen_stretches(graph)
+    with enable_python_dispatcher():  # torch 2.8 views symbolic sizes only in Python
+        lengthen_stretches(graph)
     if sum(tensor.numel() * tensor.element_size() for tensor in constants.values()) > _LARGEST_MODEL:
         raise UsageError(
             "An ONNX model holds at most 2 GB of weights. Use the joint route, which passes them in."
