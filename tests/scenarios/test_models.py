@@ -23,8 +23,12 @@ def test_the_models_that_need_only_torch_compile(name):
     assert judged(resolve_source(name).load(), (), "joint_eager").verdict == "ok"
 
 
-def test_the_committed_results_hold_every_cell_of_the_experiment(request):
+@pytest.mark.parametrize("release", ["2.8", "2.13", "2.14"])
+def test_the_committed_results_hold_every_cell_of_the_experiment(request, release):
     pairings = plan(compose_settings(["experiment=models"], Catalog()), Catalog())
     planned = {(p.case.source.name, p.backend.name, probe) for p in pairings for probe in p.probes}
-    cells = load_results(request.config.rootpath / "results/models-2.13.json").cells
-    assert {(c.scenario, c.backend, c.probe) for c in cells if c.verdict != Verdict.UNAVAILABLE} == planned
+    results = load_results(request.config.rootpath / f"results/models-{release}.json")
+    assert results.environment["torch"].startswith(f"{release}.")
+    assert {(c.scenario, c.backend, c.probe) for c in results.cells} == planned
+    unavailable = {c.backend for c in results.cells if c.verdict == Verdict.UNAVAILABLE}
+    assert unavailable == ({"inductor_traced_autograd"} if release == "2.8" else set())
