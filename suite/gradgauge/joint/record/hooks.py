@@ -103,7 +103,11 @@ class DeferredHooks:
         handle = Tensor.register_hook(tensor, partial(unless_undefined, hook))
         self.traced.append(tensor)
         if len(compat.layers(tensor)) == 1:  # under `torch.func`, a hook has no real graph to move to
-            self._in_graph.append((self._held(tensor), handle, hook))
+            held, hooks = self._held(tensor), handle.hooks_dict_ref()
+            if any(x is not held and other.hooks_dict_ref() is hooks for x, other, _ in self._in_graph):
+                # As after `t_`, where eager adds the second hook to those of the old node.
+                raise refusal("it hooks a tensor both before and after reshaping it in place", "Hook a clone")
+            self._in_graph.append((held, handle, hook))
         return handle
 
     def move_off(self, results: Sequence[Tensor], are_chained: bool) -> None:
