@@ -465,14 +465,15 @@ def test_as_strided_of_a_view_has_eagers_gradient(view):
     same_as_eager(observe, lambda x: view(x).as_strided((2, 2), (1, 2)))
 
 
-def test_hooks_before_and_after_a_change_in_place_are_refused_only_if_it_reshapes():
+@pytest.mark.parametrize("is_input", [False, True])
+def test_hooks_before_and_after_a_change_in_place_are_refused_only_if_it_reshapes(is_input):
     def fn(x, change):
-        y = x * 2
+        y = x if is_input else x * 2
         y.register_hook(lambda gradient: gradient.clamp(-0.5, 0.5))
         change(y).register_hook(lambda gradient: gradient / 2)
         return y
 
     x = torch.ones(2, 2, requires_grad=True)
-    compiled = same_as_eager(lambda f: grad(f(x, torch.sin_).sum(), x), fn)
-    with pytest.raises(UsageError, match="before and after reshaping it in place"):
-        compiled(x, torch.Tensor.t_)
+    compiled = same_as_eager(lambda f: grad(f(x.clone(), torch.sin_).sum(), x), fn)
+    with pytest.raises(UsageError, match="before and after an op such as t_"):
+        compiled(x.clone(), torch.Tensor.t_)

@@ -20,6 +20,8 @@ from gradgauge.joint.ir.lines import refusal
 MovedHook = tuple[tuple[Any, int], Any]
 """An edge of the autograd graph, and a hook that was traced there before it was deferred."""
 
+_HOOKED_TWICE = "it hooks a view both before and after a write, or a tensor before and after an op such as t_"
+
 
 def unless_undefined(hook: Any, gradient: Tensor | None) -> Any:
     """A compiled graph may pass an undefined gradient through a tensor that eager would not have visited."""
@@ -71,6 +73,7 @@ class _Hooked:
     tensor: Tensor
     edge: GradientEdge
     marker: Tensor
+    eager_hooks: object  # the table to which eager would add this edge's hooks
     hooks: OrderedDict[int, Any] = field(default_factory=OrderedDict)
 
     def target(self) -> Tensor:
@@ -103,11 +106,7 @@ class DeferredHooks:
         handle = Tensor.register_hook(tensor, partial(unless_undefined, hook))
         self.traced.append(tensor)
         if len(compat.layers(tensor)) == 1:  # under `torch.func`, a hook has no real graph to move to
-            held, hooks = self._held(tensor), handle.hooks_dict_ref()
-            if any(x is not held and other.hooks_dict_ref() is hooks for x, other, _ in self._in_graph):
-                # As after `t_`, where eager adds the second hook to those of the old node.
-                raise refusal("it hooks a tensor both before and after reshaping it in place", "Hook a clone")
-            self._in_graph.append((held, handle, hook))
+            self._in_graph.append((self._held(tensor), handle, hook))
         return handle
 
     def move_off(self, results: Sequence[Tensor], are_chained: bool) -> None:
@@ -133,13 +132,15 @@ class DeferredHooks:
     def _held(self, tensor: Tensor) -> _Hooked:
         edge = compat.gradient_edge(tensor)
         if (key := (edge.node, edge.output_nr)) not in self._hooked:
-            if compat.view_base(tensor) is not None and any(
-                x.tensor is tensor for x in self._hooked.values()
-            ):
-                # Eager may then lose the second hook, by whether anything has read `grad_fn` since.
-                raise refusal("it hooks a view both before and after a write to it", "Hook a clone")
+            with Tensor.register_hook(tensor, lambda _: None) as handle:
+                eager_hooks = handle.hooks_dict_ref()
+            for earlier in (x for x in self._hooked.values() if x.tensor is tensor):
+                # Eager may lose a view's second hook, by whether anything has read `grad_fn` since.
+                # After `t_`, it adds the second hook to those of the old node.
+                if compat.view_base(tensor) is not None or earlier.eager_hooks is eager_hooks:
+                    raise refusal(_HOOKED_TWICE, "Hook a clone")
             with torch.enable_grad():
-                self._hooked[key] = _Hooked(tensor, edge, tensor.clone())
+                self._hooked[key] = _Hooked(tensor, edge, tensor.clone(), eager_hooks)
         return self._hooked[key]
 
     def in_graph(self) -> list[Tensor]:
