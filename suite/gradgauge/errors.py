@@ -68,8 +68,10 @@ def summarise(error: BaseException) -> str:
     message = str(error).encode(errors="backslashreplace").decode()  # no file can hold a lone surrogate
     lines = [line.strip() for line in message.splitlines() if line.strip()]
     if lines and "TorchScript interpreter" in lines[0]:
-        lines = [line for line in lines if re.match(r"[\w.]*(Error|Exception): ", line)][-1:] or lines
+        causes = [n for n, line in enumerate(lines) if re.match(r"[\w.]*(Error|Exception):", line)]
+        lines = lines[max(causes, default=0) :]
     text = " ".join(lines[:2] if lines and lines[0].endswith(":") else lines[:1])
+    text = text.removeprefix(f"{type(error).__name__}: ")
     # Results get published, and paths are private.
     text = re.sub(r'File "[^"]*[/\\]([^"]*)", line (\d+)', r"\1:\2", text)
     text = text.removesuffix(":")
