@@ -29,6 +29,7 @@ from gradgauge.joint.ir.sizes import (
     Order,
     dense_strides,
     inverse,
+    laid_out,
     leaves,
     mapped,
     order_of,
@@ -47,6 +48,8 @@ _RESPELT = {
     aten.unsafe_split_with_sizes.default: aten.split_with_sizes.default,
 }
 _BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default)
+# These may factorise the transpose of a contiguous matrix, and the traced backward has fixed whether they do.
+_FACTORISING = (aten._linalg_det.default, aten._linalg_slogdet.default, aten._linalg_solve_ex.default)
 _MASKABLE = (aten.index.Tensor, aten.index_put.default, aten._index_put_impl.default)
 # Their forward-mode formulas are not the transposes of their backwards, off the matrices that they assume.
 _OWN_JVPS = (
@@ -308,6 +311,9 @@ class Recorder(compat.TorchDispatchMode):
             with self:
                 data, mask = torch.broadcast_tensors(*args)
                 return data.reshape(-1)[mask.reshape(-1)]
+        if op in _FACTORISING:
+            with self:
+                args = (_as_traced(args[0]), *args[1:])
         if (
             torch.Tag.dynamic_output_shape in op.tags
             and op not in _MASKABLE
@@ -493,3 +499,8 @@ class Recorder(compat.TorchDispatchMode):
         for view, parent in reversed(list(zip(binding.views, self._path(binding), strict=False))):
             new = functionalize.written_through(view, parent, new, self.apply)
         binding.memory.value, binding.memory.written = new, True
+
+
+def _as_traced(matrix: Tensor) -> Tensor:
+    """A copy that is contiguous only if the fake is, whichever strides the graph's own tensor has."""
+    return laid_out(matrix, None) if matrix.is_contiguous() else laid_out(matrix.mT, None).mT
