@@ -477,3 +477,32 @@ def test_hooks_before_and_after_a_change_in_place_are_refused_only_if_it_reshape
     compiled = same_as_eager(lambda f: grad(f(x.clone(), torch.sin_).sum(), x), fn)
     with pytest.raises(UsageError, match="before and after an op such as t_"):
         compiled(x.clone(), torch.Tensor.t_)
+
+
+@pytest.mark.parametrize("is_hooked", [False, True])
+@pytest.mark.parametrize("is_leaf, is_tracked", [(True, False), (False, False), (False, True)])
+def test_a_view_of_an_input_that_was_written_before_has_eagers_gradient(is_leaf, is_tracked, is_hooked):
+    def fn(x):
+        with torch.set_grad_enabled(is_tracked):
+            x.mul_(2)
+        view = x.t()
+        if is_hooked:
+            view.register_hook(lambda gradient: gradient / 2)
+        return view
+
+    def observe(f):
+        x = torch.arange(4.0).view(2, 2).requires_grad_()  # a leaf, and itself a view
+        return grad(f(x if is_leaf else x.clone()).square().sum(), x)
+
+    same_as_eager(observe, fn)
+
+
+@pytest.mark.parametrize(
+    "fn", [torch.det, lambda x: x.slogdet()[1], lambda x: torch.linalg.solve(x, x[0] + 1)]
+)
+def test_a_factorisation_of_a_matrix_with_gaps_has_eagers_gradient(fn):
+    def observe(f):
+        x = torch.randn(4, 8, generator=torch.Generator().manual_seed(0), requires_grad=True)
+        return [grad(f(matrix).sum(), x) for matrix in (x[:, :4], x[:, ::2], x[:, :4].contiguous().T)]
+
+    same_as_eager(observe, fn)

@@ -213,6 +213,8 @@ class GuardedTrace:
             outputs = self._forward(values, sizes)
         slots = [slot.value for slot in call.slots] if call.state.slots or call.arguments.slots else ()
         filling = Filling(outputs, (call.state.objects, call.arguments.objects, slots), sizes)
+        if self.writes:  # before views are made, since a later write would have torch rebuild their nodes
+            self._write_untracked(tensors, outputs)
         if self.edits or function.stages:
             waiting = list(self.edits)
             edit = partial(self._edit, tensors, filling, waiting, {})
@@ -221,8 +223,10 @@ class GuardedTrace:
             )
             edit(outputs, math.inf)
             filling.outputs = outputs
-        if self.writes:
-            self._write_back(tensors, outputs)
+        for write in self.writes:
+            if write.tracked and outputs[write.output] is not tensors[write.input]:
+                with torch.enable_grad():
+                    tensors[write.input].copy_(outputs[write.output])
         for place in self.frozen:
             tensors[place].requires_grad_(False)
         effects = self.effects
@@ -347,11 +351,7 @@ class GuardedTrace:
                     if isinstance(part, GraphOutput):
                         outputs[part.place] = tensor
 
-    def _write_back(self, tensors: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        for write in self.writes:
-            if write.tracked and outputs[write.output] is not tensors[write.input]:
-                with torch.enable_grad():
-                    tensors[write.input].copy_(outputs[write.output])
+    def _write_untracked(self, tensors: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         with torch.no_grad():
             plain = [
                 (tensors[write.input], outputs[write.output]) for write in self.writes if not write.tracked
@@ -374,6 +374,7 @@ class GuardedTrace:
             effect.fill(filling)
         for pair in self.effects.hooks:
             tensor, hook = pair.fill(filling)
+            _ = tensor.grad_fn  # renews a view's node after a write to its base, or hooking it would crash
             tensor.retain_grad() if hook is None else tensor.register_hook(partial(unless_undefined, hook))
 
     def _refuse_entangled(self, tensors: Sequence[Tensor], plan: BoundTrace) -> None:

@@ -271,7 +271,7 @@ class _Tracer:
             conditions,
             thawed=[n for n in flips if leaves[n].requires_grad],
             frozen=[n for n in flips if not leaves[n].requires_grad],
-            preserved=[write.input for write in writes if backward and write.input in function.feed],
+            preserved=[x.input for x in writes if (backward or function.stages) and x.input in function.feed],
             addressed=[n for n, fake in enumerate(fakes) if recorder.binding(fake).memory.addressed],
             differentiated=sorted(self.differentiated),
             prologues=real_values.prologues,
