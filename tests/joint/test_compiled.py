@@ -1,4 +1,5 @@
 import copy
+import enum
 import inspect
 import os
 import subprocess
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from tensordict import TensorDict
 from torch import nn
 
 from gradgauge.engines import Built
@@ -153,6 +155,23 @@ def test_a_saved_model_sums_its_backwards_and_refuses_other_calls(tmp_path):
         loaded(x.double())
     with pytest.raises(UsageError, match="not traced before"):
         torch.autograd.grad(loaded(x)[0].sum(), x, create_graph=True)
+
+
+class Power(enum.Enum):
+    SQUARE = 2
+    CUBE = 3
+
+
+def test_a_saved_model_takes_arguments_of_the_classes_that_its_code_names(tmp_path):
+    def fn(batch, power):
+        return TensorDict(batch)["x"] ** (2 if power is Power.SQUARE else 3)
+
+    compiled, batch = compile(fn, "eager"), TensorDict(x=torch.full((2,), 2.0), batch_size=[2])
+    for power in Power:
+        compiled(batch, power)
+    compiled.save(tmp_path / "model")
+    loaded = load(tmp_path / "model")
+    assert [loaded(batch, power).tolist() for power in Power] == [[4, 4], [8, 8]]
 
 
 @pytest.mark.parametrize(("content", "message"), [(None, "Cannot read"), (b"text", "no saved model")])

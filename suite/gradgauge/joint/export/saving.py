@@ -8,7 +8,7 @@ import zipfile
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
-from enum import IntEnum
+from enum import Enum, IntEnum
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,7 @@ class _Saved:
     """`places` gives each tensor's place among the `objects` of the function's state.
 
     `numbers` are the values in the state's slots, and `argument_slots` the sets of arguments that are slots.
+    `named` has the places of the state's classes and enum members, by which a trace refers to an argument's.
     """
 
     tensors: list[Tensor]
@@ -46,9 +47,10 @@ class _Saved:
     traces: list[tuple[tuple[Any, ...], GuardedTrace]]
     numbers: Sequence[Any] = ()
     argument_slots: Sequence[frozenset[str]] = (frozenset(),)
+    named: Sequence[tuple[str, int]] = ()
 
 
-def _portable(tokens: Any) -> tuple[Any, ...]:
+def _portable(tokens: Any) -> Any:
     """Tokens that mean the same in another process."""
 
     def plain(token: Any) -> Any:
@@ -113,6 +115,7 @@ def save(trace_cache: TraceCache, path: str | os.PathLike[str]) -> None:
         [((key[0], _portable(key[1])), _without_source(trace)) for key, trace in traces],
         [slot.value if is_number(slot.value) else None for slot in found.slots],
         list(trace_cache.argument_slots),
+        [(_portable(x), place) for place, x in enumerate(found.objects) if isinstance(x, type | Enum)],
     )
     engine, archive = trace_cache.build_cache.engine, io.BytesIO()
     with zipfile.ZipFile(archive, "w") as files:
@@ -162,7 +165,7 @@ class Loaded(nn.Module):
 
     def __init__(self, saved: _Saved, build_cache: BuildCache) -> None:
         super().__init__()
-        self._saved, self._build_cache = saved, build_cache
+        self._saved, self._build_cache, self._named = saved, build_cache, dict(saved.named)
         self._homes = [
             self._adopt(name, tensor) for name, tensor in zip(saved.names, saved.tensors, strict=True)
         ]
@@ -206,6 +209,10 @@ class Loaded(nn.Module):
     def _call(self, args: Any, kwargs: Any, changing: frozenset[str]) -> tuple[CallInputs, tuple[Any, ...]]:
         state = Snapshot(None)
         arguments = Snapshot((args, kwargs), state, changing=changing)
+        names = {id(x): _portable(x) for x in arguments.objects if isinstance(x, type | Enum)}
+        if known := {key: self._named[name] for key, name in names.items() if name in self._named}:
+            state.places.update(known)
+            arguments = Snapshot((args, kwargs), state, changing=changing)
         tensors = [home._parameters.get(name, home._buffers.get(name)) for home, name in self._homes]
         state.objects = dict(zip(self._saved.places, tensors, strict=True))  # type: ignore[assignment]
         state.holders = [None] * self._saved.holders
