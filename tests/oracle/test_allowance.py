@@ -142,3 +142,16 @@ def test_terms_that_cancel_under_any_rounding_leave_room_for_another_order(leak,
     w = torch.randn(4, 4)
     reordered = swapped_for(lambda x: x * w / 3 * 3 - x * w + leak * (x - x.detach()))
     assert judged(lambda x: x * w - x * w, (leaf(4, 4),), reordered).verdict == verdict
+
+
+@pytest.mark.parametrize(("offset", "verdict"), [(0, "ok"), (1e-2, "wrong")])
+def test_a_constant_leaves_room_for_the_rounding_of_its_mean(offset, verdict):
+    rows = torch.tensor([1.0, 2.0, -4.0, 0.5]).expand(4, 4)
+
+    def normalised(w):
+        return functional.batch_norm(rows, None, None, training=True), w * 2
+
+    def with_a_rounded_mean(w):
+        return (rows - rows * (1 + torch.finfo().eps)) * 1e-5**-0.5 + offset, w * 2
+
+    assert judged(normalised, (leaf(4),), swapped_for(with_a_rounded_mean)).verdict == verdict

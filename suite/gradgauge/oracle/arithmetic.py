@@ -3,6 +3,7 @@
 Both work below autograd, op by op, so casts, constants and backward formulas inside the case follow.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,6 +33,7 @@ _GRIDS = {
 _UNDECLARED_WRITES = ("running_mean", "running_var")
 _SUMS = (aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim)
 _ADDITIONS = (aten.add.Tensor, aten.add_.Tensor, aten.sub.Tensor, aten.sub_.Tensor)
+_NORMS = (aten.native_batch_norm.default, aten.native_group_norm.default, aten.native_layer_norm.default)
 _VECTOR_LANES = 8
 _CHUNK = 1 << 17
 
@@ -145,11 +147,17 @@ class InexactCancellation(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = aligning_bias(op)(*args, **(kwargs or {}))
-        terms = (result, args[1]) if op in _ADDITIONS else ()
-        if terms and all(isinstance(x, Tensor) and is_ordinary(x) and is_inexact(x) for x in terms):
-            error = args[1].abs().nan_to_num(0, 0, 0) * 2 * torch.finfo(result.dtype).eps
-            return result if result._is_zerotensor() else result.add_(error * (result == 0))
+        if op in _ADDITIONS:
+            _leave_error(result, args[1])
+        elif op in _NORMS:  # equal values cancel with their mean, and are then divided by the root of `eps`
+            _leave_error(result[0], args[0] / math.sqrt(args[-1] or 1))
         return result
+
+
+def _leave_error(result: Any, term: Any) -> None:
+    are_plain = all(isinstance(x, Tensor) and is_ordinary(x) and is_inexact(x) for x in (result, term))
+    if are_plain and not result._is_zerotensor():
+        result.add_(term.abs().nan_to_num(0, 0, 0) * 2 * torch.finfo(result.dtype).eps * (result == 0))
 
 
 def _running_sum_error(terms: Tensor, dims: list[int]) -> Tensor:
