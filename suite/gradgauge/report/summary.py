@@ -36,6 +36,13 @@ class BackendSummary:
         return next(iter(self.gravest_first), None)
 
     @property
+    def failing_probe(self) -> str | None:
+        """The probe of its gravest fault, if its plain first derivatives are right."""
+        first, gravest = self.cells.get("first_order"), self.gravest
+        is_partial = first and first.verdict is Verdict.OK and gravest and gravest.verdict.is_fault
+        return gravest.probe if gravest and is_partial else None
+
+    @property
     def is_faster(self) -> bool:
         if self.standing is None or self.standing.objection:
             return False
@@ -114,6 +121,13 @@ class Summary:
         counts = Counter(kind(cell.verdict) for cell in self.results.cells)
         tally = ", ".join(f"{counts[key]:,} {words}" for key, words in _KINDS.items() if counts[key])
         return f"{counted(len(self.results.cells), 'cell')}{': ' if tally else ''}{tally}."
+
+    @cached_property
+    def columns(self) -> list[str]:
+        """The backends that the grid shows: not those that are unavailable in every cell, unless all are."""
+        ran = (cell for cell in self.results.cells if cell.verdict is not Verdict.UNAVAILABLE)
+        available = set(map(self.labels.backend, (*ran, *self.results.timings)))
+        return [backend for backend in self.backends if backend in available] or self.backends
 
     @cached_property
     def probes(self) -> list[str]:
