@@ -33,7 +33,7 @@ jobs:
         run: python -m gradgauge.history run --machine github --show-stderr
       - name: Draw the dashboard beside asv's site
         if: ${{ !cancelled() }}
-        run: gradgauge report results/models-{2.8,2.14,2.13}.json results/default.json --output .asv/html/dashboard
+        run: gradgauge report results/full.json results/models-{2.8,2.14,2.13}.json --output .asv/html/dashboard
       - name: Keep the results
         if: ${{ !cancelled() }}
         uses: actions/cache/save@v4

@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 from playwright.sync_api import sync_playwright
 
+from gradgauge import load_results
 from gradgauge.probes import PROBES
 from gradgauge.report.page import page as render
 from gradgauge.report.runs import Run
@@ -133,3 +134,23 @@ def test_changed_verdicts_are_listed_for_each_file(page):
     page.locator("#changes").get_by_role("button", name="ok").first.click()
     assert "measured with\ntorch 2.8.0" in page.get_by_role("dialog").inner_text()
     assert "old: torch 2.8.0 on cpu, commit abc1234" in page.locator("#changes").inner_text()
+
+
+@pytest.mark.parametrize("screen", [LAPTOP, PHONE], ids=["laptop", "phone"])
+def test_the_grid_of_the_committed_matrix_is_legible(page, request, screen):
+    matrix = load_results(request.config.rootpath / "results/full.json")
+    shown = replace(
+        matrix, cells=tuple(cell for cell in matrix.cells if cell.scenario == "forces"), timings=()
+    )
+    page.set_viewport_size(screen)
+    page.goto("about:blank")
+    page.set_content(render(Summary.of(shown), [], [Run("full", shown)]))
+    assert page_width(page) == screen["width"]
+    assert (
+        page.locator(".square > *").evaluate_all("all => all.filter(x => x.scrollWidth > x.clientWidth)")
+        == []
+    )
+    assert "second_order" in page.locator(".square[title^='inductor:']").inner_text()
+    assert "first_order" not in page.locator(".square[title^='export:']").inner_text()
+    assert "tensorrt" not in page.locator(".grid").text_content()
+    assert "tensorrt_aot" in page.get_by_text("Unavailable on this machine").inner_text()

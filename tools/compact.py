@@ -1,0 +1,32 @@
+"""Shrink a run's results for committing. A pass keeps only the tensor that came nearest to its allowance.
+
+python tools/compact.py outputs/full results/full.json
+"""
+
+import json
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from gradgauge import load_results
+from gradgauge.results import Cell, Verdict, dumps
+
+_DIGITS = 4
+
+
+def _compact(cell: Cell) -> Cell:
+    if cell.verdict is not Verdict.OK:
+        return cell
+    by_margin = sorted(cell.tensors, key=lambda tensor: tensor.error and tensor.error / tensor.allowance)
+    evidence = {key: value for key, value in cell.evidence.items() if key != "judged"}
+    return replace(cell, tensors=tuple(by_margin[-1:]), evidence=evidence)
+
+
+if __name__ == "__main__":
+    source, target = sys.argv[1:]
+    results = load_results(source)
+    text = dumps(replace(results, cells=tuple(map(_compact, results.cells))))
+    rounded = json.loads(text, parse_float=lambda number: float(f"{float(number):.{_DIGITS}g}"))
+    # One row to a line, so that a diff shows which cells changed.
+    rows = json.dumps(rounded, separators=(",", ":")).replace('{"scenario":', '\n{"scenario":')
+    Path(target).write_text(rows + "\n", encoding="utf-8")
