@@ -1,32 +1,46 @@
-"""The harness's own cost and noise: eager against itself, and a forked cell against a fresh process."""
+"""The harness's own cost and noise: eager against itself, and a forked cell against a fresh process.
+
+python benchmarks/claims/harness.py
+"""
 
 import subprocess
 import sys
 from functools import partial
+from statistics import median
 
-from gradgauge.catalog.sources import resolve_source
+from gradgauge.catalog import Catalog
+from gradgauge.matrix.composition import compose_settings
+from gradgauge.matrix.plan import plan
+from gradgauge.results.rows import BASELINE
 from gradgauge.runner import jobs
 from gradgauge.runner.isolation import Isolation
-from gradgauge.runner.specs import BackendSpec, CaseSpec
 from gradgauge.runner.timing import race, stretches_for_each, timed
 from gradgauge.runner.worker import Returned
 
-RUNS = 20
+RUNS = 10
 
 
-def noise_floor(isolation: Isolation, scenario: str) -> None:
-    case, eager = CaseSpec(resolve_source(scenario), "auto"), BackendSpec.named("eager")
-    job = partial(
-        jobs.time_step, case, eager, seconds=1.0, stretches=stretches_for_each(1), first_compile=0.0
-    )
-    errors = []
-    for _ in range(RUNS):
-        outcome = isolation.run(scenario, job)
-        assert isinstance(outcome, Returned), outcome
-        errors.append(abs(outcome.value[0]["speedup"] - 1))
-    within = sum(error <= 0.01 for error in errors)
+def noise_floor(isolation: Isolation) -> None:
+    """Each of the default run's eager rows, with the time that it gets there."""
+    settings = compose_settings([], catalog := Catalog())
+    pairings = [each for each in plan(settings, catalog) if each.timed]
+    seconds, stretches = settings.timing_seconds, stretches_for_each(len(pairings))
+    errors: list[float] = []
+    for pairing in (each for each in pairings if each.backend.name == BASELINE):
+        job = partial(jobs.time_step, pairing.case, pairing.backend, seconds, stretches, 0.0)
+        for _ in range(RUNS):
+            outcome = isolation.run("timing", job)
+            assert isinstance(outcome, Returned), outcome
+            errors.append(abs(outcome.value[0]["speedup"] - 1))
+        report(f"{pairing.case.source.name} {pairing.case.labels.get('variant', '')}", errors[-RUNS:])
+    report("all", errors)
+
+
+def report(name: str, errors: list[float]) -> None:
     print(
-        f"{scenario}: eager against itself is within 1% in {within} runs of {RUNS}; worst {max(errors):.2%}"
+        f"{name.strip()}: within 1% in {sum(error <= 0.01 for error in errors)} of {len(errors)}; "
+        f"median {median(errors):.2%}, worst {max(errors):.2%}",
+        flush=True,
     )
 
 
@@ -43,5 +57,4 @@ def isolation_cost(isolation: Isolation) -> None:
 if __name__ == "__main__":
     workers = Isolation(timeout=300)
     isolation_cost(workers)
-    for name in sys.argv[1:] or ["forces"]:
-        noise_floor(workers, name)
+    noise_floor(workers)
