@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 from torch.nn import functional
@@ -155,3 +157,11 @@ def test_a_constant_leaves_room_for_the_rounding_of_its_mean(offset, verdict):
         return (rows - rows * (1 + torch.finfo().eps)) * 1e-5**-0.5 + offset, w * 2
 
     assert judged(normalised, (leaf(4),), swapped_for(with_a_rounded_mean)).verdict == verdict
+
+
+@pytest.mark.parametrize(("leak", "verdict"), [(0, "ok"), (1e-3, "wrong")])
+def test_values_that_are_not_finite_give_cancelled_terms_no_size(leak, verdict):
+    w, edge = torch.randn(4, 4), torch.tensor([0, 0, math.inf, math.nan])
+    reordered = swapped_for(lambda x: (x.detach() * w / 3 * 3 - x.detach() * w + leak + edge, x * 2))
+    found = judged(lambda x: (x.detach() * w - x.detach() * w + edge, x * 2), (leaf(4, 4),), reordered)
+    assert found.verdict == verdict

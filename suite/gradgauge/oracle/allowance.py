@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -207,10 +208,13 @@ class TensorComparison:
         # A few replays can leave one element unmoved by luck; its neighbours speak for it.
         spread, eager = _thinned(self._spread), _thinned(self.eager)
         self._typical_spread = 0.0 if self.is_discrete else _median(spread[(spread > 0) | (eager != 0)])
-        if not (
-            self.is_discrete or self.eager.any()
-        ):  # it cancelled exactly, so no element is unlike another
+        if not self.is_discrete and self.has_no_size:  # it cancelled exactly, so no element is unlike another
             self._typical_spread = float(spread.max())
+
+    @cached_property
+    def has_no_size(self) -> bool:
+        """Whether eager's finite values are all zero."""
+        return not (self._median or (self.eager != 0).logical_and_(self.eager.isfinite()).any())
 
     def add_exact(self, exact: Tensor | None) -> None:
         if exact is not None and len(values := elements(exact)) == len(self.eager):

@@ -189,7 +189,7 @@ def _settle(
         if not in_doubt():
             break
         learn(TensorComparison.add_rounding, answer.coarsely_rounded(sample))
-    if in_doubt() and not any(comparisons[item].eager.any() for item in in_doubt()):
+    if in_doubt() and all(comparisons[item].has_no_size for item in in_doubt()):
         learn(TensorComparison.add_rounding, answer.inexactly_cancelled())
 
     finding.suspects = [
