@@ -15,6 +15,10 @@ from gradgauge.errors import UsageError
 from gradgauge.runner import worker
 from gradgauge.runner.paired.versions import SIDE, Version
 
+# How much freed memory glibc hands back, only to fault it in again on the next step, is luck that differs
+# between two processes of the same code. With these limits it hands back only blocks beyond 32 MiB.
+_STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(1 << 32), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}
+
 
 class SideProcess:
     """It starts on its request at once. `reply` waits for that, and `turn` asks for one more."""
@@ -25,7 +29,7 @@ class SideProcess:
         self._socket.settimeout(None if math.isinf(timeout) else timeout)
         self._replies = self._socket.makefile("rb")
         self._printed = tempfile.TemporaryFile()  # noqa: SIM115
-        environment = worker.environment()
+        environment = _STEADY_HEAP | worker.environment()
         if given := environment.get("PYTHONPATH"):  # the process starts in another folder
             environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, given.split(os.pathsep)))
         environment.pop("PYTHONSAFEPATH", None)  # it would hide the version's gradgauge

@@ -25,7 +25,7 @@ from gradgauge.runner.schedule import Schedule
 from gradgauge.runner.specs import BackendSpec, CaseSpec, Pairing
 
 _STEPS_IN_A_TURN, _SECONDS_IN_A_TURN = 3, 0.05
-_GARBAGE = 10_000
+_GARBAGE, _GARBAGE_WHILE_STARTING = 10_000, 200_000
 
 
 def _enter(request: Mapping[str, Any]) -> tuple[CaseSpec, BackendSpec]:
@@ -51,6 +51,7 @@ def _judge(request: Mapping[str, Any]) -> Iterator[Any]:
 
 def _time(request: Mapping[str, Any]) -> Iterator[Any]:
     case, backend = _enter(request)
+    gc.set_threshold(_GARBAGE_WHILE_STARTING)  # imports make many objects and little garbage
     import torch
 
     from gradgauge.runner.timed_step import TimedStep
