@@ -2,8 +2,8 @@
 
     python benchmarks/claims/compare_run.py [--trials 20] [--percent 3] [--load 1]
 
-A trial runs the command twice: on two identical folders, and on one whose model works through that share
-more rows. Each row costs the same, and there are enough of them that the step's fixed cost is small.
+A trial runs the command twice: on two identical folders, and on one whose model works through more rows.
+A step has a fixed cost too, so the price of a row is first measured from a far larger addition.
 Meanwhile `--load` other processes multiply matrices in bursts.
 """
 
@@ -16,7 +16,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-_ROWS = 3200
+_ROWS, _ROWS_TO_PRICE = 3200, 640
 _CASE = """import torch
 from torch import nn
 
@@ -43,6 +43,19 @@ def compared(folder: Path, new: str) -> dict[str, Any]:
     return found
 
 
+def write_version(folder: Path, rows: int) -> None:
+    folder.mkdir()
+    (folder / "model.py").write_text(_CASE.format(rows=rows))
+
+
+def plant(folder: Path, percent: float) -> None:
+    write_version(folder / "larger", _ROWS + _ROWS_TO_PRICE)
+    price = (compared(folder, "larger")["ratio"] - 1) / _ROWS_TO_PRICE
+    more = 8 * round(percent / 100 / price / 8)  # whole vectors, as the other versions have
+    print(f"{more} more rows should cost {more * price:.2%}.", flush=True)
+    write_version(folder / "planted", _ROWS + more)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=20)
@@ -52,10 +65,10 @@ def main() -> None:
     load = [subprocess.Popen([sys.executable, "-c", _LOAD]) for _ in range(arguments.load)]
     try:
         with tempfile.TemporaryDirectory() as name:
-            folder, more = Path(name), round(_ROWS * (1 + arguments.percent / 100))
-            for version, rows in (("old", _ROWS), ("same", _ROWS), ("planted", more)):
-                (folder / version).mkdir()
-                (folder / version / "model.py").write_text(_CASE.format(rows=rows))
+            folder = Path(name)
+            for version in ("old", "same"):
+                write_version(folder / version, _ROWS)
+            plant(folder, arguments.percent)
             trials = [
                 (compared(folder, "same"), compared(folder, "planted")) for _ in range(arguments.trials)
             ]
