@@ -1,5 +1,6 @@
 import json
 import math
+import platform
 import random
 import subprocess
 import sys
@@ -11,7 +12,9 @@ import gradgauge
 from gradgauge.catalog import Catalog
 from gradgauge.cli import main
 from gradgauge.runner.paired.estimate import FEWEST_PAIRS, MOST_PAIRS, Estimate
+from gradgauge.runner.paired.experiment import PairedRun
 from gradgauge.runner.paired.versions import resolve_versions
+from gradgauge.runner.specs import BackendSpec
 
 CASE = """import torch
 import library
@@ -22,6 +25,15 @@ def case():
 RIGHT = "def model(x):\n    return x.sin()\n"
 SLOW = "import time\n\ndef model(x):\n    time.sleep(0.02)\n    return x.sin()\n"
 UNTRACEABLE = "import torch\n\ndef model(x):\n    assert not torch.jit.is_tracing()\n    return x.sin()\n"
+COUNTS_PAGE_FAULTS = """import resource
+
+def model(x):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    [bytearray(1 << 23) for _ in range(4)]
+    with open("page faults", "a") as file:
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before, file=file)
+    return x.sin()
+"""
 
 
 def git(*words):
@@ -60,6 +72,17 @@ def test_a_slowdown_in_the_working_tree_is_found_against_a_revision(repository, 
     assert found["old"]["seconds"] < 0.005 < found["new"]["seconds"]
     assert [(each["old"], each["new"]) for each in found["verdicts"]] == [("ok", "ok")]
     assert git("status", "--porcelain") == " M src/library.py\n"
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the limits are glibc's")
+def test_a_timed_process_keeps_the_memory_that_its_step_frees(repository, tmp_path):
+    write(repository, COUNTS_PAGE_FAULTS)
+    version, _ = resolve_versions("cases/model.py", (".", "."), Catalog(), tmp_path / "s")
+    run = PairedRun(version, version, BackendSpec.named("eager", {}, Catalog()), "cpu", 60)
+    with run._start(version, 60, task="time", core=None) as side:
+        side.reply()
+    first, *_, last = map(int, (repository / "page faults").read_text().split())
+    assert last < first / 10
 
 
 def test_a_graver_verdict_fails_without_a_timing(repository, tmp_path, capsys, monkeypatch):
