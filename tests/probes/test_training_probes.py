@@ -176,6 +176,19 @@ def test_aliasing_sees_a_misuse_that_eager_refuses_and_a_backend_gets_wrong():
     assert judged(torch.mul, args, swapped_for(lambda x, w: x.clone() * w), "aliasing").verdict == "ok"
 
 
+def test_a_misuse_does_not_cost_a_result_its_hook():
+    def hooked(exp):
+        def fn(x):
+            result = exp(x).view(2, 2)
+            result.register_hook(lambda gradient: gradient / 2)
+            return result
+
+        return fn
+
+    saves_a_copy = swapped_for(hooked(lambda x: x.exp().clone()))
+    assert judged(hooked(torch.exp), (leaf(4),), saves_a_copy, "aliasing").verdict == "ok"
+
+
 def test_forward_mode_sees_a_wrong_tangent():
     class Doubled(torch.autograd.Function):
         forward = staticmethod(lambda x: x.clone())

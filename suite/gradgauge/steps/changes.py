@@ -120,7 +120,8 @@ class Overwrite(Step):
     """Scale a tensor in place: the one at this `place` among the forward's arguments, or among its results.
 
     A `misuse` is a write that eager refuses, so the reference leaves it out. The backend must refuse it too,
-    or give the same gradient as without it.
+    or give the same gradient as without it. The backward then starts from copies of the results that were
+    made before the write, as a loss is, since a view that is written to gets a new history without its hooks.
     """
 
     place: int
@@ -130,6 +131,8 @@ class Overwrite(Step):
     needs_arguments = True
 
     def run(self, frame: Frame) -> None:
+        if self.misuse:
+            frame.variables["out"] = {name: y.clone() for name, y in frame.variables["out"].items()}
         if not (self.misuse and frame.is_reference):
             tensors = pytree.tensors(frame.results["out"] if self.in_result else frame.inputs)
             changes.overwrite(tensors[self.place], self.factor)
@@ -137,7 +140,10 @@ class Overwrite(Step):
     def source(self, spelling: Spelling) -> list[str]:
         tensors = "tensors_in(out_result)" if self.in_result else "tensors_in((args, kwargs))"
         line = f"overwrite({tensors}[{self.place}], {self.factor})"
-        return ["if not IS_REFERENCE:  # eager refuses this", f"    {line}"] if self.misuse else [line]
+        copies = "out = {name: y.clone() for name, y in out.items()}"
+        return (
+            [copies, "if not IS_REFERENCE:  # eager refuses this", f"    {line}"] if self.misuse else [line]
+        )
 
 
 def is_refusal_of_write(error: Exception | None) -> bool:
