@@ -387,7 +387,15 @@ def test_a_rollout_differentiates_through_its_own_forces(reparametrised):
     torch.testing.assert_close(rollout(compile(force, "eager")), rollout(force))
 
 
-@pytest.mark.parametrize("op", [torch.cholesky_inverse, lambda x: torch.linalg.eigh(x)[0]])
+@pytest.mark.parametrize(
+    "op",
+    [
+        torch.cholesky_inverse,
+        lambda x: torch.linalg.eigh(x)[0],
+        lambda x: x.logcumsumexp(1),
+        lambda x: x.sin()[:1].as_strided((2, 2), (1, 3)),
+    ],
+)
 def test_an_op_with_a_forward_mode_of_its_own_gets_eagers_tangent(op):
     x, tangent = torch.randn(2, 3, 3)
     with pytest.warns(RuntimeWarning, match="does not follow from its backward"), forward_ad.dual_level():

@@ -465,6 +465,20 @@ def test_as_strided_of_a_view_has_eagers_gradient(view):
     same_as_eager(observe, lambda x: view(x).as_strided((2, 2), (1, 2)))
 
 
+@pytest.mark.parametrize("view", [lambda x: x[:1].expand(2, 2), lambda x: x[:1].as_strided((3,), (1,))])
+@pytest.mark.parametrize("is_written", [False, True])
+def test_as_strided_of_a_view_forgets_that_view_when_the_caller_writes_to_it(view, is_written):
+    def observe(f):
+        x = torch.randn(2, 2, requires_grad=True)
+        y = f(x)
+        if is_written:
+            with torch.no_grad():
+                y.mul_(2)
+        return grad(y.square().sum(), x)
+
+    same_as_eager(observe, lambda x: view(x * 3).as_strided((2, 2), (1, 2)))
+
+
 @pytest.mark.parametrize("is_input", [False, True])
 def test_hooks_before_and_after_a_change_in_place_are_refused_only_if_it_reshapes(is_input):
     def fn(x, change):

@@ -16,6 +16,7 @@ from gradgauge.joint.autograd.derive import Edge, under
 from gradgauge.joint.autograd.function import Alias, Stage
 from gradgauge.joint.ir.program import kernel
 from gradgauge.joint.ir.sizes import dense_strides, mapped, order_of
+from gradgauge.joint.record.functionalize import View
 from gradgauge.joint.record.recorder import Binding, Recorder
 
 
@@ -47,10 +48,12 @@ def shared_bases(
 ) -> list[Tensor]:
     """The tensors that are no result, and of which several results are views.
 
-    A `hooked` result counts twice: it must stay a view, since a write to a view drops its hooks.
+    A write to a view drops its hooks, and the views that led to an `as_strided`. A result with either must
+    stay a view, so it counts twice.
     """
+    strided = [y for y in outputs if y.requires_grad and any(v.taken_of for v in recorder.binding(y).views)]
     sharing: dict[Any, list[Tensor]] = {}
-    for tensor in (*inputs, *outputs, *hooked):
+    for tensor in (*inputs, *outputs, *hooked, *strided):
         sharing.setdefault(recorder.binding(tensor).memory, []).append(tensor)
     found = []
     for memory, tensors in sharing.items():
@@ -78,19 +81,17 @@ def views(
     found = []
     for place, output in enumerate(outputs):
         mine = binding(output)
+        route: Sequence[View] = mine.views
         if not output.requires_grad:
             chosen = owners.get(mine.memory)
         else:
-            chosen = None if mine.memory in impure else _viewed(output, by_edge)
+            chosen, route = (None, ()) if mine.memory in impure else _viewed(output, route, by_edge)
         if chosen is None or chosen[0] is output or any(output is x for x in inputs):
             continue
         theirs = binding(chosen[0])
-        if theirs.memory is mine.memory and all(
-            a is b for a, b in zip(theirs.views, mine.views, strict=False)
-        ):
+        if theirs.memory is mine.memory and all(a is b for a, b in zip(theirs.views, route, strict=False)):
             ops = tuple(
-                (str(view.op), mapped(frozen, view.args), view.kwargs)
-                for view in mine.views[len(theirs.views) :]
+                (str(view.op), mapped(frozen, view.args), view.kwargs) for view in route[len(theirs.views) :]
             )
             found.append(ViewOf(place, chosen[1], chosen[2], ops, output.requires_grad))
     return found
@@ -101,18 +102,19 @@ def _is_tracked(tensor: Tensor) -> bool:
     return tensor.grad_fn is not None or compat.view_base(tensor) is None
 
 
-def _viewed(view: Tensor, by_edge: Mapping[Edge, Any]) -> Any:
-    """The nearest of `by_edge` from which nothing but built-in view ops lead to `view`."""
+def _viewed(view: Tensor, route: Sequence[View], by_edge: Mapping[Edge, Any]) -> tuple[Any, Sequence[View]]:
+    """The nearest of `by_edge` from which nothing but built-in view ops lead to `view`, and its whole route."""
     base, node = compat.view_base(view), view.grad_fn
     while base is not None and node is not None and node is not base.grad_fn:
         if isinstance(node, torch.autograd.function.BackwardCFunction) or len(node.next_functions) != 1:
             break
-        if (edge := node.next_functions[0]) in by_edge:
-            return by_edge[edge]
-        if node.name().startswith("AsStrided"):
-            break  # its gradient depends on the views below it, which the trace does not keep
+        edge = node.next_functions[0]
+        if route and node.name().startswith("AsStrided") and edge != edge_of(base):
+            route = (*route[0].taken_of, *route)  # its gradient depends on the views below it
+        if edge in by_edge:
+            return by_edge[edge], route
         node = edge[0]
-    return None
+    return None, route
 
 
 def aliases(

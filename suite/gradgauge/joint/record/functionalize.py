@@ -18,12 +18,16 @@ _FACTORY_OPTIONS = {"dtype", "layout", "device", "pin_memory", "memory_format"}
 
 @dataclass(frozen=True)
 class View:
-    """How a tensor looks into its parent, which has `parent_shape`."""
+    """How a tensor looks into its parent, which has `parent_shape`.
+
+    The parent of an `as_strided` is the whole memory. `taken_of` has the views that led to its argument.
+    """
 
     op: OpOverload
     args: Sequence[Any]
     kwargs: dict[str, Any]
     parent_shape: Sequence[Any]
+    taken_of: tuple["View", ...] = ()
 
 
 def by_name(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

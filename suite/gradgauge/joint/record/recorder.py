@@ -51,8 +51,9 @@ _BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default)
 # These may factorise the transpose of a contiguous matrix, and the traced backward has fixed whether they do.
 _FACTORISING = (aten._linalg_det.default, aten._linalg_slogdet.default, aten._linalg_solve_ex.default)
 _MASKABLE = (aten.index.Tensor, aten.index_put.default, aten._index_put_impl.default)
-# Their forward-mode formulas are not the transposes of their backwards, off the matrices that they assume.
 _OWN_JVPS = (
+    aten.logcumsumexp,  # its backward takes the cotangent's logarithm, which has no derivative at zero
+    # These formulas are not the transposes of their backwards, off the matrices that they assume.
     *([aten.cholesky] if hasattr(aten, "cholesky") else []),  # torch 2.14 has removed it
     aten.cholesky_inverse,
     aten.cholesky_solve,
@@ -281,7 +282,7 @@ class Recorder(compat.TorchDispatchMode):
                 literal = args[0].clone()
             return self._holding(self._read(literal))
         given, op = args, _RESPELT.get(op, op)
-        if op.overloadpacket in _OWN_JVPS:
+        if self._has_own_jvp(op, args):
             self.found.own_jvps.setdefault(str(op.overloadpacket), self._line)
         args, kwargs = mapped(self._faked, args), mapped(self._faked, kwargs)
         if compat.is_composite(op) and op.namespace != "prim" and not op.name().startswith("aten::sym_"):
@@ -334,6 +335,11 @@ class Recorder(compat.TorchDispatchMode):
         made = tuple(map(self._holding, self._measured[key]))
         return made if len(made) > 1 else made[0]
 
+    def _has_own_jvp(self, op: OpOverload, args: Any) -> bool:
+        if op is aten.as_strided.default:  # beyond the view that it is given, it has tangents and no gradient
+            return args[0].requires_grad and bool(self.binding(args[0]).views)
+        return op.overloadpacket in _OWN_JVPS
+
     def _compute(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         made = op(*args, **kwargs)
         tensors = [leaf for leaf in leaves(made) if isinstance(leaf, Tensor)]
@@ -357,7 +363,8 @@ class Recorder(compat.TorchDispatchMode):
         if op in _SAME:
             made.binding = parent
         elif op is aten.as_strided.default:  # it addresses the memory, whatever views led here
-            view = View(op, (list(made.shape), list(made.stride()), made.storage_offset()), {}, ())
+            geometry = (list(made.shape), list(made.stride()), made.storage_offset())
+            view = View(op, geometry, {}, (), taken_of=parent.views)
             made.binding, parent.memory.addressed = Binding(self, parent.memory, (view,)), True
         else:
             if op is aten._reshape_alias.default:
