@@ -103,7 +103,7 @@ def _is_tracked(tensor: Tensor) -> bool:
 
 
 def _viewed(view: Tensor, route: Sequence[View], by_edge: Mapping[Edge, Any]) -> tuple[Any, Sequence[View]]:
-    """The nearest of `by_edge` from which nothing but built-in view ops lead to `view`, and its whole route."""
+    """The nearest of `by_edge` from which nothing but built-in view ops lead to `view`, and those ops."""
     base, node = compat.view_base(view), view.grad_fn
     while base is not None and node is not None and node is not base.grad_fn:
         if isinstance(node, torch.autograd.function.BackwardCFunction) or len(node.next_functions) != 1:
