@@ -177,3 +177,13 @@ def test_a_function_whose_apply_was_bound_beforehand_is_no_stop():
     square = Square.apply
     cell = doubted(lambda x: square(x), leaf(4))
     assert cell.verdict == "ok" and not any("no_grad" in note for note in cell.notes), cell.detail
+
+
+def test_a_wave_that_is_shorter_than_float32s_steps_is_no_fault():
+    cell = doubted(lambda x: x + (x * 3e4).sin() / 3e4, leaf(4, 4))
+    assert cell.verdict == "ok", cell.detail
+
+
+def test_a_fault_that_only_float32_has_is_found():
+    cell = doubted(cube(backward=lambda g, x: (4 if x.dtype == torch.float32 else 3) * g * x**2), leaf(4, 3))
+    assert cell.verdict == "wrong" and "float64" not in cell.detail

@@ -1,8 +1,10 @@
 """The step that doubts eager: one of its derivatives against finite differences."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from gradgauge.objects import pytree
@@ -44,14 +46,24 @@ class CrossCheck(Step):
             found = pytree.tensors(loss(result) if loss else result)
             return {str(n): y for n, y in enumerate(found) if has_gradients(y)}
 
-        for turn in range(_POINTS):
-            stops = FrozenStops(frame.modules.values())
+        def slope_at(turn: int, widens: bool, epsilon: float = 0.0) -> Slope:
+            stops, tensors = FrozenStops(frame.modules.values()), frame.setup.leaves
             try:
-                slope = Slope(
-                    *cross_check(self.modes, forward, leaves, frame.setup.leaves, stops, self.widens, turn)
-                )
+                return Slope(*cross_check(self.modes, forward, leaves, tensors, stops, widens, turn, epsilon))
             finally:  # the choice of later calls needs them, even if this derivative is refused
                 frame.seen.stops = list(stops.found)
+
+        def are_steps_too_long(turn: int) -> bool:
+            """Float32's steps can all stride over a fast wave. They then mislead in float64 too."""
+            with suppress(Exception):  # a fused kernel may have no float64
+                coarse, fine = (slope_at(turn, True, each) for each in (torch.finfo(torch.float32).eps, 0.0))
+                return coarse.outcome == "refutes" != fine.outcome
+            return False
+
+        for turn in range(_POINTS):
+            slope = slope_at(turn, self.widens)
+            if slope.outcome == "refutes" and not self.widens and are_steps_too_long(turn):
+                slope = slope._replace(outcome="unsure")
             if slope.outcome != "refutes":
                 break
         frame.seen.slopes[Item(ValueKind.GRADIENT, self.label)] = slope

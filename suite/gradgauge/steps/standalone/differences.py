@@ -122,6 +122,7 @@ def cross_check(
     stops: Any,
     widens: bool,
     turn: int,
+    least_epsilon: float = 0.0,
 ) -> tuple[str, float, float, float]:
     """The last of the `modes` along one direction, at a point just beside the given one and off its kinks.
 
@@ -159,7 +160,7 @@ def cross_check(
         weights = weights_for(centre, len(modes))
         if inner_product(below(0), weights) != inner_product(centre, weights):
             raise NotImplementedError("the result is NaN, or changes from call to call")
-        epsilon = max(torch.finfo(x.dtype).eps for x in [*centre.values(), *step.values()])
+        epsilon = max(least_epsilon, *(torch.finfo(x.dtype).eps for x in [*centre.values(), *step.values()]))
 
         # A derivative far below the function's own rounding is what a cancellation left over.
         # Each order adds more terms that may cancel.
