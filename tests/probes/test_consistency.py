@@ -187,3 +187,10 @@ def test_a_wave_that_is_shorter_than_float32s_steps_is_no_fault():
 def test_a_fault_that_only_float32_has_is_found():
     cell = doubted(cube(backward=lambda g, x: (4 if x.dtype == torch.float32 else 3) * g * x**2), leaf(4, 3))
     assert cell.verdict == "wrong" and "float64" not in cell.detail
+
+
+def test_a_tie_with_a_stopped_value_is_no_fault():
+    def fn(x):
+        return torch.stack([x, x.detach()]).max(0).values[0, 0] + x
+
+    assert not doubted(fn, leaf(2, 2)).verdict.is_fault

@@ -97,9 +97,10 @@ def settled_slope(claimed: float, scale: float, measure: Any, epsilon: float) ->
     """Whether finite differences agree with the claim, refute it or cannot tell; their value; their room."""
     precise = epsilon < 1e-10
     lengths = [1e-5, 1e-6, 1e-4, 1e-3, 1e-2] if precise else [3e-3, 1e-3, 1e-2, 3e-2]
-    found = {}
+    found, bends = {}, []
     for length in lengths:
-        slope, noise = measure(length)
+        slope, noise, bend = measure(length)
+        bends.append(bend)
         room = (1e-5 if precise else 1e-2) * max(scale, abs(slope)) + 4 * noise
         if abs(claimed - slope) <= room and noise <= 0.01 * max(scale, abs(slope)):
             return "agrees", slope, room
@@ -109,7 +110,8 @@ def settled_slope(claimed: float, scale: float, measure: Any, epsilon: float) ->
     runs = [slopes[start : start + 3] for start in range(len(slopes) - 2)]
     spread, (slope, room) = min((max(run)[0] - min(run)[0], run[1]) for run in runs)
     gap, nearest = abs(claimed - slope), min(abs(claimed - each) for each, _ in slopes)
-    if gap > 10 * spread + room and nearest > gap / 2:
+    # A value that is held constant can tie with its source at every point. That bend stays at any length.
+    if gap > 10 * spread + room + 2 * min(bends) and nearest > gap / 2:
         return "refutes", slope, room
     return "agrees" if nearest <= 0.01 * scale else "unsure", slope, max(room, 2 * nearest)
 
@@ -167,9 +169,11 @@ def cross_check(
         plain = at("", 0, "inner")
         plain_size = inner_product(plain, weights_for(plain, 0))[1] * 16 ** len(modes)
 
-        def measure(length: float) -> tuple[float, float]:
+        def measure(length: float) -> tuple[float, float, float]:
+            """The slope, its noise, and how far the slopes on its two sides differ."""
             (ahead, size), (behind, _) = (inner_product(below(way * length), weights) for way in (1, -1))
-            return (ahead - behind) / (2 * length), (size / length + plain_size) * epsilon
+            bend = abs(ahead + behind - 2 * inner_product(centre, weights)[0]) / length
+            return (ahead - behind) / (2 * length), (size / length + plain_size) * epsilon, bend
 
         claimed, scale = inner_product(at(modes, 0, "last"), weights if modes[-1] == "F" else step)
         if claimed != claimed:
