@@ -282,7 +282,7 @@ class Recorder(compat.TorchDispatchMode):
                 literal = args[0].clone()
             return self._holding(self._read(literal))
         given, op = args, _RESPELT.get(op, op)
-        if self._has_own_jvp(op, args):
+        if op.overloadpacket in _OWN_JVPS:
             self.found.own_jvps.setdefault(str(op.overloadpacket), self._line)
         args, kwargs = mapped(self._faked, args), mapped(self._faked, kwargs)
         if compat.is_composite(op) and op.namespace != "prim" and not op.name().startswith("aten::sym_"):
@@ -335,11 +335,6 @@ class Recorder(compat.TorchDispatchMode):
         made = tuple(map(self._holding, self._measured[key]))
         return made if len(made) > 1 else made[0]
 
-    def _has_own_jvp(self, op: OpOverload, args: Any) -> bool:
-        if op is aten.as_strided.default:  # beyond the view that it is given, it has tangents and no gradient
-            return args[0].requires_grad and bool(self.binding(args[0]).views)
-        return op.overloadpacket in _OWN_JVPS
-
     def _compute(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         made = op(*args, **kwargs)
         tensors = [leaf for leaf in leaves(made) if isinstance(leaf, Tensor)]
@@ -363,6 +358,8 @@ class Recorder(compat.TorchDispatchMode):
         if op in _SAME:
             made.binding = parent
         elif op is aten.as_strided.default:  # it addresses the memory, whatever views led here
+            if parent.views and args[0].requires_grad:  # beyond that view, it has tangents and no gradient
+                self.found.own_jvps.setdefault(str(op.overloadpacket), self._line)
             geometry = (list(made.shape), list(made.stride()), made.storage_offset())
             view = View(op, geometry, {}, (), taken_of=parent.views)
             made.binding, parent.memory.addressed = Binding(self, parent.memory, (view,)), True
