@@ -56,8 +56,8 @@ class CrossCheck(Step):
         def are_steps_too_long(turn: int) -> bool:
             """Float32's steps can all stride over a fast wave. They then mislead in float64 too."""
             with suppress(Exception):  # a fused kernel may have no float64
-                coarse, fine = (slope_at(turn, True, each) for each in (torch.finfo(torch.float32).eps, 0.0))
-                return coarse.outcome == "refutes" != fine.outcome
+                coarse = slope_at(turn, True, torch.finfo(torch.float32).eps)
+                return coarse.outcome == "refutes" and slope_at(turn, True).outcome != "refutes"
             return False
 
         for turn in range(_POINTS):

@@ -160,7 +160,8 @@ def cross_check(
         at("", 0, "inner")  # inside torch.func, a result does not say whether it requires grad
         centre = below(0)
         weights = weights_for(centre, len(modes))
-        if inner_product(below(0), weights) != inner_product(centre, weights):
+        at_centre = inner_product(centre, weights)
+        if inner_product(below(0), weights) != at_centre:
             raise NotImplementedError("the result is NaN, or changes from call to call")
         epsilon = max(least_epsilon, *(torch.finfo(x.dtype).eps for x in [*centre.values(), *step.values()]))
 
@@ -172,7 +173,7 @@ def cross_check(
         def measure(length: float) -> tuple[float, float, float]:
             """The slope, its noise, and how far the slopes on its two sides differ."""
             (ahead, size), (behind, _) = (inner_product(below(way * length), weights) for way in (1, -1))
-            bend = abs(ahead + behind - 2 * inner_product(centre, weights)[0]) / length
+            bend = abs(ahead + behind - 2 * at_centre[0]) / length
             return (ahead - behind) / (2 * length), (size / length + plain_size) * epsilon, bend
 
         claimed, scale = inner_product(at(modes, 0, "last"), weights if modes[-1] == "F" else step)
