@@ -21,6 +21,10 @@ class Unavailable(Exception):
     """This machine lacks something that a scenario needs. The message names the remedy."""
 
 
+class Unsupported(Unavailable, UsageError):
+    """This release of torch lacks something that a feature rests on. The other features still work."""
+
+
 class Unfit(Exception):
     """The probe asks for something that this backend does not claim to do."""
 
