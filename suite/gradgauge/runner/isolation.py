@@ -1,7 +1,9 @@
 """Running a job in a process of its own, through fork servers that are kept between runs."""
 
 import atexit
+import getpass
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -19,7 +21,9 @@ from gradgauge.errors import UsageError
 from gradgauge.runner import worker
 from gradgauge.runner.worker import Failed, Outcome, WorkerRequest
 from gradgauge.util import machine
+from gradgauge.util.files import is_private, private_folder
 
+_INDUCTOR_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 _SHUTDOWN_SECONDS = 10
 _MOST_WORKERS = 4  # each holds several copies of the model
 
@@ -34,7 +38,19 @@ def share_cores(workers: int | None = None, threads: int | None = None) -> tuple
 def _server_environment() -> dict[str, str]:
     variables = {**worker.environment(), "PYTHONUNBUFFERED": "1"}
     variables.pop("PYTEST_CURRENT_TEST", None)  # it changes with each test, and a server must outlive that
+    # Inductor loads the code in its cache, which lies in /tmp by default, where anybody may have made it.
+    default = Path(tempfile.gettempdir(), f"torchinductor_{_user()}")
+    if not is_private(cache := Path(variables.get(_INDUCTOR_CACHE, default))):
+        variables[_INDUCTOR_CACHE] = str(private_folder(cache))
     return variables
+
+
+def _user() -> str:
+    """As Inductor spells it."""
+    try:
+        return re.sub(r'[\\/:*?"<>|]', "_", getpass.getuser())
+    except (KeyError, OSError):
+        return f"uid_{os.getuid()}"
 
 
 class _Server:

@@ -14,6 +14,7 @@ from filelock import FileLock
 from torch import Tensor, nn
 
 from gradgauge.errors import Unavailable
+from gradgauge.util.files import private_folder
 from gradgauge.util.machine import missing_cpp_compiler
 
 
@@ -63,8 +64,7 @@ def _build_cpp_op() -> None:
     source = Path(__file__).with_suffix(".cpp")
     identity = hashlib.sha256(source.read_bytes() + torch.__file__.encode() + torch.__version__.encode())
     root = os.environ.get("TORCH_EXTENSIONS_DIR") or cpp_extension.get_default_build_root()
-    folder = Path(root) / f"gradgauge-{identity.hexdigest()[:16]}"
-    folder.mkdir(parents=True, exist_ok=True)
+    folder = private_folder(Path(root) / f"gradgauge-{identity.hexdigest()[:16]}")
     with FileLock(folder / "build.lock"):
         # torch's own lock is a bare file, which a killed build leaves behind to hang every later one.
         (folder / "lock").unlink(missing_ok=True)
