@@ -63,13 +63,14 @@ def test_in_junit_only_ok_is_a_pass(folder):
     assert "</div><script>" in root.find(".//error").get("message")
 
 
-def test_a_new_report_removes_only_its_own_stale_figures(tmp_path):
-    save_results(Results({"torch": "2.13.0", "device": "cpu"}), tmp_path / "results.json")
-    (tmp_path / "figures").mkdir()
-    for name in ("speedup-2.png", "mine.png"):
-        (tmp_path / "figures" / name).touch()
+def test_a_new_report_removes_only_its_own_stale_figures(tmp_path, results):
+    save_results(results, tmp_path / "results.json")
     assert main(["report", str(tmp_path), "--output", str(tmp_path)]) == 0
-    assert [path.name for path in (tmp_path / "figures").iterdir()] == ["mine.png"]
+    assert list((tmp_path / "figures").iterdir())
+    (tmp_path / "figures" / "speedup-2.png").touch()
+    save_results(Results({"torch": "2.13.0", "device": "cpu"}), tmp_path / "results.json")
+    assert main(["report", str(tmp_path), "--output", str(tmp_path)]) == 0
+    assert [path.name for path in (tmp_path / "figures").iterdir()] == ["speedup-2.png"]
     assert "0 cells" in (tmp_path / "index.html").read_text(encoding="utf-8")
 
 

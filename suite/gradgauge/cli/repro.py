@@ -9,6 +9,8 @@ from gradgauge.cli import cell
 from gradgauge.errors import UsageError
 from gradgauge.report import terminal
 from gradgauge.runner.specs import CaseSpec
+from gradgauge.util.files import replace_file
+from gradgauge.util.own_files import refuse_users_file
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +30,7 @@ def _prepare(output: Path, case: CaseSpec) -> None:
         raise UsageError(f"{output} is a folder. Give a file name, such as {output / 'repro.py'}.")
     if isinstance(case.source, FileSource) and output.exists() and output.samefile(case.source.path):
         raise UsageError(f"{output} is the case file itself. Give --output another name.")
+    refuse_users_file(output, b"# Exits 1 ")
     output.parent.mkdir(parents=True, exist_ok=True)
 
 
@@ -51,7 +54,7 @@ def main(arguments: argparse.Namespace) -> int:
             print(f"gradgauge: No script was written: {reason}.", file=sys.stderr)
             return 1
     try:
-        output.write_text(made.text, encoding="utf-8")
+        replace_file(output, made.text.encode())
     except OSError as error:
         raise _cannot_write(output, error) from None
     for title, fact in made.facts.items():

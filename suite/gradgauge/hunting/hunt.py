@@ -25,6 +25,7 @@ from gradgauge.runner.schedule import Schedule
 from gradgauge.runner.specs import BackendSpec, CaseSpec, Pairing
 from gradgauge.runner.worker import Returned
 from gradgauge.util.files import replace_file
+from gradgauge.util.own_files import free_stem
 
 # The programs have one size, so `reshape` is left out.
 _OTHERS = ("switch", "state", "training", "layout", "second_order", "aliasing", "forward_mode")
@@ -61,7 +62,7 @@ class Hunt:
         """Go on where the last hunt with this backend and seed stopped."""
         trials = self._trials(probes)
         bookmark = self.output.folder / f".next-{self.backend.name}-{self.seed}"
-        number = int(bookmark.read_text()) if bookmark.exists() else 0
+        number = self._next_program(bookmark)
         deadline, last = time.monotonic() + seconds, number + programs if programs else None
         while (left := deadline - time.monotonic()) > 0 and number != last:
             for verdict in self._batch(trials, number, last, min(left, _BATCH_SECONDS)):
@@ -69,10 +70,16 @@ class Hunt:
                     self._look_into(trials, number, verdict)
                 self.verdicts[verdict] += 1
                 number += 1
-                replace_file(bookmark, str(number).encode())
+                replace_file(bookmark, str(number).encode(), durable=True)
             tally = ", ".join(f"{count} {verdict}" for verdict, count in self.verdicts.most_common())
             distinct = len(faults_in(self.output, self.backend))
             self.tell(f"{number} programs ({tally}). Distinct faults: {distinct}.")
+
+    def _next_program(self, bookmark: Path) -> int:
+        stored = bookmark.read_bytes().strip() if bookmark.exists() else b"0"
+        if not stored.isdigit():
+            self.tell(f"{bookmark} is damaged, so this seed starts again. Its faults are kept.")
+        return int(stored) if stored.isdigit() else 0
 
     def _trials(self, chosen: tuple[str, ...]) -> Trials:
         control = CellRequest(CaseSpec(CONTROL), self.backend, "", self.isolation, 0)
@@ -124,16 +131,20 @@ class Hunt:
 
     def _keep(self, program: Program, probe: str) -> None:
         """If it shows again from its case file, in a process of its own."""
-        source = program.source()
-        file = self.output.folder / "cases" / f"{self.backend.name}_{zlib.crc32(source.encode()):08x}.py"
-        file.parent.mkdir(exist_ok=True)
-        replace_file(file, source.encode())
+        source = program.source().encode()
+        (cases := self.output.folder / "cases").mkdir(exist_ok=True)
+        stem = free_stem(
+            f"{self.backend.name}_{zlib.crc32(source):08x}",
+            lambda stem: not (other := cases / f"{stem}.py").exists() or other.read_bytes() == source,
+        )
+        is_new = not (file := cases / f"{stem}.py").exists()  # else it may be the case of an earlier fault
+        replace_file(file, source)
         words = ["gradgauge", "check", str(file), "--backend", self.backend.name, "--probe", probe]
         pairing = Pairing(case_of(file), self.backend, (probe,), False, command=lambda _: shlex.join(words))
         found = Schedule(self.isolation, workers=1).run([pairing])
         (cell,) = found.cells
         if not cell.verdict.is_fault or cell.verdict is Verdict.ERROR or self._repeats_a_link(cell):
-            return file.unlink()
+            return file.unlink() if is_new else None
         cell = replace(cell, evidence={**cell.evidence, "cause": sorted(program.templates)})
         with self.output:
             self.output.add(replace(found, cells=(cell,)))

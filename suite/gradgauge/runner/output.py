@@ -9,9 +9,18 @@ from gradgauge.errors import UsageError
 from gradgauge.results import Results, load_results, save_results
 from gradgauge.results.store import FILE_NAME, append_results, journal_of
 from gradgauge.runner.locks import locked
+from gradgauge.util.own_files import free_stem
 
 # Up to here, about 80 cells, a rewrite is cheap, and keeps the file itself whole even if the run is killed.
 _REWRITTEN_BYTES = 256 << 10
+
+
+def _may_log_to(path: Path) -> bool:
+    """Each entry of a worker's log starts with this rule."""
+    if not path.is_file():
+        return not path.exists()
+    with path.open("rb") as file:
+        return file.read(5) in (b"", b"==== ")
 
 
 class OutputFolder:
@@ -20,9 +29,10 @@ class OutputFolder:
     def __init__(self, folder: Path) -> None:
         self.folder = folder.expanduser()
         self.file = self.folder / FILE_NAME
-        self.log = self.folder / "compiler.log"
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
+            stem = free_stem("compiler", lambda stem: _may_log_to(self.folder / f"{stem}.log"))
+            self.log = self.folder / f"{stem}.log"
             self.log.touch()
         except OSError as error:
             raise UsageError(
