@@ -43,6 +43,7 @@ def check(
     timing: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
     for_use: str | None = None,
+    accept: str | os.PathLike[str] | None = None,
 ) -> Results:
     """Judge a function's or module's gradients under each backend.
 
@@ -59,8 +60,10 @@ def check(
         timing: Time each backend against eager too.
         timeout: Seconds for each cell.
         for_use: "training", "derivatives", "per-sample" or "deployment": picks the probes and the backends.
+        accept: A file of known faults, as for `--accept`. A cell with no others is marked as accepted.
     """
     case = fn if isinstance(fn, Case) else Case(fn, args, kwargs)  # type: ignore[arg-type]
+    accepted = None if accept is None else AcceptedFaults(accept)
     use = resolve_use(for_use, probes)
     specs = _backend_specs(use.backends if backends is None else backends)
     if not (specs and use.probes):
@@ -68,7 +71,10 @@ def check(
 
     def run(schedule: Schedule, load: Callable[[], Case], specs: list[BackendSpec]) -> Results:
         spec = CaseSpec(_LiveSource(_name_of(case.fn), load), None if device is None else str(device))
-        return schedule.run(pairings_for(use, spec, specs, timing))
+        pairings = pairings_for(use, spec, specs, timing)
+        if accepted is None:
+            return schedule.run(pairings)
+        return accepted.marked(schedule.run(list(map(accepted.looking_past, pairings))))
 
     def run_here() -> Results:
         return run(Schedule(InProcess(), workers=0), lambda: case, specs)
@@ -112,11 +118,11 @@ def assert_gradients(
     """
     __tracebackhide__ = True  # pytest then shows the caller's line
     accepted = None if accept is None else AcceptedFaults(accept)
-    results = check(fn, args, kwargs, backends=backends, **options)
+    results = check(fn, args, kwargs, backends=backends, accept=accept, **options)
     named = None if backends is None else [spec.name for spec in _backend_specs(backends)]
     for sentence in accepted.gone(results.cells) if accepted else ():
         warnings.warn(sentence, stacklevel=2)
-    if failures := gate.failures(results, named, accepted.covering if accepted else None):
+    if failures := gate.failures(results, named, accepted.unexcused if accepted else None):
         raise AssertionError("\n".join(failures))
     return results
 

@@ -95,10 +95,12 @@ def test_noise_around_a_true_zero_passes_and_so_does_none():
         weights = (x + shift).exp()
         return weights / weights.sum(-1, keepdim=True)
 
+    def beside_a_judged_one(fn):
+        return lambda shift, w: (fn(shift), w.sin())
+
+    case = beside_a_judged_one(lambda shift: (x + shift).softmax(-1))
     for other in (by_hand, lambda shift: x.softmax(-1).requires_grad_()):
-        assert (
-            judged(lambda shift: (x + shift).softmax(-1), (leaf(6, 1),), swapped_for(other)).verdict == "ok"
-        )
+        assert judged(case, (leaf(6, 1), leaf(2)), swapped_for(beside_a_judged_one(other))).verdict == "ok"
 
 
 @pytest.mark.parametrize("scale", [1e-18, 1e18])
@@ -124,7 +126,7 @@ def test_a_float64_result_of_float32_work_gets_float32_rounding():
     assert cell.verdict == "ok"
 
 
-def test_a_result_that_cancels_exactly_in_eager_alone_passes():
+def test_a_result_that_cancels_exactly_in_eager_alone_is_no_fault():
     def normalised_twice(rows):
         for _ in range(2):
             rows = functional.batch_norm(rows, None, None, training=True)
@@ -135,11 +137,11 @@ def test_a_result_that_cancels_exactly_in_eager_alone_passes():
         return judged(lambda row: normalised_twice(row.expand(4, 4)), (row,), dense).verdict
 
     rows = [leaf(4) for _ in range(8)]
-    assert {verdict(row, 0) for row in rows} == {"ok"}
+    assert {verdict(row, 0) for row in rows} == {"inconclusive"}
     assert verdict(rows[0], 1e-6) == "wrong"
 
 
-@pytest.mark.parametrize(("leak", "verdict"), [(0, "ok"), (1e-3, "wrong")])
+@pytest.mark.parametrize(("leak", "verdict"), [(0, "inconclusive"), (1e-3, "wrong")])
 def test_terms_that_cancel_under_any_rounding_leave_room_for_another_order(leak, verdict):
     w = torch.randn(4, 4)
     reordered = swapped_for(lambda x: x * w / 3 * 3 - x * w + leak * (x - x.detach()))

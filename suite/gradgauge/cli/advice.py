@@ -7,7 +7,7 @@ from functools import partial
 from gradgauge.probes import EAGER_PROBES
 from gradgauge.report.labels import against_eager
 from gradgauge.results import Cell, Results, Verdict
-from gradgauge.results.rows import BASELINE
+from gradgauge.results.rows import ACCEPTED, BASELINE, NAN
 from gradgauge.runner import jobs
 from gradgauge.runner.control import CONTROL, symptom
 from gradgauge.runner.isolation import Isolation
@@ -38,6 +38,9 @@ def on_any_model(results: Results, control: Results) -> list[Cell]:
 
 
 def recommendation(results: Results, backends: Sequence[BackendSpec], isolation: Isolation) -> Iterator[str]:
+    if nan := next((cell.evidence[NAN] for cell in results.cells if NAN in cell.evidence), None):
+        yield f"Mend the model first. {nan}"
+        return
     if doubted := [c for c in results.cells if c.probe in EAGER_PROBES and c.verdict.is_fault]:
         call = doubted[0].evidence.get("faulty_call", doubted[0].probe)
         yield f"Eager, to which all backends are held, fails on {call}. If you rely on that, mend it first."
@@ -51,15 +54,19 @@ def recommendation(results: Results, backends: Sequence[BackendSpec], isolation:
         others = any(cell.backend != BASELINE for cell in results.cells)
         yield f"Stay with eager: no other backend {'is right on every probe' if others else 'was tried'}."
     elif best and (best.backend == BASELINE or against_eager(best)):
-        yield f"Stay with eager. Right, but no faster at this size: {', '.join(right)}."
+        apart = " apart from what you accepted" * any(ACCEPTED in cell.evidence for cell in results.cells)
+        yield f"Stay with eager. Right{apart}, but no faster at this size: {', '.join(right)}."
     else:
         name = best.backend if best else right[0]
         speed = (
             f"the fastest backend that is right, at {best.speedup:.3g}x eager's speed" if best else "right"
         )
-        open_probes = [c.probe for c in results.cells if c.backend == name and c.verdict is not Verdict.OK]
+        rest = [cell for cell in results.cells if cell.backend == name and cell.verdict is not Verdict.OK]
+        accepted = [cell.probe for cell in rest if ACCEPTED in cell.evidence]
+        open_probes = [cell.probe for cell in rest if ACCEPTED not in cell.evidence]
+        apart = f", apart from what you accepted on {', '.join(accepted)}" if accepted else ""
         yield (
-            f"Use {name}: it is {speed}.{' Nothing was timed.' * (best is None)}"
+            f"Use {name}: it is {speed}{apart}.{' Nothing was timed.' * (best is None)}"
             + (f" It could not be judged on {', '.join(open_probes)}." if open_probes else "")
         )
         backend = next(each for each in backends if each.name == name)

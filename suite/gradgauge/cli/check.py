@@ -1,6 +1,7 @@
 """`gradgauge check`."""
 
 import argparse
+import atexit
 import json
 import os
 import shlex
@@ -8,8 +9,6 @@ import tempfile
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-
-from rich.console import Console
 
 from gradgauge.catalog import Catalog, resolve_all
 from gradgauge.catalog.sources import resolve_source
@@ -20,8 +19,8 @@ from gradgauge.cli.session import Limits, finish, run_pairings
 from gradgauge.errors import UsageError
 from gradgauge.probes import DEFAULT_PROBES, PROBES
 from gradgauge.report import terminal
-from gradgauge.results import Results, dumps
-from gradgauge.results.rows import BASELINE
+from gradgauge.results import dumps
+from gradgauge.results.rows import ACCEPTED, BASELINE
 from gradgauge.runner import gate
 from gradgauge.runner.accepted import AcceptedFaults
 from gradgauge.runner.isolation import Isolation
@@ -83,12 +82,25 @@ def main(arguments: argparse.Namespace) -> int:
     pairings = _pairings(arguments, catalog, named)
     if arguments.record and not arguments.accept:
         raise UsageError("--record needs --accept FILE, the file to write the faults into.")
-    accepted = AcceptedFaults(arguments.accept, missing_ok=arguments.record) if arguments.accept else None
+    accepted = None
+    if arguments.accept:
+        accepted = AcceptedFaults(arguments.accept, missing_ok=arguments.record, case=arguments.file)
+        pairings = [
+            replace(each, past_faults=each.probes) if arguments.record else accepted.looking_past(each)
+            for each in pairings
+        ]
     output = OutputFolder(arguments.output) if arguments.output else None
-    log = output.log if output else Path(tempfile.gettempdir()) / f"gradgauge-{os.getpid()}.log"
+    log = output.log if output else _temporary_log()
     limits = Limits(arguments.timeout, arguments.timing_seconds)
     run = partial(run_pairings, limits=limits, log=log, import_path=catalog.import_path)
     results = run(pairings, output=output)
+    if accepted:
+        if arguments.record:
+            accepted.record(results.cells, gate.failing_cells(results, named))
+        results = accepted.marked(results)
+        if output:
+            with output:
+                output.add(results)
 
     screen = terminal.console(stderr=arguments.json)
     if arguments.json:
@@ -98,8 +110,11 @@ def main(arguments: argparse.Namespace) -> int:
         general = advice.on_any_model(results, run(controls, output=None)) if controls else []
         terminal.show(results, screen, general, of_one_case=True)
     if accepted:
-        _review(accepted, results, named, screen, record=arguments.record)
-    failures = gate.failures(results, named, accepted.covering if accepted else None)
+        excused = (cell for cell in results.cells if ACCEPTED in cell.evidence)
+        reasons = (f"{cell.backend}, {cell.probe}: {cell.evidence[ACCEPTED]}" for cell in excused)
+        terminal.say(screen, f"Accepted in {accepted.path}", reasons)
+        terminal.say(screen, "Accepted faults that are gone", accepted.gone(results.cells), "green")
+    failures = gate.failures(results, named, accepted.unexcused if accepted else None)
     if accepted or not (arguments.json or any(cell.verdict.is_silent_fault for cell in results.cells)):
         more = [f"And {len(failures) - 1} more, as above."] if failures[1:] else []
         terminal.say(screen, "The check fails", failures if accepted else [*failures[:1], *more], "red")
@@ -113,17 +128,10 @@ def main(arguments: argparse.Namespace) -> int:
     return 1 if failures else 0
 
 
-def _review(
-    accepted: AcceptedFaults,
-    results: Results,
-    named: tuple[str, ...] | None,
-    screen: Console,
-    *,
-    record: bool,
-) -> None:
-    if record:
-        accepted.record(results.cells, gate.failing_cells(results, named))
-    known = ((cell, accepted.covering(cell)) for cell in results.cells)
-    reasons = (f"{cell.backend}, {cell.probe}: {fault.reason}" for cell, fault in known if fault)
-    terminal.say(screen, f"Accepted in {accepted.path}", reasons)
-    terminal.say(screen, "Accepted faults that are gone", accepted.gone(results.cells), "green")
+def _temporary_log() -> Path:
+    """Only its owner can read it, and it stays only if something was logged."""
+    descriptor, name = tempfile.mkstemp(".log", "gradgauge-")
+    os.close(descriptor)
+    log = Path(name)
+    atexit.register(lambda: log.unlink() if log.exists() and not log.stat().st_size else None)
+    return log

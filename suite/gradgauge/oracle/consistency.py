@@ -21,7 +21,10 @@ def judge_slopes(seen: Observation, basis: Basis) -> Finding:
                 f"{item.label} gives a slope of {slope.claimed:.6g}, "
                 f"where finite differences give {slope.measured:.6g}"
             )
-            finding.fault = Fault(Verdict.WRONG if slope.claimed else Verdict.DROPPED, item, sentence)
+            refuted = (*(finding.fault.values if finding.fault else ()), item)
+            finding.fault = Fault(
+                Verdict.WRONG if slope.claimed else Verdict.DROPPED, item, sentence, refuted
+            )
         elif slope.outcome == "agrees":
             finding.gradients += 1
             basis.add(item.label, slope.room)

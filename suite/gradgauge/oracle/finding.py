@@ -14,9 +14,12 @@ from gradgauge.steps.observation import Item, ValueKind
 
 @dataclass(frozen=True)
 class Fault:
+    """`values` are all the items whose values differ, of which the sentence names `item`."""
+
     verdict: Verdict
     item: Item
     sentence: str
+    values: tuple[Item, ...] = ()
 
 
 @dataclass

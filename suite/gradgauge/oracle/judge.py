@@ -27,13 +27,17 @@ _REPLAYS = 12
 _LARGE = 1 << 22  # elements, from which replays are too dear to repeat for each cotangent
 
 
-def judge(answer: Answer, seen: Observation, backend: Interpreter, basis: Basis) -> Finding:
-    eager = answer.seen
+def judge(
+    answer: Answer, seen: Observation, backend: Interpreter, basis: Basis, known: Sequence[Fault] = ()
+) -> Finding:
+    """`known` are faults of this call that were found before, and are passed over."""
+    eager, passed_over = answer.seen, {item for fault in known for item in fault.values}
     # After an error, what came before it is still judged: a silent fault outranks a loud one.
     items = [item for item in {**eager.values, **seen.values} if item in seen.values or not seen.error]
     items = [item for item in items if item.kind is not ValueKind.STATE or _is_telling(item, answer, seen)]
+    items = [item for item in items if item not in passed_over]
     finding = Finding()
-    if fault := next(_flag_faults(eager, seen), None):
+    if fault := next((each for each in _flag_faults(eager, seen) if each not in known), None):
         return Finding(fault)
     # Other draws usually show in the outputs, which spares the replays of every gradient.
     outputs = [item for item in items if item.kind is ValueKind.OUTPUT]
@@ -98,7 +102,8 @@ def _compare(
                 verdict = (
                     Verdict.DROPPED if got is None and answer.seen.requires_grad.get(item) else Verdict.WRONG
                 )
-                return Fault(verdict, item, f"{item.label} is {_form(got)}, where eager's is {_form(wanted)}")
+                sentence = f"{item.label} is {_form(got)}, where eager's is {_form(wanted)}"
+                return Fault(verdict, item, sentence, (item,))
         elif isinstance(wanted, Tensor) and wanted.numel():
             if item.kind is ValueKind.GRADIENT:
                 _note_nans(item, wanted, finding)
@@ -128,6 +133,7 @@ def _compare(
     )
     is_missing, is_extra = (side.values.get(item) is None for side in (seen, answer.seen))
     fault = difference(item, pairs[item][0], comparisons[item], excesses[item], is_missing, is_extra)
+    fault = replace(fault, values=tuple(faulty))
     # A wrong backward spoils the gradients of all earlier layers, so the last is nearest to the cause.
     named = (each.leaf for each in faulty if each.kind is item.kind is ValueKind.GRADIENT)
     leaves = [leaf for leaf in named if leaf and leaf not in answer.interpreter.prepared.arguments]

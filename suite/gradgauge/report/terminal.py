@@ -20,7 +20,7 @@ from gradgauge.report.labels import (
     writable,
 )
 from gradgauge.results import Cell, Results, Standing, Verdict
-from gradgauge.results.rows import BASELINE
+from gradgauge.results.rows import BASELINE, NAN
 
 WIDTH = 100
 _MOST_COLUMNS = 6  # with more probes than this, each gets a row
@@ -155,6 +155,9 @@ def show(
 ) -> None:
     """`general` holds the faults that the backend has on any model."""
     labels = Labels(results)
+    nans = {labels.case(cell): cell.evidence[NAN] for cell in results.cells if NAN in cell.evidence}
+    for case, sentence in nans.items():
+        screen.print(text(f"{case}: {sentence}\n", "bold red"), soft_wrap=True)
     screen.print(text(machine(results.environment)))
     for table in (_matrix(results.cells, labels), _timings(results.standings(), labels)):
         if table.rows:

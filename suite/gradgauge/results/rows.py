@@ -8,6 +8,8 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 BASELINE = "eager"
+# Keys of a cell's evidence: the user's reason for accepting its faults, and where eager's gradients hold NaN.
+ACCEPTED, NAN = "accepted", "nan"
 
 
 class Verdict(str, Enum):
@@ -173,9 +175,12 @@ class Results:
         """Why this row's backend cannot be called right for its scenario; None if it can."""
         cells = self._cells_by_pair.get(row.pair, [])
         for cell in sorted(cells, key=lambda cell: not cell.verdict.is_silent_fault):
-            if cell.verdict.is_fault or cell.verdict is Verdict.NOT_COMPILED:
+            if (
+                cell.verdict.is_fault or cell.verdict is Verdict.NOT_COMPILED
+            ) and ACCEPTED not in cell.evidence:
                 return f"{cell.verdict} on {cell.probe}"
-        return None if any(cell.verdict is Verdict.OK for cell in cells) else "not judged"
+        has_values = any(cell.verdict is Verdict.OK or cell.verdict.is_silent_fault for cell in cells)
+        return None if has_values else "not judged"
 
     def standings(self) -> list[Standing]:
         return [Standing(timing, self.objection(timing)) for timing in self.timings]

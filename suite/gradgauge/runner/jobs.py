@@ -19,10 +19,16 @@ from gradgauge.util import machine
 
 @dataclass(frozen=True)
 class Readiness:
-    """What a look at a case found. `unavailable` gives the reason for each backend that cannot run it."""
+    """What a look at a case found.
+
+    Attributes:
+        unavailable: The reason for each backend that cannot run it.
+        nan: A sentence, if eager's own gradients hold NaN.
+    """
 
     environment: dict[str, Any]
     unavailable: list[str | None]
+    nan: str | None = None
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,7 @@ def usage(backend: BackendSpec) -> list[str]:
 
 def look_at(case: CaseSpec, backends: list[BackendSpec]) -> Readiness:
     """Refuse an unusable case or backend once, before any cell runs."""
+    from gradgauge.oracle.nans import nan_gradients
     from gradgauge.oracle.reference import Reference
     from gradgauge.steps.call import Call
 
@@ -64,7 +71,7 @@ def look_at(case: CaseSpec, backends: list[BackendSpec]) -> Readiness:
         built = [backend.build() for backend in backends]
         prepared = case.prepare()
         prepared.batch_dims()
-        interpreter = Reference(prepared).interpreter()
+        interpreter = (reference := Reference(prepared)).interpreter()
     except Unavailable as error:
         return Readiness(describe(case, case.device), [str(error)] * len(backends))
     except UsageError:
@@ -76,13 +83,17 @@ def look_at(case: CaseSpec, backends: list[BackendSpec]) -> Readiness:
     worker.announce_eager("the case")
     if failure := interpreter.run(Call("first look")).error:
         raise case_failure(f"In plain PyTorch, {case.source.name}", failure) from failure
-    return Readiness(
-        describe(case, str(prepared.device)), [backend.unavailable(prepared.device) for backend in built]
-    )
+    unavailable = [backend.unavailable(prepared.device) for backend in built]
+    return Readiness(describe(case, str(prepared.device)), unavailable, nan_gradients(reference))
 
 
 def judge_cell(
-    case: CaseSpec, spec: BackendSpec, probe: str, folder: Path | None, saved: bool = False
+    case: CaseSpec,
+    spec: BackendSpec,
+    probe: str,
+    folder: Path | None,
+    saved: bool = False,
+    goes_on: bool = False,
 ) -> CellOutcome | Saved:
     """`folder` carries a saved backend to the next process, where there is one."""
     from gradgauge import compat
@@ -103,7 +114,8 @@ def judge_cell(
             cause = f" ({summarise(reason.__cause__)})" if reason.__cause__ else ""
             return CellOutcome.unjudged(f"{reason}{cause}")
         if saved or not all_series[0].reloads:
-            return try_probe(prepared, backend, case.seed, all_series, folder if saved else None).outcome()
+            loaded = folder if saved else None
+            return try_probe(prepared, backend, case.seed, all_series, loaded, goes_on).outcome()
         worker.announce("the backend was being compiled and saved")
         try:
             if folder is None:

@@ -1,9 +1,10 @@
 """Locks between processes. The kernel releases them when their holder dies."""
 
+import hashlib
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
 from filelock import FileLock
@@ -33,6 +34,11 @@ def _lock_folder() -> Path:
     # Schedulers give each job a TMPDIR of its own, where no other job would see its locks.
     shared = "/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()
     return Path(shared) / f"gradgauge-locks-{os.getuid() if hasattr(os, 'getuid') else 0}"
+
+
+def turn_at(file: Path) -> AbstractContextManager[None]:
+    """Wait until no other run on this machine changes this file of the user's."""
+    return locked(_lock_folder() / hashlib.sha256(os.fsencode(file.resolve())).hexdigest()[:16])
 
 
 @contextmanager

@@ -1,11 +1,11 @@
 """The verdict and details that a worker returns for one cell. Nothing here imports torch."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from gradgauge.results import Verdict
-from gradgauge.results.rows import BASELINE
+from gradgauge.results import Cell, Verdict
+from gradgauge.results.rows import BASELINE, NAN
 from gradgauge.runner.worker import Failed, Refused
 
 
@@ -27,6 +27,31 @@ class FaultLocation:
 
 
 @dataclass(frozen=True)
+class CellFault:
+    """One fault of a cell. `tensors` names all that differ in this way on that call."""
+
+    verdict: Verdict
+    sentence: str
+    call: str | None = None
+    tensors: tuple[str, ...] = ()
+    location: FaultLocation | None = None
+
+    def as_evidence(self) -> dict[str, Any]:
+        found = {"verdict": self.verdict.value, "sentence": self.sentence, "call": self.call}
+        return {**found, "tensors": list(self.tensors)}
+
+    @classmethod
+    def all_of(cls, cell: Cell) -> list["CellFault"]:
+        """In the order of its calls. A cell that is no pass for another reason counts as one."""
+        listed = [
+            cls(Verdict(each["verdict"]), each["sentence"], each["call"], tuple(each["tensors"]))
+            for each in cell.evidence.get("faults", ())
+        ]
+        whole = cls(cell.verdict, cell.detail, cell.evidence.get("faulty_call"))
+        return [] if cell.verdict is Verdict.OK else listed or [whole]
+
+
+@dataclass(frozen=True)
 class CellOutcome:
     """A verdict and its sentence.
 
@@ -40,6 +65,27 @@ class CellOutcome:
     findings: Mapping[str, Any] = field(default_factory=dict)
     location: FaultLocation | None = None
     other_draws: bool = False
+
+    def _with_evidence(self, **more: Any) -> "CellOutcome":
+        evidence = {**self.findings.get("evidence", {}), **more}
+        return replace(self, findings={**self.findings, "evidence": evidence})
+
+    def ending_in(self, failure: "CellOutcome") -> "CellOutcome":
+        """This cell, where judging on past its silent fault ended in that failure."""
+        if not self.verdict.is_silent_fault:
+            return self
+        last = CellFault(failure.verdict, failure.detail).as_evidence()
+        return self._with_evidence(faults=[*self.findings["evidence"]["faults"], last])
+
+    def beside_nan(self, sentence: str | None) -> "CellOutcome":
+        """Agreeing with a gradient that holds NaN is no pass."""
+        if sentence is None:
+            return self
+        marked = self._with_evidence(**{NAN: sentence})
+        if self.verdict not in (Verdict.OK, Verdict.INCONCLUSIVE):
+            return marked
+        rest = "The other values agree." if self.verdict is Verdict.OK else self.detail
+        return replace(marked, verdict=Verdict.INCONCLUSIVE, detail=f"{sentence} {rest}")
 
     @classmethod
     def unjudged(cls, reason: str) -> "CellOutcome":

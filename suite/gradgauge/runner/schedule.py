@@ -58,6 +58,7 @@ class Schedule:
     earlier: Results | None = None
     _ready: list[tuple[Pairing, dict[str, Any]]] = field(default_factory=list)
 
+    _nans: dict[int, str | None] = field(default_factory=dict)  # by the id of the case
     _pairings: Sequence[Pairing] = ()
     _environment: dict[str, Any] = field(default_factory=dict)
     _found: dict[tuple[str, ...], list[Row]] = field(default_factory=dict)  # by pair, like `_earlier`
@@ -134,6 +135,7 @@ class Schedule:
             ]
             return lambda: self._settle_all(group, environment, outcomes)
         readiness: Readiness = reply.value
+        self._nans[id(case)] = readiness.nan
         verdicts = [CellOutcome(Verdict.UNAVAILABLE, why) if why else None for why in readiness.unavailable]
         return lambda: self._settle_all(group, readiness.environment, verdicts)
 
@@ -163,9 +165,13 @@ class Schedule:
     def _judge(
         self, pairing: Pairing, environment: dict[str, Any], probe: str, waiting: Sequence[str] = ()
     ) -> Callable[[], Iterable[Task]]:
-        outcome = judge_in_worker(
-            self.executor, pairing.case, pairing.backend, probe, is_isolated=self.workers > 0
+        judge = partial(
+            judge_in_worker, self.executor, pairing.case, pairing.backend, probe, is_isolated=self.workers > 0
         )
+        outcome = judge(goes_on=probe in pairing.past_faults)
+        if probe in pairing.past_faults and outcome.verdict in (Verdict.CRASH, Verdict.TIMEOUT):
+            outcome = judge().ending_in(outcome)  # a silent fault before that would be lost with the process
+        outcome = outcome.beside_nan(self._nans.get(id(pairing.case)))
 
         def then() -> Iterable[Task]:
             self._add(_title(pairing, probe), environment, [_cell(pairing, environment, probe, outcome)])
@@ -204,12 +210,20 @@ class Schedule:
 
 
 def judge_in_worker(
-    executor: Executor, case: CaseSpec, backend: BackendSpec, probe: str, *, is_isolated: bool = True
+    executor: Executor,
+    case: CaseSpec,
+    backend: BackendSpec,
+    probe: str,
+    *,
+    is_isolated: bool = True,
+    goes_on: bool = False,
 ) -> CellOutcome:
     """Judge one cell. A backend that is saved goes on in a second process."""
     title = f"{case.source.name} {backend.name} {probe}"
     with tempfile.TemporaryDirectory(prefix="gradgauge-") as folder:
-        job = partial(jobs.judge_cell, case, backend, probe, Path(folder) if is_isolated else None)
+        job = partial(
+            jobs.judge_cell, case, backend, probe, Path(folder) if is_isolated else None, goes_on=goes_on
+        )
         reply = executor.run(title, job)
         if isinstance(reply, Returned) and isinstance(reply.value, Saved):
             reply = executor.run(title, partial(job, saved=True))

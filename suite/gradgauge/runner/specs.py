@@ -96,6 +96,7 @@ class Pairing:
     Attributes:
         studies: Functions that take further measurements, as `_target_` and arguments.
         command: Repeats one cell, given its probe.
+        past_faults: The probes whose cells are judged to their end, and not only up to a silent fault.
     """
 
     case: CaseSpec
@@ -104,6 +105,7 @@ class Pairing:
     timed: bool = True
     studies: tuple[Mapping[str, Any], ...] = ()
     command: Callable[[str], str] | None = None
+    past_faults: tuple[str, ...] = ()
 
     def identity(self, device: str) -> dict[str, Any]:
         """The fields that all its rows share."""

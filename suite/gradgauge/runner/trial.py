@@ -12,6 +12,7 @@ from gradgauge.case.prepared import PreparedCase
 from gradgauge.errors import UsageError, known_remedy, summarise
 from gradgauge.oracle.allowance import elements
 from gradgauge.oracle.consistency import judge_slopes
+from gradgauge.oracle.finding import Fault
 from gradgauge.oracle.judge import judge
 from gradgauge.oracle.persistence import persistent_fault
 from gradgauge.oracle.reference import Answer, Reference
@@ -28,24 +29,28 @@ _FAILED_FORWARDS = 2  # a compiler that failed twice will not succeed on the thi
 
 
 def try_probe(
-    prepared: PreparedCase, backend: Backend, seed: int, all_series: list[Series], saved: Path | None = None
+    prepared: PreparedCase,
+    backend: Backend,
+    seed: int,
+    all_series: list[Series],
+    saved: Path | None = None,
+    goes_on: bool = False,
 ) -> VerdictBuilder:
-    """It ends at the first silent fault, which no later one could outrank."""
-
+    """Unless it `goes_on`, it ends at the first silent fault, which no later one could outrank."""
     builder = VerdictBuilder(
-        unjudged_leaf=prepared.has_unjudged_leaf, doubts_eager=all_series[0].doubts_eager
+        goes_on, unjudged_leaf=prepared.has_unjudged_leaf, doubts_eager=all_series[0].doubts_eager
     )
 
     def run(backend: Backend, in_own_blocks: bool = False) -> None:
         for index, series in enumerate(all_series):
             if series.doubts_eager and not isinstance(backend, Eager):
                 builder.skipped.append("this probe judges eager alone")
-            elif not (builder.silent or (in_own_blocks and series.transform)):
+            elif not (builder.is_over or (in_own_blocks and series.transform)):
                 start = FaultLocation(index, 0, in_own_blocks=in_own_blocks)
                 _SeriesRun(prepared, backend, series, start, saved, builder).run(seed)
 
     run(backend)
-    if builder.other_draws and not builder.silent:
+    if builder.other_draws and not builder.is_over:
         builder.notes.append(
             "The backend draws its own random numbers, so it was held against its own forward."
         )
@@ -105,17 +110,18 @@ class _SeriesRun:
         builder.notes += [series.caveat] if series.caveat else []
         turns = list(self._turns(seed))
         for turn in turns:
-            loud = builder.faulty_call, builder.location
+            earlier, silent = list(builder.faults), len(builder.silent)
             self._take(turn)
-            if builder.silent and self._aborted and not self._shows_afresh(turns[: turn.location.call + 1]):
-                builder.silent, (builder.faulty_call, builder.location) = None, loud
+            is_new = len(builder.silent) > silent
+            if is_new and self._aborted and not self._shows_afresh(turns[: turn.location.call + 1]):
+                builder.faults = earlier
                 break
             gives_up = len(self._aborted) >= _FAILED_FORWARDS and not self._agreed
-            if builder.silent or self._has_diverged or gives_up:
+            if builder.is_over or self._has_diverged or gives_up:
                 break
         if self._compiled_copy is None:
             return
-        if self._suspicions and not builder.silent:
+        if self._suspicions and not builder.is_over:
             turn, suspects = max(self._suspicions, key=lambda suspicion: len(suspicion[1]))
             if fault := persistent_fault(
                 self._reference, self._compiled_copy.interpreter, turn.call, suspects
@@ -140,7 +146,7 @@ class _SeriesRun:
         for turn in turns:
             if turn.location.call not in self._aborted and not (builder.silent or fresh._aborted):
                 fresh._take(turn)
-        return builder.silent is not None
+        return bool(builder.silent)
 
     def _take(self, turn: _Turn) -> None:
         worker.announce_eager(turn.where)
@@ -209,11 +215,19 @@ class _SeriesRun:
 
     def _judge(self, turn: _Turn, answer: Answer, seen: Observation, compiled_copy: CompiledCopy) -> None:
         builder = self._builder
-        finding = judge(answer, seen, compiled_copy.interpreter, builder.basis)
-        builder.add_finding(finding)
-        if finding.fault:
+        known: list[Fault] = []
+        while True:
+            finding = judge(answer, seen, compiled_copy.interpreter, builder.basis, known)
+            builder.add_finding(finding)
+            if not finding.fault or finding.fault in known:
+                break
             builder.add_fault(finding.fault, turn.where, turn.title, turn.location)
-        elif turn.call.is_misuse and is_refusal_of_write(seen.error):
+            known.append(finding.fault)
+            if builder.is_over:
+                return
+        if finding.fault:  # the test of a random function's slope, which cannot pass over a tensor
+            return
+        if turn.call.is_misuse and is_refusal_of_write(seen.error):
             builder.add_agreement(finding)
         elif seen.error:
             # A refusal of the probe's own `retain_graph` can be excused, but not one of the model's.

@@ -8,7 +8,7 @@ from gradgauge.backends.base import Evidence
 from gradgauge.oracle.basis import GROSS, Basis
 from gradgauge.oracle.finding import Fault, Finding
 from gradgauge.results import TensorError, Verdict
-from gradgauge.runner.outcome import CellOutcome, FaultLocation
+from gradgauge.runner.outcome import CellFault, CellOutcome, FaultLocation
 
 _TENSORS_KEPT = 16
 _NOTES_KEPT = 16
@@ -22,9 +22,10 @@ _UNNAMED_LEAF = "eager's graph reaches a leaf that has no name. Hold it in a mod
 
 @dataclass
 class VerdictBuilder:
-    silent: tuple[Verdict, str] | None = None
-    loud: str | None = None
-    location: FaultLocation | None = None
+    """With `goes_on`, a cell is judged to its end, and not only up to its first silent fault."""
+
+    goes_on: bool = False
+    faults: list[CellFault] = field(default_factory=list)
     agreed: int = 0
     compiled_all_series: int = 0
     saw_gradient: bool = False
@@ -38,8 +39,15 @@ class VerdictBuilder:
     call_seconds: list[tuple[str, float]] = field(default_factory=list)
     compile_seconds: float | None = None
     basis: Basis = field(default_factory=Basis)
-    faulty_call: str | None = None
     fallback: str | None = None
+
+    @property
+    def silent(self) -> list[CellFault]:
+        return [fault for fault in self.faults if fault.verdict.is_silent_fault]
+
+    @property
+    def is_over(self) -> bool:
+        return bool(self.silent) and not self.goes_on
 
     def add_agreement(self, finding: Finding) -> None:
         self.agreed += 1
@@ -52,13 +60,12 @@ class VerdictBuilder:
             self.tensors[tensor.name] = max(tensor, self.tensors.get(tensor.name, tensor), key=_closeness)
 
     def add_fault(self, fault: Fault, where: str, title: str, location: FaultLocation) -> None:
-        self.faulty_call = title
-        self.silent = fault.verdict, f"On {where}, {fault.sentence}."
-        self.location = replace(location, kind=fault.item.kind.value, label=fault.item.label)
+        place = replace(location, kind=fault.item.kind.value, label=fault.item.label)
+        tensors = tuple(dict.fromkeys(item.name for item in (fault.item, *fault.values)))
+        self.faults.append(CellFault(fault.verdict, f"On {where}, {fault.sentence}.", title, tensors, place))
 
     def add_error(self, sentence: str, title: str, location: FaultLocation) -> None:
-        if self.loud is None:
-            self.loud, self.faulty_call, self.location = sentence, title, location
+        self.faults.append(CellFault(Verdict.ERROR, sentence, title, location=location))
 
     def add_evidence(
         self, evidence: Evidence | None, series: str, *, agreed: bool, needs_backward: bool
@@ -82,10 +89,11 @@ class VerdictBuilder:
         self.compiled_all_series += agreed and not missing
 
     def _decided(self) -> CellOutcome:
-        if self.silent:
-            return CellOutcome(*self.silent)
-        if self.loud:
-            return CellOutcome(Verdict.ERROR, self.loud)
+        if gravest := next(iter(self.silent or self.faults), None):
+            evidence: dict[str, Any] = {"faulty_call": gravest.call}
+            evidence["faults"] = [each.as_evidence() for each in self.faults]
+            evidence |= {"judged_past_faults": True} if self.goes_on else {}
+            return CellOutcome(gravest.verdict, gravest.sentence, evidence, gravest.location)
         if self.unjudged_leaf:
             return CellOutcome.unjudged(_UNNAMED_LEAF)
         if astray := [name for name in self.basis.left_out if name in self.basis.astray]:
@@ -108,6 +116,12 @@ class VerdictBuilder:
             part = "backward" if self.evidence.get("forward") else "code"
             why = self.fallback or _FALLBACKS[part]
             return CellOutcome(Verdict.NOT_COMPILED, f"The values agree, but no compiled {part} ran: {why}.")
+        if not self.basis.judged:
+            reasons = [f"the gradient for {name}, since {why}" for name, why in self.basis.left_out.items()]
+            return CellOutcome.unjudged(
+                f"no error would show in {next(iter(reasons), 'any gradient')}. "
+                "Give the case other values, or another loss"
+            )
         values_only = ", judged on values only" if self.evidence.get("values_only") else ""
         skipped = f"; {len(self.skipped)} skipped" if self.skipped else ""
         agree = "agree" if self.doubts_eager else "agree with eager"
@@ -129,8 +143,7 @@ class VerdictBuilder:
 
     def outcome(self) -> CellOutcome:
         decided = self._decided()
-        evidence = {**self.evidence, **({} if decided.verdict.is_fault else self.basis.as_evidence())}
-        evidence |= {"faulty_call": self.faulty_call} if self.faulty_call else {}
+        evidence = {**self.evidence, **(decided.findings or self.basis.as_evidence())}
         notes = [
             *(() if decided.verdict.is_fault else self._left_out()),
             *list(dict.fromkeys(f"Skipped: {reason.rstrip('.')}." for reason in self.skipped))[
@@ -145,7 +158,7 @@ class VerdictBuilder:
             "call_seconds": tuple(self.call_seconds),
             "compile_seconds": self.compile_seconds,
         }
-        return replace(decided, findings=findings, location=self.location, other_draws=self.other_draws)
+        return replace(decided, findings=findings, other_draws=self.other_draws)
 
 
 def _closeness(tensor: TensorError) -> float:

@@ -24,6 +24,14 @@ class Item:
     kind: ValueKind
     label: str
     leaf: str | None = None
+    suffix: str = field(default="", compare=False)
+
+    @property
+    def name(self) -> str:
+        """The same on every call that shows this tensor, whichever forward or pass it comes from."""
+        if self.kind is ValueKind.GRADIENT and self.leaf:
+            return f"gradient for {self.leaf}"
+        return self.leaf or self.label.removesuffix(self.suffix)
 
 
 class Slope(NamedTuple):
@@ -67,7 +75,7 @@ class Observation:
         """Observe a result. Returns its tensors that require grad."""
         differentiable = {}
         for name, leaf in pytree.named_leaves(result, root):
-            item = Item(ValueKind.OUTPUT, name + suffix)
+            item = Item(ValueKind.OUTPUT, name + suffix, suffix=suffix)
             if isinstance(leaf, Tensor):
                 self.values[item] = leaf.detach().clone()
                 self.requires_grad[item] = leaf.requires_grad
