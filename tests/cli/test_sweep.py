@@ -57,7 +57,7 @@ def test_100_cells_killed_half_way_end_complete_with_none_repeated(words, tmp_pa
         sweep.kill()
     finished = load_results(file).cells
     assert 50 <= len(finished) < 100
-    assert main(typed) == 0
+    assert main(typed) == 1  # for the backend that doubles
     cells = load_results(file).cells
     assert len({cell.key for cell in cells}) == 100
     # A cell holds the durations of its calls, which no second run would reproduce.

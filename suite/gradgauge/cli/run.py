@@ -53,7 +53,9 @@ def _departs(results: Results, settings: Settings, screen: Console) -> bool:
     if found.unrecorded:
         which = f"{found.unrecorded} of these cells have" if record.exists() else "There is"
         terminal.say(
-            screen, "Expected verdicts", [f"{which} no record for {where}, so only a fault of eager's fails."]
+            screen,
+            "Expected verdicts",
+            [f"{which} no record for {where}, so only a silent fault or one of eager's fails."],
         )
     elif not found.changes:
         terminal.say(screen, "Expected verdicts", [f"Every verdict is as recorded for {where}."])
