@@ -10,6 +10,7 @@ from gradgauge.compat.names import is_present, private
 
 ScriptModule = private("torch.jit.ScriptModule")
 RecursiveScriptModule = private("torch.jit.RecursiveScriptModule")
+CppModule = private("torch._C.ScriptModule")
 ScriptFunction = private("torch._C.ScriptFunction")
 ScriptMethod = private("torch._C.ScriptMethod")
 function_from_graph = private("torch._C._create_function_from_graph")

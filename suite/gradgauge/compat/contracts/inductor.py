@@ -1,0 +1,68 @@
+import importlib.util
+import inspect
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from gradgauge import compat
+from gradgauge.compat.contracts.base import Lacks, contract, takes
+
+
+@contract("compile")
+def inductor_writes_its_sources_into_its_cache() -> None:
+    """`repairing` patches `write`."""
+    _, path = compat.inductor_codecache().write("gradgauge", "txt")
+    assert path.startswith(str(compat.compiler_cache()))
+
+
+@contract("inductor_engine")
+def the_partitioner_saves_what_it_must() -> None:
+    def joint(primals_1: Tensor, tangents_1: Tensor) -> list[Tensor]:
+        result = primals_1.exp()
+        return [result + 1, tangents_1 * result]
+
+    graph = make_fx(joint, tracing_mode="fake")(torch.ones(3), torch.ones(3))
+    assert compat.min_cut(graph, 1, lambda node: node.name == "exp") == ["exp"]
+
+
+@contract("inductor_engine")
+def inductor_takes_one_graph_without_aot_autograd() -> None:
+    """Building one needs a C++ compiler, and takes many seconds."""
+    takes("torch._inductor.compile_fx.compile_fx_inner", "gm", "example_inputs")
+    takes("torch._inductor.compile_fx._recursive_joint_graph_passes", "gm")
+    takes("torch._inductor.codecache.PyCodeCache.load_by_key_path", "key", "path", "attrs")
+    takes("torch._inductor.codecache.PyCodeCache.write")
+    takes("torch._inductor.decomposition.decompositions")
+    takes("torch._inductor.virtualized.V.set_fake_mode")
+    takes("torch._inductor.config.save_config_portable")
+    takes("torch._inductor.config.get_config_copy")
+    takes("torch._guards.TracingContext", "fake_mode")
+    takes("torch._guards.detect_fake_mode")
+    takes("torch._guards.tracing")
+
+
+@contract("aot_inductor")
+def aot_inductor_checks_its_inputs_under_a_variable() -> None:
+    """An exported package has `getenv` defined away around these checks."""
+    from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
+
+    assert "getenv(" in inspect.getsource(CppWrapperCpu.generate_input_output_runtime_checks)
+    takes("torch._inductor.aoti_compile_and_package", "package_path", "inductor_configs")
+    takes("torch._inductor.aoti_load_package")
+
+
+@contract("cudagraphs")
+def cuda_graphs_have_a_manager() -> None:
+    takes("torch._inductor.cudagraph_trees.get_manager", "create_if_none_exists")
+
+
+@contract("onnxruntime_engine")
+def the_onnx_exporter_translates_one_graph() -> None:
+    if not importlib.util.find_spec("onnxscript"):
+        raise Lacks("onnxscript")
+    exporter = "torch.onnx._internal.exporter"
+    takes(f"{exporter}._core._translate_fx_graph", "graph_like", "owned_graphs", "lower", "registry")
+    takes(f"{exporter}._core.TorchTensor", "name")
+    takes(f"{exporter}._ir_passes.add_opset_imports")
+    takes(f"{exporter}._registration.ONNXRegistry.from_torchlib")
