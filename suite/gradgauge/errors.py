@@ -9,6 +9,7 @@ from pathlib import Path
 
 _LONGEST_SUMMARY = 240
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
+_NO_TORCHSCRIPT = r"(?=.*'torch\.jit')(?=.*'(script|script_method|trace|trace_module|save|load|freeze)')"
 _OWN_FOLDER = Path(__file__).parent
 _OWN_CASES = (str(_OWN_FOLDER / "scenarios"), str(_OWN_FOLDER / "corpus"))
 
@@ -61,6 +62,8 @@ def user_line(error: BaseException) -> str | None:
 def known_remedy(error: BaseException) -> str | None:
     if isinstance(error, ModuleNotFoundError):
         return f"Install the package that provides {error.name!r} beside gradgauge."
+    if isinstance(error, AttributeError | ImportError) and re.search(_NO_TORCHSCRIPT, str(error)):
+        return "This release of torch has no TorchScript. Use one that has, as with `--torch 2.13`."
     in_vmap = any(frame.filename.endswith("vmap.py") for frame in traceback.extract_tb(error.__traceback__))
     if in_vmap and re.search(r"requires_grad_\(\)|does not require grad|backward\(\) called", str(error)):
         return "Inside vmap, take gradients with torch.func.grad in place of torch.autograd.grad."

@@ -105,6 +105,14 @@ class Backend:
         return None
 
 
+def lacking(what: str, backend: str, release: str) -> str:
+    """Why a backend is unavailable under this release, and the commands that run it under one that has it."""
+    return (
+        f"torch {torch.__version__} has no {what}. Use a release that has: "
+        f"`gradgauge check FILE --backend {backend} --torch {release}` or `gradgauge run torch={release}`."
+    )
+
+
 def copy_modes(original: torch.nn.Module, duplicate: torch.nn.Module) -> None:
     """Give each submodule of a compiled copy the mode of the original's namesake."""
     modes = {name: module.training for name, module in original.named_modules()}

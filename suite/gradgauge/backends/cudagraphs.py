@@ -1,4 +1,4 @@
-"""Inductor with CUDA graphs: `torch.compile(mode="reduce-overhead")`. Private names tried on torch 2.13."""
+"""Inductor with CUDA graphs: `torch.compile(mode="reduce-overhead")`."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -6,14 +6,16 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch._inductor import cudagraph_trees
 
+from gradgauge import compat
 from gradgauge.backends.base import Compiled, Evidence
 from gradgauge.backends.dynamo import TorchCompile
 
 
 def _uses_cuda_graphs() -> bool:
     """A GPU gets a manager when its first graph runs, and loses it when Dynamo is reset."""
+    from torch._inductor import cudagraph_trees
+
     gpus = range(torch.cuda.device_count())
     return any(cudagraph_trees.get_manager(gpu, create_if_none_exists=False) for gpu in gpus)
 
@@ -46,7 +48,7 @@ class CudaGraphs(TorchCompile):
     def unavailable(self, device: torch.device) -> str | None:
         if device.type != "cuda":
             return f"CUDA graphs need an NVIDIA GPU, and this case is on the {device.type}. Use inductor."
-        return None
+        return compat.turned_off("dynamo", "cudagraphs")
 
     def compile(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Compiled:
         return _Captured(super().compile(fn, args, kwargs))

@@ -1,6 +1,6 @@
 """`torch.compile` as users call it: graph breaks allowed, caches on.
 
-Every private name of Dynamo and Inductor that the backends use is here; tried on 2.8, 2.13 and 2.14.
+The private names of Dynamo and Inductor that only the backends use are here.
 """
 
 import copy
@@ -12,15 +12,17 @@ from itertools import islice, takewhile
 from typing import Any
 
 import torch
-import torch._dynamo
-import torch._inductor.config
 
-from gradgauge.backends.base import Backend, Compiled, Evidence
+from gradgauge import compat
+from gradgauge.backends.base import Backend, Compiled, Evidence, lacking
 from gradgauge.backends.recipe import Recipe, keywords
 from gradgauge.case.cloning import is_ordinary
-from gradgauge.compat import is_transformed
 from gradgauge.objects import pytree
 from gradgauge.util.machine import missing_cpp_compiler
+
+_InductorWrapper = compat.private("torch._TorchCompileInductorWrapper")
+_Wrapper = compat.private("torch._TorchCompileWrapper")
+_inductor_config = compat.private("torch._inductor.config")
 
 # The probes visit more states than Dynamo's default of 8, beyond which it would quietly run eager.
 _RECOMPILE_LIMIT = 64
@@ -71,11 +73,11 @@ _PARTS = {
 
 def forget_compiled_frames() -> None:
     """Dynamo keys its cache by code object, so one compiled copy would answer for the next."""
-    torch._dynamo.reset()
+    torch.compiler.reset()
 
 
 def patient_dynamo() -> AbstractContextManager[object]:
-    return torch._dynamo.config.patch(recompile_limit=_RECOMPILE_LIMIT)
+    return compat.dynamo_config.patch(recompile_limit=_RECOMPILE_LIMIT)
 
 
 def refusal_to_retain(error: Exception) -> str | None:
@@ -84,7 +86,7 @@ def refusal_to_retain(error: Exception) -> str | None:
     return "torch.compile refuses retain_graph and create_graph once it has donated buffers to the backward."
 
 
-class _Counted(Compiled):
+class Counted(Compiled):
     """A Dynamo backend that hands each graph to the real one, and counts the runs of what comes back."""
 
     def __init__(self, fn: Callable[..., Any], real: Any, own_blocks: bool, **options: Any) -> None:
@@ -92,7 +94,7 @@ class _Counted(Compiled):
         self._watched = False
         self._graphs = self._forward = self._backward = 0
         self.__name__ = self.compiler_name = real.compiler_name
-        torch._dynamo.utils.counters.clear()
+        compat.dynamo_counters.clear()
 
         def with_own_blocks(*args: Any, **kwargs: Any) -> Any:
             with torch.compiler.set_stance(force_backend=self):
@@ -147,7 +149,7 @@ class _Counted(Compiled):
         return Evidence(self._forward, self._backward, {"graphs": self._graphs}, self._fallback())
 
     def _fallback(self) -> str | None:
-        counters = torch._dynamo.utils.counters
+        counters = compat.dynamo_counters
         if self._forward:
             return None
         if reason := next(iter({**counters["graph_break"], **counters["unimplemented"]}), None):
@@ -158,7 +160,7 @@ class _Counted(Compiled):
         return f"Dynamo skipped every frame, as it does inside a torch.func transform. {_IF_WRAPPED}"
 
 
-class _CountedOwn(_Counted):
+class _CountedOwn(Counted):
     """For a Dynamo backend of the user's, which may leave the backward to autograd."""
 
     def evidence(self) -> Evidence:
@@ -166,7 +168,7 @@ class _CountedOwn(_Counted):
         return replace(found, backward=found.backward or None)
 
 
-class _CountedAndCopied(_Counted):
+class _CountedAndCopied(Counted):
     """CUDA graphs overwrite their results and gradients on the next call, so a caller must copy them.
 
     Only judged calls do: a timed step keeps nothing.
@@ -195,7 +197,9 @@ class _CountedAndCopied(_Counted):
 
 
 def _addresses(tree: Any) -> set[int]:
-    plain = (tensor for tensor in pytree.tensors(tree) if is_ordinary(tensor) and not is_transformed(tensor))
+    plain = (
+        tensor for tensor in pytree.tensors(tree) if is_ordinary(tensor) and not compat.is_transformed(tensor)
+    )
     return {tensor.untyped_storage().data_ptr() for tensor in plain}
 
 
@@ -214,33 +218,31 @@ class TorchCompile(Backend):
         self._mode, self._options = mode, dict(options or {})
         self._own = pkgutil.resolve_name(backend) if "." in backend else None
         self._eager_draws = self._own_blocks = False
-        self._real()  # refuses an unknown mode or option now
+        if not compat.turned_off("dynamo"):
+            self._real()  # refuses an unknown mode or option now
 
     def _real(self) -> Any:
         if self._backend == "inductor":
-            return torch._TorchCompileInductorWrapper(self._mode, self._options, self._dynamic)
-        return torch._TorchCompileWrapper(
-            self._own or self._backend, self._mode, self._options, self._dynamic
-        )
+            return _InductorWrapper(self._mode, self._options, self._dynamic)
+        return _Wrapper(self._own or self._backend, self._mode, self._options, self._dynamic)
 
     def unavailable(self, device: torch.device) -> str | None:
-        if self._backend == "inductor" and device.type == "cpu":
-            return missing_cpp_compiler()
-        return None
+        builds = self._backend == "inductor" and device.type == "cpu"
+        return compat.turned_off("dynamo") or (missing_cpp_compiler() if builds else None)
 
     @contextmanager
     def switches(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(patient_dynamo())
             if self._eager_draws:
-                stack.enter_context(torch._inductor.config.patch(fallback_random=True))
+                stack.enter_context(_inductor_config.patch(fallback_random=True))
             yield
 
     def compile(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Compiled:
         forget_compiled_frames()
         real = self._real()
         captures = self._backend == "cudagraphs" or getattr(real, "config", {}).get("triton.cudagraphs")
-        counted = _CountedOwn if self._own else _CountedAndCopied if captures else _Counted
+        counted = _CountedOwn if self._own else _CountedAndCopied if captures else Counted
         return counted(fn, real, self._own_blocks, dynamic=self._dynamic, fullgraph=self._fullgraph)
 
     def recipe(self) -> Recipe:
@@ -286,13 +288,13 @@ class TracedAutograd(TorchCompile):
     """Dynamo traces through `torch.autograd.grad`, where by default it breaks the graph."""
 
     def unavailable(self, device: torch.device) -> str | None:
-        if not hasattr(torch._dynamo.config, "trace_autograd_ops"):
-            return f"Dynamo has no trace_autograd_ops in torch {torch.__version__}. Upgrade torch."
+        if not hasattr(compat.dynamo_config, "trace_autograd_ops"):
+            return lacking("trace_autograd_ops in Dynamo", "inductor_traced_autograd", "2.13")
         return super().unavailable(device)
 
     @contextmanager
     def switches(self) -> Iterator[None]:
-        with super().switches(), torch._dynamo.config.patch(trace_autograd_ops=True):
+        with super().switches(), compat.dynamo_config.patch(trace_autograd_ops=True):
             yield
 
     def recipe(self) -> Recipe:

@@ -4,45 +4,36 @@
 whether a fused kernel ran. The switches are in each backend's YAML; the proof comes from the profiler.
 """
 
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 
+from gradgauge import compat
 from gradgauge.backends import jit_internals
 from gradgauge.backends.base import Evidence
+from gradgauge.backends.profiling import KernelRuns
 from gradgauge.backends.recipe import Recipe
 from gradgauge.backends.torchscript import Script, Scripted
 from gradgauge.util.machine import missing_cpp_compiler
 
 _FUSED_KERNELS = ("fused_", "FusionGroup", "prim::FusionGroup", "CudaFusionGroup", "LlgaPartition")
+_NAMES = {"nvfuser": "fuser_nvfuser", "onednn": "fuser_onednn", "legacy_on_cpu": "fuser_legacy"}
 
 
 class _Fused(Scripted):
-    forward_kernels = backward_kernels = backward_graphs = 0
+    @cached_property
+    def _kernels(self) -> KernelRuns:
+        return KernelRuns(_FUSED_KERNELS, "DifferentiableGraphBackward")
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        with torch.autograd.profiler.profile(use_kineto=True) as profile:
-            yield
-        assert profile.kineto_results is not None
-        events = [
-            (event.name(), event.start_ns(), event.end_ns()) for event in profile.kineto_results.events()
-        ]
-        backwards = [
-            (start, end) for name, start, end in events if name.endswith("DifferentiableGraphBackward")
-        ]
-        self.backward_graphs += len(backwards)
-        for name, start, _ in events:
-            if name.startswith(_FUSED_KERNELS):
-                in_backward = any(begin <= start <= end for begin, end in backwards)
-                self.backward_kernels += in_backward
-                self.forward_kernels += not in_backward
+    def watching(self) -> AbstractContextManager[object]:
+        return self._kernels.counting()
 
     def evidence(self) -> Evidence:
-        backward = self.backward_kernels if self.backward_graphs else None
-        return Evidence(self.forward_kernels, backward, super().evidence().facts)
+        backward = self._kernels.backward if self._kernels.nodes else None
+        return Evidence(self._kernels.forward, backward, super().evidence().facts)
 
 
 class Fuser(Script):
@@ -50,11 +41,14 @@ class Fuser(Script):
 
     def __init__(self, switches: Mapping[str, bool]) -> None:
         self._switches = dict(switches)
+        self.name = next((name for switch, name in _NAMES.items() if switches.get(switch)), "fuser_nnc")
 
     def unavailable(self, device: torch.device) -> str | None:
+        if self._switches.get("nvfuser") and not jit_internals.has_nvfuser():
+            return f"torch {torch.__version__} has no nvFuser in TorchScript. Use fuser_nnc or inductor."
+        if reason := super().unavailable(device) or compat.turned_off("fusers"):
+            return reason
         if self._switches.get("nvfuser"):
-            if not jit_internals.has_nvfuser():
-                return f"torch {torch.__version__} has no nvFuser in TorchScript. Use fuser_nnc or inductor."
             return None if device.type == "cuda" else "nvFuser runs only on a GPU. Use device=cuda."
         if self._switches.get("onednn") and not (
             device.type == "cpu" and torch.backends.mkldnn.is_available()

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from gradgauge import compat
 from gradgauge.backends.base import Backend, Compiled, Evidence, Unfit
-from gradgauge.compat import transforms_active
 from gradgauge.engines import find_engine
 from gradgauge.hybrid import Hybrid
 
@@ -19,7 +19,7 @@ class _Split(Compiled):
         self._hybrid = hybrid
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
-        if transforms_active():
+        if compat.transforms_active():
             raise Unfit(_NO_TRANSFORMS)
         return self._hybrid(*args, **kwargs)
 
@@ -34,7 +34,9 @@ class HybridBackend(Backend):
         self.engine = find_engine(engine, **options)
 
     def unavailable(self, device: torch.device) -> str | None:
-        return self.engine.unavailable(device)
+        return compat.turned_off(
+            "hybrid", *compat.features_of_engine(self.engine.name)
+        ) or self.engine.unavailable(device)
 
     def uses_tf32(self) -> bool | None:
         return self.engine.uses_tf32()

@@ -1,4 +1,4 @@
-"""Every private name of TorchScript that the backends use; tried on 2.8, 2.13 and 2.14."""
+"""Every private name of TorchScript that the backends use."""
 
 import types
 from collections.abc import Callable, Iterator, Mapping
@@ -6,11 +6,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
-import torch.jit._recursive
 
+from gradgauge import compat
 from gradgauge.case.model_copy import fresh_function
 
 _C: Any = torch._C
+_recursive = compat.private("torch.jit._recursive")
 
 
 def _switch(read: str, write: str) -> Callable[[bool], bool]:
@@ -85,12 +86,11 @@ def script_afresh(fn: Any) -> Any:
         model_copy.__annotations__, model_copy.__kwdefaults__ = fn.__annotations__, fn.__kwdefaults__
         vars(model_copy).update(vars(fn))
         return torch.jit.script(model_copy)
-    recursive: Any = torch.jit._recursive
-    store, recursive.concrete_type_store = recursive.concrete_type_store, recursive.ConcreteTypeStore()
+    store, _recursive.concrete_type_store = _recursive.concrete_type_store, _recursive.ConcreteTypeStore()
     try:
         return torch.jit.script(fn)
     finally:
-        recursive.concrete_type_store = store
+        _recursive.concrete_type_store = store
 
 
 def _holds_tensors(value: Any) -> bool:

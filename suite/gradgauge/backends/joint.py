@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from gradgauge import joint
+from gradgauge import compat, joint
 from gradgauge.backends.base import Backend, Compiled, Evidence
 from gradgauge.backends.recipe import Recipe, keywords
 from gradgauge.case import Inputs
@@ -46,7 +46,9 @@ class Joint(Backend):
         self._given = {"engine": engine, **options}
 
     def unavailable(self, device: torch.device) -> str | None:
-        return self.engine.unavailable(device)
+        return compat.turned_off(
+            "compile", *compat.features_of_engine(self.engine.name)
+        ) or self.engine.unavailable(device)
 
     def uses_tf32(self) -> bool | None:
         return self.engine.uses_tf32()
@@ -61,7 +63,7 @@ class Joint(Backend):
     def recipe(self) -> Recipe:
         def through(stage: str, *earlier: Recipe, **options: Any) -> Recipe:
             call = f"joint.compile(model{keywords(**options, dynamic=self.dynamic)})"
-            imports = ("from gradgauge import joint",)
+            imports = ("from gradgauge import compat, joint",)
             save = "program.prepare(*args, **kwargs)\nprogram.save(path)"
             return Recipe(stage, call, imports, save=save, load="joint.load(path)", earlier=earlier)
 

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from gradgauge import compat
 from gradgauge.backends import jit_internals
-from gradgauge.backends.base import Backend, Compiled, Evidence, Unfit, copy_modes
+from gradgauge.backends.base import Backend, Compiled, Evidence, Unfit, copy_modes, lacking
 from gradgauge.backends.flat import Layout, flattened
 from gradgauge.backends.recipe import Recipe
 from gradgauge.case.model_copy import script_copy
@@ -52,6 +53,12 @@ class Scripted(Compiled):
 
 class Script(Backend):
     compiled = Scripted
+    name = "jit_script"
+
+    def unavailable(self, device: torch.device) -> str | None:
+        if not all(hasattr(torch.jit, function) for function in ("script", "trace", "save", "load")):
+            return lacking("TorchScript", self.name, "2.13")
+        return compat.turned_off("torchscript")
 
     def compile(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Compiled:
         if isinstance(fn, torch.jit.ScriptModule):
@@ -75,6 +82,8 @@ def _recipe(compile: str, first_stage: str, *, traces: bool) -> Recipe:
 
 
 class Trace(Script):
+    name = "jit_trace"
+
     def compile(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Compiled:
         module, tensors, layout = flattened(fn, args, kwargs)
         return Scripted(torch.jit.trace(module, tensors, check_trace=False), layout=layout)

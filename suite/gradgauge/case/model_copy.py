@@ -61,7 +61,7 @@ class ModelCopy:
             modules = [
                 module
                 for module in self.reach().modules.values()
-                if not isinstance(module, torch.jit.ScriptModule)
+                if not isinstance(module, compat.ScriptModule)
             ]
         scopes = [(scope, dict(scope)) for module in modules for scope in (vars(module), module._buffers)]
         bindings = self.bindings
@@ -93,12 +93,12 @@ class ModelCopy:
             clones = Clones(found.tensors.values(), convert)
             memo: dict[int, Any] = {id(tensor): clones.source(tensor) for tensor in found.tensors.values()}
             for thing in found.foreign:
-                is_script = isinstance(thing, torch.jit.ScriptFunction)
+                is_script = isinstance(thing, compat.ScriptFunction)
                 memo[id(thing)] = (
                     fresh_function(thing) if is_script and fresh_scripts else copy_or_share(thing)
                 )
             for module in found.modules.values():
-                if isinstance(module, torch.jit.ScriptModule) and id(module) not in memo:
+                if isinstance(module, compat.ScriptModule) and id(module) not in memo:
                     duplicate = script_copy(module, lambda tensor: memo[id(tensor)], fresh=fresh_scripts)
                     members = dict(duplicate.named_modules())
                     memo.update({id(member): members[path] for path, member in module.named_modules()})
@@ -126,7 +126,7 @@ class ModelCopy:
 
 def copy_or_share(thing: Any, memo: dict[int, Any] | None = None) -> Any:
     """A deep copy, or the thing itself if it is a lock, an open file or the like."""
-    if isinstance(thing, torch.jit.ScriptFunction):
+    if isinstance(thing, compat.ScriptFunction):
         return (memo or {}).get(id(thing), thing)
     try:
         return copy.deepcopy(thing, memo)
@@ -143,16 +143,12 @@ def fresh_function(function: Any) -> Any:
     return compat.function_from_graph(function.name, function.graph.copy())
 
 
-def script_copy(
-    module: torch.jit.ScriptModule, counterpart: Convert, *, fresh: bool
-) -> torch.jit.ScriptModule:
+def script_copy(module: Any, counterpart: Convert, *, fresh: bool) -> Any:
     """A copy that holds each parameter's and buffer's counterpart. Unless fresh, it shares the executors."""
     duplicate = None
     if fresh:
         with suppress(RuntimeError):  # one that calls back into Python cannot be saved
-            stream = io.BytesIO()
-            torch.jit.save(module, stream)
-            duplicate = torch.jit.load(io.BytesIO(stream.getvalue()))
+            duplicate = compat.load_script(io.BytesIO(module.save_to_buffer()))
     if duplicate is None:
         # This is done in C++, which ignores the memo and makes parameters non-leaves.
         duplicate = copy.deepcopy(module)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradgauge import compat
 from gradgauge.case import Case, Inputs
 from gradgauge.case.cloning import Clones, Convert
 from gradgauge.case.model_copy import ModelCopy, copy_or_share
@@ -89,6 +90,7 @@ class PreparedCase:
 
 def prepare(case: Case, device: torch.device | None = None, dtype: torch.dtype | None = None) -> PreparedCase:
     """Without a device, the case stays where it is. The user's objects are left untouched."""
+    compat.require("check")
 
     def place(tensor: Tensor) -> Tensor:
         return tensor.to(device=device, dtype=dtype if tensor.is_floating_point() else None)

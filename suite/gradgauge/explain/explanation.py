@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from gradgauge import compat
 from gradgauge.errors import UsageError
 from gradgauge.explain import remedies
 from gradgauge.explain.remedies import Remedy
@@ -76,6 +77,8 @@ def explain(request: CellRequest) -> Explanation:
 
 def _locate(found: Explanation, descent: Sequence[FaultyModule]) -> None:
     innermost, suspects = descent[-1].call, {}
+    if reason := compat.turned_off("repro"):
+        found.detail += f" {reason}"
     if found.on_any_model:  # only the stage is wanted, so nothing need be shrunk
         descent = [replace(part, request=replace(part.request, budget=0)) for part in descent]
     with suppress(NotReproduced, UsageError):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from gradgauge.errors import Unavailable, summarise
+from gradgauge.errors import Unavailable, known_remedy, summarise
 
 
 @contextmanager
@@ -12,7 +12,8 @@ def importing(package: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        own = None if isinstance(error, ModuleNotFoundError) else known_remedy(error)
+        remedy = own or 'Install it with: pip install "gradgauge[models]"'
         raise Unavailable(
-            f"{package} cannot be imported ({summarise(error).rstrip('.')}). "
-            'Install it with: pip install "gradgauge[models]"'
+            f"{package} cannot be imported ({summarise(error).rstrip('.')}). {remedy}"
         ) from error

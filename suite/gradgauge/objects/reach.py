@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from gradgauge import compat
@@ -16,7 +15,7 @@ _CODE = (types.FunctionType, types.ModuleType, type)
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 # All that is followed out of a library's function or class. The reference must not share a scripted
 # function's optimised plan.
-_IN_LIBRARIES = (Tensor, nn.Module, types.MethodType, staticmethod, torch.jit.ScriptFunction, *_CODE)
+_IN_LIBRARIES = (Tensor, nn.Module, types.MethodType, staticmethod, compat.ScriptFunction, *_CODE)
 
 
 @dataclass
@@ -118,7 +117,7 @@ class _Walk:
         self.found.modules.update(members)
         self._seen.update({id(module): module for module in members.values()})
         for path, module in members.items():
-            for edge in () if isinstance(module, torch.jit.ScriptModule) else edges(module):
+            for edge in () if isinstance(module, compat.ScriptModule) else edges(module):
                 if edge.key not in _REGISTRIES and not (
                     isinstance(edge.value, dict | set) and not edge.value
                 ):

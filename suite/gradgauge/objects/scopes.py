@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
-from torch.jit import ScriptFunction
 
+from gradgauge.compat import ScriptFunction
 from gradgauge.errors import is_user_file
 from gradgauge.objects.holders import ClassFields, Fields
 from gradgauge.objects.introspection import mentioned_names

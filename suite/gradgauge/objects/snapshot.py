@@ -262,7 +262,7 @@ class Snapshot:
         elif isinstance(thing, threading.local):
             tokens.append(kind)
             self._enter(vars(thing), path)
-        elif isinstance(thing, torch.ScriptModule):
+        elif isinstance(thing, compat.CppModule):
             tokens.append(kind)
             stored = holders.ScriptFields(thing, compat.script_attributes(thing))
             plain = [name for name, value in holders.items(stored) if _is_plain(value)]
@@ -284,7 +284,7 @@ class Snapshot:
         else:
             tokens.append(kind)
             self.instances += [thing] if kind.__dictoffset__ else []
-            if isinstance(thing, torch.jit.RecursiveScriptModule):
+            if isinstance(thing, compat.RecursiveScriptModule):
                 compat.fetch_script_methods(thing)
             if scopes.is_worth_following(kind):
                 self._visit(kind, path)

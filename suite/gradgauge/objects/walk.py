@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from gradgauge import compat
 from gradgauge.objects import holders, scopes
 from gradgauge.objects.holders import Absent, Fields
 
@@ -85,7 +86,7 @@ def is_opaque(kind: type) -> bool:
     """Whether objects of this type are known by identity alone."""
     if issubclass(kind, torch.nn.Module):
         return False
-    home, sealed = f"{kind.__module__}.", (enum.Enum, type, torch.jit.ScriptFunction, torch.ScriptMethod)
+    home, sealed = f"{kind.__module__}.", (enum.Enum, type, compat.ScriptFunction, compat.ScriptMethod)
     return issubclass(kind, sealed) or home.startswith(tuple(f"{name}." for name in _SEALED.split()))
 
 

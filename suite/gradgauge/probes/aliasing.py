@@ -7,9 +7,10 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
+from gradgauge import compat
 from gradgauge.case.cloning import is_writable
 from gradgauge.objects import pytree
-from gradgauge.probes.context import GIVEN, ProbeContext, evenly_spaced
+from gradgauge.probes.context import GIVEN, NoAnswer, ProbeContext, evenly_spaced
 from gradgauge.steps.call import Call, Series
 from gradgauge.steps.changes import Overwrite, is_refusal_of_write
 from gradgauge.steps.derivatives import Backward, Forward, Reread
@@ -19,6 +20,8 @@ _MOST = 4
 
 
 def series(context: ProbeContext) -> Iterator[Series]:
+    if reason := compat.turned_off("aliasing"):
+        raise NoAnswer(reason)
     negated = Call("negative or conjugate views", (Forward(change="negated"), Backward()))
     # Overlap comes first: a graph that was compiled for separate arguments is the one at risk.
     # Negative views come last: Inductor fails them on most models, which would hide a model's own fault.

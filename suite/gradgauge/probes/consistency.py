@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from gradgauge import compat
 from gradgauge.probes.context import GIVEN, NoAnswer, ProbeContext
 from gradgauge.probes.layout import in_other_layouts
 from gradgauge.steps.call import Call, Series
@@ -20,6 +21,8 @@ _WORDS = ("F", "RR", "RF", "FR", "FF", "RRR", "RRF", "RFR", "FRR", "RFF", "FRF",
 
 def series(context: ProbeContext) -> Iterator[Series]:
     """A cell ends at its first fault, so what most people rely on comes first."""
+    if reason := compat.turned_off("consistency"):
+        raise NoAnswer(reason)
     targets = tuple(context.prepared.targets)
     if not (targets and context.outputs):
         raise NoAnswer("no output requires grad, so there is no derivative to doubt")

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from gradgauge import compat
 from gradgauge.errors import UsageError
 from gradgauge.repro.emit.spec import ReproSpec
 from gradgauge.repro.emit.stand_in import ReproSource
@@ -38,6 +39,7 @@ class Cause:
 
 def find_cause(descent: Sequence[FaultyModule], *, ops_only: bool = False) -> Cause:
     """From the innermost part that a script can show it in. With `ops_only`, sizes and values stay."""
+    compat.require("repro")
     whole, *parts = descent
     for part in reversed(parts):
         with suppress(NotReproduced, UsageError):  # such as an argument that cannot be written as source

@@ -21,7 +21,7 @@ from gradgauge import compat
 from gradgauge.errors import is_user_file
 from gradgauge.objects.walk import Edge
 
-# Settings that change what a compiler does. Private to torch; tried on 2.8, 2.13 and 2.14.
+# Settings that change what a compiler does.
 _CONFIGS = ("torch._dynamo.config", "torch._functorch.config", "torch._inductor.config")
 
 
@@ -77,7 +77,7 @@ _LOADED: list[Any] = []
 
 
 def _load_script(saved: bytes) -> Any:
-    return torch.jit.load(io.BytesIO(saved))
+    return compat.load_script(io.BytesIO(saved))
 
 
 def _function_from(saved: bytes, name: str) -> Any:
@@ -103,9 +103,9 @@ class Pickler(cloudpickle.Pickler):
     def reducer_override(self, thing: Any) -> Any:
         if isinstance(thing, types.CodeType):  # cloudpickle drops the file name, which TorchScript needs
             return marshal.loads, (marshal.dumps(thing),)
-        if isinstance(thing, torch.jit.ScriptModule):
+        if isinstance(thing, compat.ScriptModule):
             return _load_script, (thing.save_to_buffer(),)
-        if isinstance(thing, torch.jit.ScriptFunction):
+        if isinstance(thing, compat.ScriptFunction):
             return _function_from, (thing.save_to_buffer({}), thing.name)
         if isinstance(thing, Tensor) and not thing.is_leaf:  # pickle would make it a leaf
             base = thing._base

@@ -173,7 +173,8 @@ def _fork_workers(caller: Connection) -> None:
     worker.on_death_of_parent(signal.SIGTERM)
     worker.adopt_orphans()
     for module in _PRELOADED:
-        import_module(module)
+        with suppress(ImportError):  # whatever needs a module that torch has lost will say so
+            import_module(module)
         if caller.poll():
             return
     gc.freeze()  # or a worker's first collection would copy every page

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradgauge import compat
 from gradgauge.case import Inputs
 from gradgauge.case.cloning import Clones, Convert
 from gradgauge.case.model_copy import ModelCopy
@@ -23,7 +24,7 @@ from gradgauge.util.seeding import seed_everything
 @contextmanager
 def really_eager() -> Iterator[None]:
     """Keep whatever the case itself scripts or compiles from being optimised."""
-    with torch.jit.optimized_execution(False), torch.compiler.set_stance("force_eager"):
+    with compat.unoptimised_scripts(), torch.compiler.set_stance("force_eager"):
         yield
 
 

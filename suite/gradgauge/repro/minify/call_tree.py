@@ -73,7 +73,7 @@ def call_tree(spec: CaseSpec) -> ModuleCall:
             id(module): ModuleCall(root, name, type(module).__name__)
             for root, outermost in reversed(reach(case.fn).roots.items())
             for name, module in outermost.named_modules()
-            if module is not case.fn and not isinstance(module, torch.jit.ScriptModule)
+            if module is not case.fn and not isinstance(module, compat.ScriptModule)
         }
     )
     tree = listener.running[0][1]
