@@ -166,3 +166,23 @@ def test_the_document_is_strict_json_with_both_graphs():
     ]
     assert forward["segments"][1]["inputs"] == [{"shape": [3, 4], "dtype": "float32"}]
     assert backward["segments"][0]["needs_grad"]
+
+
+class Potential(nn.Linear):
+    """As NequIP does, it makes the positions require grad for a moment, and returns what lay on the way."""
+
+    def forward(self, positions):
+        lengths = positions.requires_grad_().square()
+        energy = super().forward(lengths).tanh().sum()
+        forces = -torch.autograd.grad(energy, positions, create_graph=self.training)[0]
+        positions.requires_grad_(False)
+        return energy, forces, lengths
+
+
+def test_a_potential_in_eval_gets_its_forward_split_and_a_note():
+    model, positions = Potential(3, 1), torch.randn(8, 3)
+    document = split_of(model.eval(), positions).document()
+    assert [bool(graph["segments"]) for graph in document["graphs"]] == [True, False]
+    assert document["graphs"][0]["coverage"] > 0.5
+    assert any("frees the graph" in note and "no backward" in note for note in document["notes"])
+    assert split_of(model.train(), positions).graphs["backward"]

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import json
 import os
 import signal
@@ -12,6 +13,7 @@ from pathlib import Path
 from gradgauge.catalog import listed
 from gradgauge.cli import arguments as shared
 from gradgauge.errors import UsageError
+from gradgauge.util.files import replace_file
 
 _PICTURES = (".png", ".svg", ".pdf")
 
@@ -96,8 +98,9 @@ def main(arguments: argparse.Namespace) -> int:
     if picture:
         from gradgauge.report.partition_map import partition_map
 
+        partition_map(document).savefig(drawn := io.BytesIO(), format=picture.suffix[1:].lower(), dpi=150)
         try:
-            partition_map(document).savefig(picture, dpi=150)
+            replace_file(picture, drawn.getvalue())
         except OSError as error:
             raise UsageError(f"Cannot write {picture}: {error.strerror}. Choose another place.") from None
     return 1 if any(segment.built is False for segment in split.segments) else 0

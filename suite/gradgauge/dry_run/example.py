@@ -49,11 +49,15 @@ class ExampleRun:
 
 
 class Example:
-    """`state` has the tensors that the function holds, by name."""
+    """`state` has the tensors that the function holds, by name.
+
+    `spent` are the places of the results whose graph the model's own `autograd.grad` has freed.
+    """
 
     def __init__(self, case: Case) -> None:
         self.case = case
         self.state = reach(case.fn).tensors
+        self.spent: set[int] = set()
         self._own = {id(tensor) for tensor in self.state.values()}
         given = self.named(case.inputs)
         floating = [name for name, tensor in {**self.state, **given}.items() if is_inexact(tensor)]
@@ -106,24 +110,43 @@ class Example:
             for tensor, flag in flags:
                 tensor.requires_grad_(flag)
 
-    def call(self, fn: Callable[..., Any], inputs: Inputs | None = None) -> ExampleRun:
+    def call(
+        self, fn: Callable[..., Any], inputs: Inputs | None = None, is_eager: bool = False
+    ) -> ExampleRun:
         inputs = inputs or self.inputs()
         tensors = {**{name: _leaf_of(x) for name, x in self.named(inputs).items()}, **self.state}
         before = torch.get_rng_state()
         result = fn(*inputs.args, **inputs.kwargs)
         draws = not torch.equal(before, torch.get_rng_state())
         ends = pytree.tensors(self.case.loss(result) if self.case.loss else result)
-        ends = list({id(end): end for end in ends if end.requires_grad}.values())
+        if is_eager and _is_freed(ends):
+            self.spent = {place for place, end in enumerate(ends) if _is_freed([end])}
+        ends = [end for place, end in enumerate(ends) if end.requires_grad and place not in self.spent]
+        ends = list({id(end): end for end in ends}.values())
         reached = leaves_under(ends)
-        leaves = {name: tensor for name, tensor in tensors.items() if id(tensor) in reached}
+        leaves = {
+            name: tensor for name, tensor in tensors.items() if id(tensor) in reached and tensor.requires_grad
+        }
         return ExampleRun(pytree.tensors(result), ends, leaves, draws)
 
     def in_eager(self) -> ExampleRun:
         try:
             with self.undone():
-                return self.call(self.case.fn)
+                return self.call(self.case.fn, is_eager=True)
         except Exception as error:
             raise case_failure("The model's forward", error) from error
+
+
+def _is_freed(results: Sequence[Tensor]) -> bool:
+    """As the energy's graph is, once a potential in `eval()` has taken its forces."""
+    ends = [result for result in results if result.requires_grad]
+    try:
+        if leaves := [leaf for leaf in leaves_under(ends).values() if leaf.requires_grad]:
+            zeros = list(map(torch.zeros_like, ends))
+            torch.autograd.grad(ends, leaves, zeros, retain_graph=True, allow_unused=True)
+    except RuntimeError as error:
+        return "through the graph a second time" in str(error)
+    return False
 
 
 def _leaf_of(copy: Tensor) -> Tensor:

@@ -82,7 +82,7 @@ def partition(
     }
     if isinstance(run, SplitOnlyHybrid) and run.graphs != 1:
         notes.append(f"Dynamo captured {run.graphs} graphs. What it did not capture stays in PyTorch.")
-    notes += _remarks(route, recording, eager, call)
+    notes += _remarks(route, recording, example, eager, call)
     lost = stock.lost_gradients() if stock else [LostGradient.of(name, example) for name in eager.leaves]
     result = Partition(run, example.case.fn, settings, recording.segments, lost, missing, notes)
     if build:
@@ -90,9 +90,17 @@ def partition(
     return result
 
 
-def _remarks(route: str, recording: Recording, eager: ExampleRun, call: ExampleRun) -> Iterator[str]:
+def _remarks(
+    route: str, recording: Recording, example: Example, eager: ExampleRun, call: ExampleRun
+) -> Iterator[str]:
     if route == "stock":
         yield "The stock route makes no backward graph, and autograd cannot pass through its engines."
+    elif example.spent:
+        outcome = "the backward leaves those results out" if eager.leaves else "there is no backward graph"
+        yield (
+            f"The model frees the graph of its results when it takes a gradient itself, so {outcome}. "
+            "That gradient is part of the forward. To split a training step, call train() on the model first."
+        )
     elif not eager.leaves:
         yield (
             "No parameter or input gets a gradient, so there is no backward graph. "
