@@ -1,8 +1,14 @@
+import os
+import pickle
+import tempfile
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+from gradgauge.engines.inductor import InductorEngine
 from gradgauge.joint import compile, load
 from gradgauge.joint.autograd import disk
 from gradgauge.joint.export import saving
@@ -66,3 +72,20 @@ def test_builds_of_another_gradgauge_are_made_anew(tmp_path, monkeypatch):
     loaded = load(tmp_path / "model")
     torch.testing.assert_close(loaded(x), x.tanh())
     assert (loaded.stats.builds, loaded.stats.cache_hits) == (1, 0)
+
+
+def test_no_code_is_loaded_from_a_cache_that_others_can_write_to(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    disk.write("key", entry="planted")
+    assert disk.read("key") == "planted"
+    (tmp_path / "cache").chmod(0o777)
+    assert disk.read("key") is None
+    disk.write("key", entry="ours")
+    assert disk.read("key") == "ours"
+
+    (shared := tmp_path / "shared").mkdir()
+    shared.chmod(0o777)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(shared))
+    built = InductorEngine().load(pickle.dumps(("def call(inputs): return [__file__]", {}, False)))
+    assert not Path(built.run([])[0]).is_relative_to(shared)
+    assert (list(shared.iterdir()), os.environ["TORCHINDUCTOR_CACHE_DIR"]) == ([], str(shared))

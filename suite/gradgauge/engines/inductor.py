@@ -1,6 +1,6 @@
 """Inductor's code generator, without Dynamo or AOTAutograd.
 
-Every private name of Inductor's that gradgauge uses is here. Tried on torch 2.8, 2.11, 2.13 and 2.14.
+It uses private names of Inductor's. Tried on torch 2.8, 2.11, 2.13 and 2.16.
 """
 
 import pickle
@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from gradgauge.engines.alignment import aligned
 from gradgauge.engines.base import Built, Decompositions, Engine
+from gradgauge.engines.inductor_folders import private_caches
 from gradgauge.engines.stitching import stitch
 from gradgauge.util.devices import matmul_precision
 from gradgauge.util.machine import missing_cpp_compiler
@@ -50,6 +51,13 @@ class InductorEngine(Engine):
                 raise TypeError(f"Inductor has no setting {unknown[0]!r}")
         self.settings = {**_SETTINGS, **settings}
 
+    def build_settings(self) -> dict[str, Any]:
+        """A sum has one accumulator for each thread of the build. Left open, a run may start more threads."""
+        from torch._inductor import config
+
+        threads = config.cpp.threads if config.cpp.threads > 0 else torch.get_num_threads()
+        return {"cpp.threads": threads, **self.settings}
+
     def unavailable(self, device: torch.device) -> str | None:
         return missing_cpp_compiler() if device.type == "cpu" else None
 
@@ -81,7 +89,13 @@ class InductorEngine(Engine):
         fakes = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
         mode = detect_fake_mode([node.meta.get("val") for node in graph.graph.nodes])
         assert mode is not None
-        with config.patch(self.settings), tracing(TracingContext(mode)), V.set_fake_mode(mode), mode:
+        with (
+            config.patch(self.build_settings()),
+            private_caches(),
+            tracing(TracingContext(mode)),
+            V.set_fake_mode(mode),
+            mode,
+        ):
             stitch(graph.graph)
             graph = _recursive_joint_graph_passes(graph) or graph
             (output,) = graph.graph.find_nodes(op="output")
@@ -96,7 +110,7 @@ class InductorEngine(Engine):
         from torch._inductor.codecache import PyCodeCache
 
         source, constants, on_gpu = pickle.loads(dumped)
-        with config.patch(self.settings):
+        with config.patch(self.settings), private_caches():
             key, path = PyCodeCache.write(source)
             call = PyCodeCache.load_by_key_path(key, path, attrs=constants).call
         return Built(_aligning(call) if on_gpu else call, dump=lambda: dumped)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from gradgauge import compat
-from gradgauge.util.files import replace_file
+from gradgauge.util.files import private_folder, replace_file
 
 _DIGEST_BYTES = 32
 
@@ -20,15 +20,21 @@ _DIGEST_BYTES = 32
 def source_digest() -> str:
     """Of the code that makes and reads builds. The version number stays the same from commit to commit."""
     package, digest = Path(__file__).parents[2], hashlib.sha256()
-    files = [file for part in ("engines", "joint", "objects") for file in (package / part).rglob("*.py")]
-    for file in (package / "compat.py", *sorted(files)):
+    files = [
+        file for part in ("compat", "engines", "joint", "objects") for file in (package / part).rglob("*.py")
+    ]
+    for file in sorted(files):
         digest.update(file.read_bytes())
     return digest.hexdigest()
 
 
 def _file(key: tuple[Any, ...]) -> Path:
+    """An entry is a pickle, and reading it runs code."""
     folder = Path(os.environ.get("GRADGAUGE_CACHE_DIR") or compat.compiler_cache() / "gradgauge")
-    return folder / hashlib.sha256(repr((source_digest(), torch.__version__, key)).encode()).hexdigest()
+    return (
+        private_folder(folder)
+        / hashlib.sha256(repr((source_digest(), torch.__version__, key)).encode()).hexdigest()
+    )
 
 
 def read(*key: Any) -> Any:
@@ -45,6 +51,4 @@ def write(*key: Any, entry: Any) -> None:
     """A cache that cannot be written costs only time."""
     body = pickle.dumps(entry)
     with suppress(OSError):
-        file = _file(key)
-        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        replace_file(file, hashlib.sha256(body).digest() + body)
+        replace_file(_file(key), hashlib.sha256(body).digest() + body)

@@ -17,7 +17,7 @@ from gradgauge.errors import UsageError, is_user_file, summarise
 
 _PACKAGE = Path(__file__).parents[2]
 _TORCH = Path(torch.__file__).parent
-COMPILER_FOLDERS = tuple(str(_PACKAGE / part) for part in ("joint", "objects", "engines", "compat.py"))
+COMPILER_FOLDERS = tuple(str(_PACKAGE / part) for part in ("joint", "objects", "engines", "compat"))
 _PLUMBING = (f"{_TORCH}/", str(Path(traceback.__file__).with_name("contextlib.py")), *COMPILER_FOLDERS, "<")
 _LAYERS = (str(_TORCH / "nn" / "modules"), str(_TORCH / "nn" / "utils"), str(_TORCH / "optim"))
 _MODULE_CALLS = str(_TORCH / "nn" / "modules" / "module.py")
