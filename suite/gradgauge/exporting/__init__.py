@@ -2,9 +2,9 @@
 
 import json
 import os
-import tempfile
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,12 @@ import torch
 
 from gradgauge.engines import Engine, find_engine
 from gradgauge.errors import UsageError, summarise
-from gradgauge.exporting import aot_inductor, graph, judging, one_engine
+from gradgauge.exporting import aot_inductor, graph, one_engine
 from gradgauge.exporting.graph import ExportedGraph, Written
-from gradgauge.joint.guards.trace_cache import Example, TraceCache
+from gradgauge.exporting.judging import judge
+from gradgauge.exporting.trials import Trials
+from gradgauge.joint.guards.last_call import Example, Modes
+from gradgauge.joint.guards.trace_cache import TraceCache
 from gradgauge.objects import pytree
 from gradgauge.util.files import replace_file
 
@@ -27,20 +30,23 @@ _PLAN_HEADROOM = 16
 
 
 def export(trace_cache: TraceCache, path: str | os.PathLike[str], metadata: Mapping[str, Any] | None) -> None:
-    path, example = Path(path).expanduser(), trace_cache.example
+    path, example = Path(path).expanduser(), trace_cache.last_call
     if path.suffix.lower() not in _FORMATS:
         raise UsageError(f"Cannot tell the format of {path}. End its name in one of {', '.join(_FORMATS)}.")
     if not path.parent.is_dir() or path.is_dir():
         raise UsageError(f"Cannot write {path}. Give a file in a folder that exists.")
-    if example is None:
-        raise UsageError("There is nothing to export yet. Call the compiled function once.")
+    if isinstance(example, str):
+        raise UsageError(
+            f"Cannot export: {example}. Call the compiled function once, as it will be deployed."
+        )
     texts, (name, write) = _as_text(metadata or {}), _FORMATS[path.suffix.lower()]
     engine = _engine(name, trace_cache.build_cache.engine, example)
-    with torch.random.fork_rng([]):
+    plain = Modes(True, dict.fromkeys(example.modes.autocast), example.modes.default_dtype)
+    with torch.random.fork_rng([]), torch.inference_mode(False), plain.restored():
         exported = graph.trace(trace_cache.fn, example, engine)
-        written = write(exported, engine, {"gradgauge.sizes": exported.spelt(exported.holds), **texts})
-        for caveat in _judged(exported, written, engine, path):
-            warnings.warn(f"{path.name} {caveat}", RuntimeWarning, stacklevel=3)
+        written, caveats = _judged(exported, write(exported, engine, texts), engine, path)
+    for caveat in caveats:
+        warnings.warn(f"{path.name} {caveat}", RuntimeWarning, stacklevel=3)
     try:
         replace_file(path, written.content)
     except OSError as error:
@@ -69,20 +75,23 @@ def _engine(name: str, own: Engine, example: Example) -> Engine:
     return find_engine(name, largest_size=_PLAN_HEADROOM * largest)
 
 
-def _judged(exported: ExportedGraph, written: Written, engine: Engine, path: Path) -> list[str]:
-    """What the user must know of a file that has not failed."""
-    caveats = []
-    if not exported.fits_other_sizes():
-        caveats.append(
-            f"is right only where {exported.spelt(exported.holds)}, since the code depends on those sizes."
-        )
+def _judged(
+    exported: ExportedGraph, written: Written, engine: Engine, path: Path
+) -> tuple[Written, list[str]]:
+    """The file to keep, and what the user must know of it."""
+    trials, suffix, caveats = Trials(exported), path.suffix.lower(), []
+    if not trials.takes_common_sizes(written.sizes):
+        caveats.append(f"is right only where {written.sizes}, and raises for other sizes.")
     device = next((x.device for x in exported.example if x.is_cuda), torch.device("cpu"))
     if engine.name == "tensorrt" and (why := engine.unavailable(device)):
-        return [*caveats, f"was built but not judged against eager. {why}"]
-    with tempfile.TemporaryDirectory(prefix="gradgauge-") as folder:
-        (draft := Path(folder, f"model{path.suffix.lower()}")).write_bytes(written.content)
-        if not judging.judge(exported, written, draft):
-            caveats.append(
-                "was judged only at the traced sizes. If others are needed, compile with dynamic=True."
-            )
-    return caveats
+        return written, [*caveats, f"was built but not judged against eager. {why}"]
+    if written.serving and (wider := trials.down_to_one(written.sizes)) != written.sizes:
+        with suppress(UsageError):  # a size of 1 broadcasts and is squeezed, so the graph may not hold there
+            judge(trials.case, trials.within(wider), widened := written.serving(wider), suffix)
+            return widened, caveats
+    judge(trials.case, others := trials.within(written.sizes), written, suffix)
+    if not (others or caveats):
+        caveats.append(
+            "was judged only at the traced sizes. If others are needed, compile with dynamic=True."
+        )
+    return written, caveats

@@ -17,18 +17,23 @@ from gradgauge.engines import Engine
 from gradgauge.engines.segmented.nodes import is_size, placeholders
 from gradgauge.engines.symbols import Size, evaluate
 from gradgauge.errors import UsageError
+from gradgauge.exporting.sizes import ServedSizes
 from gradgauge.joint.autograd.executable import BuildCache
 from gradgauge.joint.frontend.output_spec import Filling
 from gradgauge.joint.frontend.substitute import CallInputs
 from gradgauge.joint.frontend.trace import GuardedTrace
+from gradgauge.joint.guards.changing import RunsInEager
+from gradgauge.joint.guards.last_call import Example, Modes
 from gradgauge.joint.guards.recompile import Shapes
-from gradgauge.joint.guards.trace_cache import Example, TraceCache
+from gradgauge.joint.guards.trace_cache import TraceCache
 from gradgauge.joint.ir.lines import located
 from gradgauge.joint.ir.sizes import laid_out
 from gradgauge.joint.ir.to_fx import Lowered, lower
 from gradgauge.objects import pytree
 from gradgauge.objects.introspection import positional_names
 from gradgauge.objects.reach import unused_name
+
+SIZES_KEY = "gradgauge.sizes"
 
 
 @dataclass(frozen=True)
@@ -37,11 +42,11 @@ class FlatFunction:
 
     fn: Callable[..., Any]
     skeleton: Any
-    has_gradients: bool
+    modes: Modes
 
     def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         args, kwargs = pytree.with_tensors(self.skeleton, tensors)
-        with torch.set_grad_enabled(self.has_gradients):
+        with self.modes.restored():
             result = self.fn(*args, **kwargs)
         return tuple(laid_out(tensor.detach(), None) for tensor in pytree.tensors(result))
 
@@ -52,7 +57,8 @@ class ExportedGraph:
 
     Attributes:
         shapes: Those of the tensors. A `Size` is a bare symbol.
-        holds: The sizes for which the Python code takes the traced path.
+        holds: The sizes for which the Python code takes the traced path, given that each is at least 2.
+        comparisons: The tests that the Python code made of the sizes, each with its traced answer.
     """
 
     function: FlatFunction
@@ -60,39 +66,35 @@ class ExportedGraph:
     example: Sequence[Tensor]
     shapes: Sequence[tuple[int | Size, ...]]
     holds: str
+    comparisons: str
     input_names: Sequence[str]
 
-    def fits(self, tensors: Sequence[Tensor]) -> bool:
-        sizes = sizes_of(self.shapes, tensors)
-        shapes = [
-            [size.at(sizes) if isinstance(size, Size) else size for size in each] for each in self.shapes
-        ]
-        is_alike = shapes == [list(tensor.shape) for tensor in tensors]
-        return is_alike and min(sizes.values(), default=2) >= 2 and evaluate(self.holds, sizes)
-
-    def fits_other_sizes(self) -> bool:
-        """Whether it still holds when all symbolic sizes shrink or grow together."""
-        sizes = sizes_of(self.shapes, self.example)
-        changes = (lambda size: size // 2 + 1, lambda size: size + 1, lambda size: 64 * size)
-        return all(evaluate(self.holds, {name: change(sizes[name]) for name in sizes}) for change in changes)
-
-    def spelt(self, source: str) -> str:
-        """With each symbol as the dimension of an input."""
-        names = {
-            repr(size): f"{name}.shape[{dim}]"
-            for name, shape in zip(self.input_names, self.shapes, strict=True)
+    def served_sizes(self) -> ServedSizes:
+        """With all that has been assumed so far: by the Python code, and by each step of lowering."""
+        sizes = {
+            (place, dim): self.lowered.symbols[repr(size)]
+            for place, shape in enumerate(self.shapes)
             for dim, size in enumerate(shape)
             if isinstance(size, Size)
         }
-        return re.sub(r"\w+", lambda word: names.get(word[0], word[0]), source)
+        unbounded = ServedSizes.of(self.input_names, {key: compat.example_of(x) for key, x in sizes.items()})
+        formulas = {key: compat.expression(size) for key, size in sizes.items()}
+        tied = {compat.symbol_of(size): formulas[key] for key, size in sizes.items()}
+        facts = compat.assumptions(self.lowered.mode)
+        return unbounded.narrowed(formulas, (fact.xreplace(tied) for fact in facts))
 
 
 @dataclass(frozen=True)
 class Written:
-    """A file's content, and what opens such a file as a function."""
+    """A file's content, what opens such a file as a function, and the sizes outside which it raises.
+
+    `serving` gives the same file for wider sizes, in a format whose kernels do not depend on them.
+    """
 
     content: bytes
     load: Callable[[Path], Callable[..., Sequence[Tensor]]]
+    sizes: ServedSizes
+    serving: Callable[[ServedSizes], "Written"] | None = None
 
 
 def sizes_of(shapes: Sequence[Sequence[int | Size]], tensors: Sequence[Tensor]) -> dict[str, Any]:
@@ -118,11 +120,14 @@ def trace(fn: Callable[..., Any], example: Example, engine: Engine) -> ExportedG
     given = pytree.tensors(example.arguments)
     tensors = [laid_out(x.detach(), None).requires_grad_(x.requires_grad) for x in given]
     skeleton = pytree.map_tensors(lambda _: torch.empty(0), example.arguments)
-    function = FlatFunction(fn, skeleton, example.has_gradients)
+    function = FlatFunction(fn, skeleton, example.modes)
     copies = dict(zip(map(id, given), tensors, strict=True))
     cache = TraceCache(function, BuildCache(engine), None)
     cache.shapes = _Chosen({(id(copies[key]), dim) for key, dim in example.free})
-    call, plan = cache.new_plan(tuple(tensors), {})
+    try:
+        call, plan = cache.new_plan(tuple(tensors), {})
+    except RunsInEager as why:
+        raise UsageError(f"Cannot export: {why}. Move that step out of the function.") from None
     traced, first = plan.trace, len(call.state.tensors)
     _refuse_what_needs_python(traced)
 
@@ -135,7 +140,8 @@ def trace(fn: Callable[..., Any], example: Example, engine: Engine) -> ExportedG
     names = _input_names(fn, Inputs(*example.arguments))
     shapes = [guard.shape for guard in traced.guards[first:]]
     detached = [tensor.detach() for tensor in tensors]
-    found = ExportedGraph(function, lowered, detached, shapes, traced.shape_guard.holds, names)
+    holds = traced.shape_guard.holds
+    found = ExportedGraph(function, lowered, detached, shapes, holds, traced.holds_op_by_op, names)
     nodes = dict(zip(feed, (node for node in placeholders(lowered.graph) if not is_size(node)), strict=True))
     arguments = {n: nodes.pop(first + n) for n in range(len(tensors)) if first + n in nodes}
     _put_in_order(found, arguments)

@@ -16,7 +16,7 @@ from gradgauge.engines.segmented.nodes import is_op, is_size, op_name, placehold
 from gradgauge.engines.segmented.plan import NeedsFixedSizes, Plan
 from gradgauge.engines.symbols import Size, frozen
 from gradgauge.errors import UsageError
-from gradgauge.exporting.graph import ExportedGraph, Written, sizes_of
+from gradgauge.exporting.graph import SIZES_KEY, ExportedGraph, Written, sizes_of
 
 _SIZE = torch.ops.aten.sym_size.int
 
@@ -51,7 +51,10 @@ def _compute_sizes(graph: fx.Graph) -> None:
             if isinstance(formula, Size)
         }
         for node in formulas:
-            node.replace_all_uses_with(compat.compute(frozen(node.meta["val"]).expr, symbols).node)
+            size = frozen(node.meta["val"])  # a plain number, if lowering has fixed it
+            node.replace_all_uses_with(
+                compat.compute(size.expr, symbols).node if isinstance(size, Size) else size
+            )
     graph.eliminate_dead_code()
 
 
@@ -66,36 +69,13 @@ class _SizeTracer(fx.proxy.GraphAppendingTracer):
 def write_onnx(exported: ExportedGraph, engine: SegmentedEngine, metadata: Mapping[str, str]) -> Written:
     try:
         with engine.library():
-            from onnxscript import ir
-
-            from gradgauge.engines.onnxruntime.translation import translate
+            from gradgauge.exporting import onnx_file
 
             graph, _ = _whole(exported, engine)
             _compute_sizes(graph.graph)
-            model = translate(graph)
+            return onnx_file.write(graph, exported, metadata)
     except BuildError as error:
         raise _refusal(engine, error) from error
-    model.metadata_props.update(metadata)
-    for value, name in zip(model.graph.inputs, exported.input_names, strict=True):
-        value.name = name
-    for place, value in enumerate(model.graph.outputs):
-        value.name = f"output_{place}"
-    return Written(ir.to_proto(model).SerializeToString(), _load_onnx)
-
-
-def _load_onnx(path: Path) -> Callable[..., Sequence[Tensor]]:
-    """With ONNX Runtime's defaults, as the file's user will."""
-    import onnxruntime
-
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-
-    def run(*tensors: Tensor) -> list[Tensor]:
-        named = {
-            end.name: x.detach().cpu().numpy() for end, x in zip(session.get_inputs(), tensors, strict=True)
-        }
-        return [torch.as_tensor(array, device=tensors[0].device) for array in session.run(None, named)]
-
-    return run
 
 
 def write_plan(exported: ExportedGraph, engine: SegmentedEngine, metadata: Mapping[str, str]) -> Written:
@@ -103,10 +83,12 @@ def write_plan(exported: ExportedGraph, engine: SegmentedEngine, metadata: Mappi
     try:
         with engine.library():
             graph, settings = _whole(exported, engine)
-            plan = engine.plan(graph, **settings, name=json.dumps(metadata))
+            sizes = exported.served_sizes()
+            name = json.dumps({SIZES_KEY: str(sizes), **metadata})
+            plan = engine.plan(graph, **settings, name=name, checks=(sizes.dimensions, sizes.facts))
     except (BuildError, NeedsFixedSizes) as error:
         raise _refusal(engine, error) from error
-    return Written(plan.blob, partial(_load_plan, engine, replace(plan, blob=b"")))
+    return Written(plan.blob, partial(_load_plan, engine, replace(plan, blob=b"")), sizes)
 
 
 def _load_plan(engine: SegmentedEngine, plan: Plan, path: Path) -> Callable[..., Sequence[Tensor]]:

@@ -48,7 +48,7 @@ class CompiledCallable(Wrapper):
         saving.save(self._trace_cache, path)
 
     def export(self, path: str | os.PathLike[str], metadata: Mapping[str, Any] | None = None) -> None:
-        """Write the latest traced call as a `.pt2`, `.onnx` or `.plan` file, which needs no gradgauge."""
+        """Write the last call as a `.pt2`, `.onnx` or `.plan` file, which needs no gradgauge."""
         from gradgauge.exporting import export  # which has the file judged, and so lies above this package
 
         export(self._trace_cache, path, metadata)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 aten = torch.ops.aten
+_TO_THE_END = 2**62
 
 
 def _filled(value: float) -> dict[str, Any]:
@@ -133,25 +134,32 @@ def placed(x: Tensor, dim: int, start: int, step: int, size: int) -> Tensor:
     return aten.constant_pad_nd(x, [0, 0] * (x.dim() - 1 - dim) + [start, size - start - x.shape[dim]])
 
 
+def _clamped(bound: int | None, size: int, default: int) -> int:
+    """As a slice reads it. `range` would fix a symbolic size."""
+    if bound is None:
+        return default
+    if isinstance(bound, int) and bound > _TO_THE_END:
+        return size
+    return max(bound + size, 0) if bound < 0 else min(bound, size)
+
+
 def slice_scatter(
     x: Tensor, source: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> Tensor:
     size = x.shape[dim]
-    taken = range(size)[start:end:step]
+    start, end = _clamped(start, size, 0), _clamped(end, size, size)
     source = source.to(x.dtype)
-    if not taken:
+    if start >= end:
         return x
     if step == 1:
-        return torch.cat(
-            [x.narrow(dim, 0, taken.start), source, x.narrow(dim, taken.stop, size - taken.stop)], dim
-        )
-    ones = torch.ones((len(taken),) + (1,) * (x.dim() - 1 - dim % x.dim()), device=x.device)
-    chosen = placed(ones, 0, taken.start, step, size) > 0
-    return torch.where(chosen, placed(source, dim, taken.start, step, size), x)
+        return torch.cat([x.narrow(dim, 0, start), source, x.narrow(dim, end, size - end)], dim)
+    ones = torch.ones((source.shape[dim],) + (1,) * (x.dim() - 1 - dim % x.dim()), device=x.device)
+    chosen = placed(ones, 0, start, step, size) > 0
+    return torch.where(chosen, placed(source, dim, start, step, size), x)
 
 
 def select_scatter(x: Tensor, source: Tensor, dim: int, index: int) -> Tensor:
-    index %= x.shape[dim]
+    index += x.shape[dim] if index < 0 else 0
     return slice_scatter(x, source.unsqueeze(dim), dim, index, index + 1)
 
 
@@ -162,7 +170,7 @@ def slice_backward(grad: Tensor, sizes: Sequence[int], dim: int, start: int, end
 
 
 def select_backward(grad: Tensor, sizes: Sequence[int], dim: int, index: int) -> Tensor:
-    return placed(grad.unsqueeze(dim), dim, index % sizes[dim], 1, sizes[dim])
+    return placed(grad.unsqueeze(dim), dim, index + sizes[dim] if index < 0 else index, 1, sizes[dim])
 
 
 def one_index(x: Tensor, indices: Sequence[Tensor | None]) -> Any:

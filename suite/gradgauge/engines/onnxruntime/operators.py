@@ -25,3 +25,7 @@ def _add_elements(self: Any, dim: int, index: Any, source: Any, alpha: float = 1
 def operators(threaded: bool) -> dict[Any, Callable[..., Any]]:
     """ScatterND is the faster, but its threads overwrite each other's sums where rows repeat."""
     return {aten.index_add.default: _add_elements if threaded else _add_rows}
+
+
+def races(node: Any) -> bool:
+    return node.op_type == "ScatterND" and node.attributes.get_string("reduction", "none") != "none"

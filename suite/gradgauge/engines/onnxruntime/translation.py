@@ -17,7 +17,7 @@ from torch.onnx._internal.exporter import _core, _ir_passes, _registration
 
 from gradgauge.compat import enable_python_dispatcher
 from gradgauge.engines.onnxruntime.broadcasts import lengthen_stretches
-from gradgauge.engines.onnxruntime.operators import operators
+from gradgauge.engines.onnxruntime.operators import operators, races
 from gradgauge.engines.segmented import BuildError
 from gradgauge.engines.segmented.nodes import constant, is_op, is_size, results
 from gradgauge.errors import UsageError, summarise
@@ -78,6 +78,8 @@ def translate(segment: GraphModule, *, threaded: bool = False) -> ir.Model:
         model.graph.register_initializer(values[name])
     _ir_passes.add_opset_imports(model)
     optimizer.remove_unused_nodes(model)
+    if threaded and any(map(races, model.graph)):
+        raise BuildError("its ScatterND loses updates when it has several threads")
     for node in model.graph:
         node.metadata_props.clear()
     return model

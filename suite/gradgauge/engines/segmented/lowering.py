@@ -118,8 +118,7 @@ class Lowering:
         elif node.target not in self._kept and _is_rewritable(node):
             value = node.meta["val"]
             if isinstance(value, Tensor) and not value.numel():
-                empty = torch.empty(list(map(int, value.shape)), dtype=value.dtype, device=value.device)
-                return writer.constant(empty, node)
+                return _empty(node, writer)
             if node.target in _RESHAPES:
                 if shape_of(args[0]) == shape_of(node):
                     return args[0]
@@ -212,6 +211,15 @@ class Lowering:
             return self(traced)
         finally:
             self._depth -= 1
+
+
+def _empty(node: Node, writer: GraphWriter) -> Node:
+    """A constant would fix its other sizes, where they are symbolic."""
+    value, shape = node.meta["val"], shape_of(node)
+    kind = {"dtype": value.dtype, "device": value.device}
+    if all(isinstance(size, int) for size in shape):
+        return writer.constant(torch.empty(shape, **kind), node)  # type: ignore[arg-type]
+    return writer.call(aten.full.default, (list(value.shape), 0), kind, node)
 
 
 def _is_rewritable(node: Node) -> bool:

@@ -9,6 +9,7 @@ import textwrap
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import tensorrt
@@ -32,6 +33,7 @@ from gradgauge.engines.symbols import Size, frozen
 from gradgauge.engines.tensorrt.faults import FAITHFUL_SETTINGS
 from gradgauge.engines.tensorrt.size_layers import VARYING, SizeLayers, unknown_as_varying
 from gradgauge.errors import summarise
+from gradgauge.util.files import is_private
 from gradgauge.util.names import resolve
 
 aten = torch.ops.aten
@@ -268,7 +270,8 @@ class _Interpreter(TRTInterpreter):
 def build(segment: GraphModule, given: Mapping[str, Any], ranges: SizeRanges | None = None) -> Plan:
     """Its interpreter's `run`, up to where that loads the engine onto a GPU."""
     given = dict(given)
-    name, settings = given.pop("name", None), compilation_settings(given)
+    name, checks = given.pop("name", None), given.pop("checks", ({}, ()))
+    settings = compilation_settings(given)
     with configured(settings), _logged_errors() as errors, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         interpreter = _Interpreter(segment, settings, ranges)
@@ -281,11 +284,13 @@ def build(segment: GraphModule, given: Mapping[str, Any], ranges: SizeRanges | N
         network, config = interpreter.ctx.net, interpreter._populate_trt_builder_config()
         network.name = name or network.name
         sizes = interpreter.sizes
+        sizes.require(*checks)
         takes = [network.get_input(index) for index in range(network.num_inputs)]
         varying = [end.name for end in takes if VARYING in tuple(end.shape)]
         if varying:
             config.add_optimization_profile(sizes.profile)
-        interpreter._create_timing_cache(config, settings.timing_cache_path)
+        timings = settings.timing_cache_path
+        interpreter._create_timing_cache(config, timings if is_private(Path(timings).parent) else "")
         blob = interpreter.builder.build_serialized_network(network, config)
     if blob is None:
         raise BuildError(errors[0] if errors else "the builder gave no engine and no reason")

@@ -3,7 +3,7 @@
 Import this file only inside `stand_ins.torch_tensorrt()`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache, reduce
 from typing import Any
 
@@ -15,7 +15,9 @@ from gradgauge.engines.segmented import BuildError, SizeRanges
 from gradgauge.engines.symbols import Size, at
 
 _OPERATIONS = {"Add": "SUM", "Mul": "PROD", "FloorDiv": "FLOOR_DIV", "CleanDiv": "FLOOR_DIV"}
-_OPERATIONS |= {"Max": "MAX", "Min": "MIN"}
+_OPERATIONS |= {"Max": "MAX", "Min": "MIN", "And": "AND", "Or": "OR"}
+_OPERATIONS |= {"Equality": "EQUAL", "StrictLessThan": "LESS", "StrictGreaterThan": "GREATER"}
+_OPPOSITES = ("Unequality", "LessThan", "GreaterThan", "Not")
 VARYING = -1
 
 
@@ -71,6 +73,13 @@ class SizeLayers:
         ]
         return self._network.add_concatenation(parts).get_output(0)
 
+    def require(self, dimensions: Mapping[sympy.Symbol, tuple[int, int]], facts: Sequence[Any]) -> None:
+        """Have the engine fail unless each fact holds. A profile bounds each size, but only on its own."""
+        for symbol, (place, dim) in dimensions.items():
+            self._dimensions[Size(symbol)] = self._network.get_input(place), dim
+        for fact in facts:
+            self._network.add_assertion(self._computed(fact), f"This engine needs {Size(fact)}")
+
     def _compute(self, expr: Any) -> Any:
         if expr.is_Integer:
             self._weights.append(np.array([int(expr)], dtype=np.int64))
@@ -86,6 +95,9 @@ class SizeLayers:
         kind = type(expr).__name__
         if kind in _OPERATIONS:
             return self._combined(_OPERATIONS[kind], [self._computed(part) for part in expr.args])
+        if kind in _OPPOSITES:
+            opposite = self._computed(sympy.Not(expr))
+            return self._network.add_unary(opposite, tensorrt.UnaryOperation.NOT).get_output(0)
         if kind in ("Pow", "PowByNatural") and expr.args[1].is_Integer and expr.args[1] > 0:
             return self._combined("PROD", [self._computed(expr.args[0])] * int(expr.args[1]))
         if kind in ("Mod", "PythonMod"):

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from gradgauge import compat
-from gradgauge.engines.symbols import Size
 from gradgauge.joint.autograd.executable import LOCK, BuildCache
 from gradgauge.joint.frontend import tracer
 from gradgauge.joint.frontend.ambient import AmbientGuard
@@ -22,12 +21,12 @@ from gradgauge.joint.frontend.trace import BoundTrace, GuardedTrace, OtherBranch
 from gradgauge.joint.frontend.unread import Unread, WasRead, stands_for
 from gradgauge.joint.guards.backstop import Backstop, what_changed
 from gradgauge.joint.guards.changing import ARGUMENTS, STATE, Changing, RunsInEager
+from gradgauge.joint.guards.last_call import LastCall, noted
 from gradgauge.joint.guards.recompile import Shapes, Situation
 from gradgauge.joint.guards.state_guard import StateGuard
 from gradgauge.joint.ir.agreement import same_draws
 from gradgauge.joint.ir.lines import Refusal, located, refusal
 from gradgauge.joint.record.interception import UsesGrads
-from gradgauge.objects import pytree
 from gradgauge.objects.introspection import positional_names
 from gradgauge.objects.snapshot import Snapshot, is_number, name_of
 
@@ -107,15 +106,6 @@ class _State:
     plans: dict[tuple[Any, ...], list[BoundTrace]]
 
 
-@dataclass(frozen=True)
-class Example:
-    """A call that was traced, cut off from its autograd graph. `free` has the symbolic dimensions by `id`."""
-
-    arguments: tuple[tuple[Any, ...], dict[str, Any]]
-    free: set[tuple[int, int]]
-    has_gradients: bool
-
-
 class _LookAgain(BaseException):
     """Tracing has changed what is guarded, so the call must be walked anew."""
 
@@ -134,7 +124,7 @@ class TraceCache:
         self.uses_grads = False
         self.families: dict[tuple[Any, ...], Family] = {}
         self.argument_slots: dict[frozenset[str], None] = {}
-        self.example: Example | None = None
+        self.last_call: LastCall = "no call has been made yet"
         self.shapes = Shapes()
         self._state: _State | None = None
         self._last: Situation | None = None
@@ -161,6 +151,7 @@ class TraceCache:
                 if str(why):
                     self._warn(f"gradgauge runs this call in eager, because {why}.")
         self.build_cache.stats.eager_runs += 1
+        self.last_call = "the last call ran in eager"
         return self.fn(*args, **kwargs)
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -183,11 +174,12 @@ class TraceCache:
                 call.tensors, self.guards(call)
             ):
                 if backstop.waiting and (difference := self._difference(call, plan)):
-                    return self._run_new(*self._after_difference(args, kwargs, plan.trace, difference))
+                    call, plan = self._after_difference(args, kwargs, plan.trace, difference)
+                    return self._run_new((args, kwargs), call, plan)
                 if plan.trace.asks_about_autograd:
                     _require_true_answers(call)
                 try:
-                    result = plan.trace.run(call, plan)
+                    result = self._complete((args, kwargs), call, plan)
                 except OtherBranch as other:
                     branch = branch or other
                     continue
@@ -198,13 +190,19 @@ class TraceCache:
             raise RunsInEager
         self._data_has_varied |= branch is not None
         begin_call()
-        return self._run_new(*self.new_plan(args, kwargs, str(branch or stale)))
+        return self._run_new((args, kwargs), *self.new_plan(args, kwargs, str(branch or stale)))
 
-    def _run_new(self, call: CallInputs, plan: BoundTrace) -> Any:
+    def _complete(self, arguments: Any, call: CallInputs, plan: BoundTrace) -> Any:
+        this_call = noted(self.last_call, arguments, call, plan)
+        result = plan.trace.run(call, plan)
+        self.last_call = this_call
+        return result
+
+    def _run_new(self, arguments: Any, call: CallInputs, plan: BoundTrace) -> Any:
         if plan.trace.asks_about_autograd:
             _require_true_answers(call)
         try:
-            return plan.trace.run(call, plan)
+            return self._complete(arguments, call, plan)
         except OtherBranch as other:
             if other.__cause__:
                 raise other.__cause__ from None
@@ -246,7 +244,7 @@ class TraceCache:
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         state, call, key = self.look(args, kwargs)
         plans = [x for x in self._fitting(state.family, key, call) if x.trace.is_current()]
-        if not any(plan.trace.applies(call, plan) for plan in plans):
+        if (plan := next((x for x in plans if x.trace.applies(call, x)), None)) is None:
             try:
                 call, plan = self.new_plan(args, kwargs)
             except RunsInEager as why:
@@ -256,6 +254,7 @@ class TraceCache:
             values += function.constants_at(sizes)
             with same_draws(values), torch.no_grad():
                 function.executable([values[place] for place in function.feed], sizes)
+        self.last_call = noted(self.last_call, (args, kwargs), call, plan)
 
     def look(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -321,7 +320,6 @@ class TraceCache:
                 else:
                     break
             self._last = situation
-            self.example = _example((args, kwargs), call, trace) or self.example
             situation.fixed_at.update(trace.fixed_at or {})
             self._count(reason)
             self.argument_slots[self._changing.names[ARGUMENTS]] = None
@@ -417,22 +415,6 @@ class TraceCache:
                 f"gradgauge has traced this {stats.traces} times, last because {stats.last_retrace}. "
                 "Keep a value that changes in a tensor, and use it only in tensor ops."
             )
-
-
-def _example(arguments: Any, call: CallInputs, trace: GuardedTrace) -> Example | None:
-    if trace.function.transformed:
-        return None
-    shapes = {id(tensor): guard.shape for tensor, guard in zip(call.tensors, trace.guards, strict=True)}
-    free: set[tuple[int, int]] = set()
-
-    def kept(tensor: Tensor) -> Tensor:
-        alias = tensor.detach().requires_grad_(tensor.requires_grad)
-        free.update(
-            (id(alias), dim) for dim, size in enumerate(shapes.get(id(tensor), ())) if type(size) is Size
-        )
-        return alias
-
-    return Example(pytree.map_tensors(kept, arguments), free, torch.is_grad_enabled())
 
 
 def _as_traced() -> AbstractContextManager[object]:

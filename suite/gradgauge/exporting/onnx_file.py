@@ -1,0 +1,93 @@
+"""An ONNX model that checks the sizes of its inputs. Import this file only inside `engine.library()`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+import sympy
+import torch
+from onnx import TensorProto, helper, numpy_helper
+from onnxscript import ir
+from torch import Tensor, fx
+
+from gradgauge.engines.onnxruntime.translation import translate
+from gradgauge.exporting.graph import SIZES_KEY, ExportedGraph, Written
+from gradgauge.exporting.sizes import ServedSizes, computed
+
+
+def write(graph: fx.GraphModule, exported: ExportedGraph, metadata: Mapping[str, str]) -> Written:
+    model = translate(graph, threaded=True)  # ONNX Runtime takes every core unless it is told otherwise
+    ends = {*exported.input_names, *(f"output_{place}" for place in range(len(model.graph.outputs)))}
+    for value in (*model.graph.initializers.values(), *(y for node in model.graph for y in node.outputs)):
+        if value.name in ends:  # an argument may be called `mul` or `weight_0`
+            value.name = f"inner/{value.name}"
+    for value, name in zip(model.graph.inputs, exported.input_names, strict=True):
+        value.name = name
+    return _checking(ir.to_proto(model), metadata, exported.served_sizes())
+
+
+def _checking(unchecked: onnx.ModelProto, metadata: Mapping[str, str], sizes: ServedSizes) -> Written:
+    model = onnx.ModelProto()
+    model.CopyFrom(unchecked)
+    helper.set_model_props(model, {SIZES_KEY: str(sizes), **metadata})
+    graph, nodes = model.graph, _Nodes()
+    zero = _zero_or_error(nodes, [end.name for end in graph.input], sizes)
+    graph.ClearField("node")
+    graph.node.extend([*nodes.made, *unchecked.graph.node])
+    nodes.made.clear()
+    for place, end in enumerate(graph.output):  # a node that no output needs would be dropped
+        shape = nodes.add("Add", nodes.add("Shape", end.name), zero)
+        nodes.add("Reshape", end.name, shape, allowzero=1)
+        end.name = nodes.made[-1].output[0] = f"output_{place}"
+    graph.node.extend(nodes.made)
+    return Written(model.SerializeToString(), _load, sizes, partial(_checking, unchecked, metadata))
+
+
+class _Nodes:
+    def __init__(self) -> None:
+        self.made: list[onnx.NodeProto] = []
+        self._count = 0
+
+    def add(self, op: str, *operands: str, **attributes: Any) -> str:
+        self._count += 1
+        self.made.append(helper.make_node(op, operands, [result := f"sizes/{self._count}"], **attributes))
+        return result
+
+    def constant(self, value: Any, dtype: Any = np.int64) -> str:
+        return self.add("Constant", value=numpy_helper.from_array(np.array(value, dtype)))
+
+
+def _zero_or_error(nodes: _Nodes, inputs: Sequence[str], sizes: ServedSizes) -> str:
+    """ONNX has no assertion. A reshape of one element to two fails in any runtime, which names the node."""
+
+    def leaf(part: sympy.Symbol | float) -> str:
+        if isinstance(part, float):
+            return nodes.constant([part], np.float64)
+        place, dim = sizes.dimensions[part]
+        return nodes.add(
+            "Cast", nodes.add("Shape", inputs[place], start=dim, end=dim + 1), to=TensorProto.DOUBLE
+        )
+
+    zero, one, two = (nodes.constant([number]) for number in range(3))
+    for fact in sizes.facts:
+        length = nodes.add("Where", computed(fact, leaf, nodes.add), one, two)
+        zero = nodes.add("Reshape", zero, length, name=f"This file needs {sizes.spelt(fact)}")
+    return zero
+
+
+def _load(path: Path) -> Callable[..., Sequence[Tensor]]:
+    """With ONNX Runtime's defaults, as the file's user will."""
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+
+    def run(*tensors: Tensor) -> list[Tensor]:
+        named = {
+            end.name: x.detach().cpu().numpy() for end, x in zip(session.get_inputs(), tensors, strict=True)
+        }
+        device = tensors[0].device if tensors else None
+        return [torch.as_tensor(array, device=device) for array in session.run(None, named)]
+
+    return run
