@@ -35,13 +35,11 @@ def _checking(unchecked: onnx.ModelProto, metadata: Mapping[str, str], sizes: Se
     model.CopyFrom(unchecked)
     helper.set_model_props(model, {SIZES_KEY: str(sizes), **metadata})
     graph, nodes = model.graph, _Nodes()
+    shapes = [nodes.add("Shape", end.name) for end in graph.output]
+    # Of a node's operands, ONNX Runtime starts with the one made last. So the check precedes any other error.
     zero = _zero_or_error(nodes, [end.name for end in graph.input], sizes)
-    graph.ClearField("node")
-    graph.node.extend([*nodes.made, *unchecked.graph.node])
-    nodes.made.clear()
     for place, end in enumerate(graph.output):  # a node that no output needs would be dropped
-        shape = nodes.add("Add", nodes.add("Shape", end.name), zero)
-        nodes.add("Reshape", end.name, shape, allowzero=1)
+        nodes.add("Reshape", end.name, nodes.add("Add", shapes[place], zero), allowzero=1)
         end.name = nodes.made[-1].output[0] = f"output_{place}"
     graph.node.extend(nodes.made)
     return Written(model.SerializeToString(), _load, sizes, partial(_checking, unchecked, metadata))
@@ -50,11 +48,9 @@ def _checking(unchecked: onnx.ModelProto, metadata: Mapping[str, str], sizes: Se
 class _Nodes:
     def __init__(self) -> None:
         self.made: list[onnx.NodeProto] = []
-        self._count = 0
 
     def add(self, op: str, *operands: str, **attributes: Any) -> str:
-        self._count += 1
-        self.made.append(helper.make_node(op, operands, [result := f"sizes/{self._count}"], **attributes))
+        self.made.append(helper.make_node(op, operands, [result := f"sizes/{len(self.made)}"], **attributes))
         return result
 
     def constant(self, value: Any, dtype: Any = np.int64) -> str:
