@@ -10,6 +10,7 @@ import pytest
 from gradgauge import load_results
 from gradgauge.errors import UsageError
 from gradgauge.results import Cell, Results, TensorError, Timing, Verdict, dumps, parsing, store
+from gradgauge.results.comparison import compare
 
 FORMAT_1 = Path(__file__).with_name("format_1.json")
 
@@ -110,3 +111,15 @@ def test_merged_rows_replace_their_namesakes_and_keep_their_environment():
         ("ok", "1"),
         ("wrong", "2"),
     ]
+
+
+def test_rows_under_releases_are_compared_with_their_own_or_with_the_only_other():
+    def under(release, verdict):
+        cell = Cell(scenario="s", backend="b", probe="p", verdict=Verdict(verdict), params={"torch": release})
+        return Results({"torch": f"{release}+cpu"}, (cell,))
+
+    old, new = under("2.8.0", "ok"), under("2.16.0", "wrong")
+    assert len(old.merged(new).cells) == 2
+    assert compare(old, new).regressions == 1
+    both = compare(old.merged(new), new)
+    assert (both.cells, both.regressions, [row.release for row in both.only_old]) == (1, 0, ["2.8.0"])

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from statistics import NormalDist, median
 from typing import Any
 
-from gradgauge.results.rows import BASELINE, Cell, Results, Row, Timing, Verdict
+from gradgauge.results.rows import BASELINE, RELEASE, AnyRow, Cell, Results, Row, Timing, Verdict, packages_of
 
 # Two processes disagree by a little more than their intervals admit, since memory is laid out anew.
 SMALLEST_CHANGE = 0.015
@@ -86,9 +86,21 @@ class Comparison:
 def compare(
     old: Results, new: Results, smallest: float = SMALLEST_CHANGE, seconds_limit: float | None = None
 ) -> Comparison:
-    old_cells, old_timings = {row.key: row for row in old.cells}, {row.key: row for row in old.timings}
-    cells = [(old_cells[row.key], row) for row in new.cells if row.key in old_cells]
-    timings = [(old_timings[row.key], row) for row in new.timings if row.key in old_timings]
+    """If either run spans several releases of torch, each row meets the one of its own release."""
+    by_release = any(len({row.release for row in each.rows} - {None}) > 1 for each in (old, new))
+
+    def keyed(results: Results, rows: Iterable[AnyRow]) -> dict[tuple[str, ...], AnyRow]:
+        def release(row: Row) -> str:
+            return str(results.environment_of(row).get("torch")).partition("+")[0] if by_release else ""
+
+        return {(*row.key_in_any_release, release(row)): row for row in rows}
+
+    def paired(before: Iterable[AnyRow], after: Iterable[AnyRow]) -> list[tuple[AnyRow, AnyRow]]:
+        held = keyed(old, before)
+        return [(held[key], row) for key, row in keyed(new, after).items() if key in held]
+
+    cells, timings = paired(old.cells, new.cells), paired(old.timings, new.timings)
+    old_rows, new_rows = (keyed(each, (*each.cells, *each.timings)) for each in (old, new))
     usable = [pair for pair in timings if all(map(_is_usable, pair))]
     ratios = list(_ratios(usable, smallest))
     speeds = [change for change in ratios if change.exceeds_noise]
@@ -102,9 +114,9 @@ def compare(
         noise=[change.noise for change in ratios],
         seconds=[] if seconds_limit is None else bare,
         drifts=bare if seconds_limit is None else [],
-        differences=list(_differences(_conditions(old), _conditions(new))),
-        only_old=_unmatched(old, new),
-        only_new=_unmatched(new, old),
+        differences=[*_differences(_conditions(old), _conditions(new)), *_other_packages(old, new)],
+        only_old=[row for key, row in old_rows.items() if key not in new_rows],
+        only_new=[row for key, row in new_rows.items() if key not in old_rows],
         cells=len(cells),
         timings=len(usable),
     )
@@ -147,24 +159,34 @@ def _leeway(before: Timing, after: Timing, rare: float) -> float:
     return min(_MOST_LEEWAY, sway + _PACE_SHARE * (unlike * _pace_change(before, after) + rare))
 
 
-def _unmatched(ours: Results, theirs: Results) -> list[Row]:
-    keys = {row.key for row in (*theirs.cells, *theirs.timings)}
-    return [row for row in (*ours.cells, *ours.timings) if row.key not in keys]
-
-
 def _conditions(results: Results) -> dict[str, set[str]]:
     """Every value that each fact of the machine, and each setting, takes in a run."""
     sources: list[Mapping[str, Any]] = []
     for row in (*results.cells, *results.timings):
-        sources += [results.environment_of(row), row.params]
+        sources += [results.environment_of(row), {k: v for k, v in row.params.items() if k != RELEASE}]
     sources += [{"threads": timing.threads} for timing in results.timings if timing.threads]
     found: dict[str, set[str]] = {}
     for source in sources or [results.environment]:
         for key, value in source.items():
-            if key not in ("variant", "commit"):  # these are meant to differ
+            if key not in ("variant", "commit", "packages", "local_packages"):  # the first two should differ
                 text = value if isinstance(value, str) else json.dumps(value, sort_keys=True)
                 found.setdefault(key, set()).add(text)
     return found
+
+
+def _other_packages(old: Results, new: Results) -> Iterator[str]:
+    """Among those that both runs record, apart from torch."""
+
+    def versions(results: Results) -> dict[str, set[str]]:
+        found: dict[str, set[str]] = {}
+        for row in results.rows:
+            for name, version in packages_of(results.environment_of(row)).items():
+                found.setdefault(name, set()).add(version)
+        return found
+
+    before, after = versions(old), versions(new)
+    shared = sorted(before.keys() & after.keys() - {"torch"})
+    return _differences({name: before[name] for name in shared}, {name: after[name] for name in shared})
 
 
 def _differences(old: Mapping[str, set[str]], new: Mapping[str, set[str]]) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Verdicts, timings and measurements, and what may be concluded from them."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 BASELINE = "eager"
 # Keys of a cell's evidence: the user's reason for accepting its faults, and where eager's gradients hold NaN.
 ACCEPTED, NAN = "accepted", "nan"
+RELEASE = "torch"  # the param of a row whose release of torch was asked for
 
 
 class Verdict(str, Enum):
@@ -44,9 +46,19 @@ class Verdict(str, Enum):
         return self is Verdict.OK or self.is_fault
 
 
+def packages_of(environment: Mapping[str, Any]) -> dict[str, str]:
+    """Each recorded package's version. Earlier files record none."""
+    listed = environment.get("packages")
+    return {name: str(version) for name, version in listed.items()} if isinstance(listed, Mapping) else {}
+
+
+def in_release_order(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d{1,9}", version)]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Row:
-    """What every row has. `environment` is set only where it differs from the document's."""
+    """What every row has. Without an `environment` of its own, it has the document's."""
 
     scenario: str
     backend: str
@@ -62,6 +74,14 @@ class Row:
     def key(self) -> tuple[str, ...]:
         """Identifies the row when runs are merged, resumed or compared."""
         return self.pair
+
+    @property
+    def release(self) -> str | None:
+        return str(self.params[RELEASE]) if RELEASE in self.params else None
+
+    @property
+    def key_in_any_release(self) -> tuple[str, ...]:
+        return replace(self, params={key: value for key, value in self.params.items() if key != RELEASE}).key
 
     @property
     def case_label(self) -> str:
@@ -148,6 +168,21 @@ class Results:
     def environment_of(self, row: Row) -> Mapping[str, Any]:
         return row.environment or self.environment
 
+    @property
+    def rows(self) -> tuple[Row, ...]:
+        return (*self.cells, *self.timings, *self.measurements)
+
+    def by_release(self) -> list["Results"]:
+        """A part for each version of torch, oldest first. Results that asked for no release stay whole."""
+        if not any(row.release for row in self.rows):
+            return [self]
+        parts: dict[str, list[Row]] = {}
+        for row in self.rows:
+            environment = self.environment_of(row)
+            parts.setdefault(str(environment.get("torch")), []).append(replace(row, environment=environment))
+        ordered = (parts[version] for version in sorted(parts, key=in_release_order))
+        return [Results(self.environment_of(rows[0])).with_rows(rows) for rows in ordered]
+
     def with_rows(self, rows: Iterable[Row]) -> "Results":
         """These results and more; a new row replaces one with the same key."""
         new = list(rows)
@@ -169,7 +204,7 @@ class Results:
             own = newer.environment_of(row)
             return replace(row, environment=None if own == self.environment else own)
 
-        return self.with_rows(map(carried, (*newer.cells, *newer.timings, *newer.measurements)))
+        return self.with_rows(map(carried, newer.rows))
 
     def objection(self, row: Row) -> str | None:
         """Why this row's backend cannot be called right for its scenario; None if it can."""

@@ -15,7 +15,7 @@ from typing import Any
 
 from gradgauge.errors import UsageError
 from gradgauge.results.parsing import FILE_NAME, FORMAT, parse, read
-from gradgauge.results.rows import Results
+from gradgauge.results.rows import RELEASE, Results
 from gradgauge.util.files import replace_file
 
 # So that a file without them is written back as it was.
@@ -26,6 +26,8 @@ def dumps(results: Results, indent: int | None = 1) -> str:
     document = {"format": FORMAT, **_plain(results)}
     for rows in ("cells", "timings", "measurements"):
         for row in document[rows]:
+            if RELEASE in row["params"]:
+                row["environment"] = row["environment"] or document["environment"]
             for key in _LEFT_OUT_IF_NONE:
                 if key in row and row[key] is None:
                     del row[key]
@@ -94,6 +96,4 @@ def load_results(path: str | os.PathLike[str]) -> Results:
         return results
     empty = Results(results.environment)
     parts = map(empty.merged, added)
-    return results.with_rows(
-        row for part in parts for row in (*part.cells, *part.timings, *part.measurements)
-    )
+    return results.with_rows(row for part in parts for row in part.rows)

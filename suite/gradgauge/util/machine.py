@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import gradgauge
+from gradgauge.util import packages
 
 
 def cores() -> list[int]:
@@ -24,6 +25,17 @@ def missing_cpp_compiler() -> str | None:
     if shutil.which(compiler):
         return None
     return f"The C++ compiler {compiler!r} was not found. Install g++, or name another in the CXX variable."
+
+
+def without_home(path: Path | str) -> str:
+    """A path for a stored command. One in the home folder starts from the current folder or from `~`."""
+    home, here = Path.home(), Path.cwd()
+    if home == home.parent or not Path(path).is_relative_to(home):
+        return str(path)
+    if here.is_relative_to(home) and Path(path).is_relative_to(here):
+        relative = str(Path(path).relative_to(here))
+        return f"./{relative}" if relative.startswith(("-", "~")) else relative
+    return str("~" / Path(path).relative_to(home))
 
 
 def _processor() -> str:
@@ -48,7 +60,7 @@ def environment(device: str, home: Path) -> dict[str, Any]:
     """
     import torch
 
-    found = {
+    found: dict[str, Any] = {
         "torch": str(torch.__version__),
         "device": device,
         "python": platform.python_version(),
@@ -61,4 +73,8 @@ def environment(device: str, home: Path) -> dict[str, Any]:
         found["commit"] = commit
     if device.startswith("cuda"):
         found |= {"gpu": torch.cuda.get_device_name(device), "cuda": torch.version.cuda}
+    used = packages.in_use()
+    found["packages"] = {package.name: package.version for package in used}
+    if local := [package.name for package in used if package.is_local]:
+        found["local_packages"] = local
     return found
