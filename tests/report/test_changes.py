@@ -25,6 +25,27 @@ def test_files_of_one_torch_version_share_a_column_and_what_got_worse_comes_firs
     ]
 
 
+def test_releases_come_in_their_order_and_each_step_has_its_direction():
+    changes = Changes.of([run("2.13", "a", "wrong"), run("2.16", "a", "ok"), run("2.8", "a", "ok")])
+    assert changes.versions == ["torch 2.8", "torch 2.13", "torch 2.16"]
+    assert list(changes.of_verdicts("worse")) == [
+        "a, inductor, switch: ok in torch 2.8, wrong in torch 2.13."
+    ]
+    assert list(changes.of_verdicts("better")) == [
+        "a, inductor, switch: wrong in torch 2.13, ok in torch 2.16."
+    ]
+
+
+def test_a_cell_that_was_not_judged_is_neither_better_nor_worse():
+    runs = [run("2.8", "a", "wrong"), run("2.16", "a", "unavailable"), run("2.16", "b", "error")]
+    changes = Changes.of(runs)
+    assert (changes.cells, changes.headline) == ([], "0 of 2 cells could be compared. No speed was compared.")
+    assert [sentence.strip() for sentence in changes.not_compared] == [
+        "torch 2.8, 1 cell (b; inductor): not run.",
+        "torch 2.16, 1 cell (a; inductor): unavailable.",
+    ]
+
+
 def test_files_that_repeat_a_cell_under_one_version_keep_their_own_columns():
     changes = Changes.of([run("2.8", "a", "ok"), run("2.13", "a", "wrong"), run("2.13", "a", "error")])
     assert (changes.by_torch, changes.versions) == (False, ["a-ok", "a-wrong", "a-error"])

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from gradgauge.results import Cell
 
-_FLAGS = ("size", "dtype", "seed", "device", "warmup")
+_FLAGS = ("size", "dtype", "seed", "device", "warmup", "torch")
 
 
 def repro_command(cell: Cell) -> str | None:

@@ -3,7 +3,9 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+from gradgauge.report.changes import HEADINGS, Changes
 from gradgauge.report.labels import marked, one_line, speedup
+from gradgauge.report.runs import Run
 from gradgauge.report.summary import Summary, speed
 from gradgauge.results import Cell
 from gradgauge.results.rows import BASELINE
@@ -36,6 +38,15 @@ def _faults(heading: str, cells: Sequence[Cell], summary: Summary) -> Iterator[s
         )
 
 
+def _changes(changes: Changes) -> Iterator[str]:
+    if changes.by_torch:
+        yield f"### What changed between torch versions\n\n{changes.headline}\n"
+        found = {title: [*changes.of_verdicts(x), *changes.of_speeds(x)] for x, title in HEADINGS.items()}
+        for title, sentences in (found | {"Not compared": changes.not_compared}).items():
+            if sentences:
+                yield from (f"#### {title}\n", *(f"- {_text(sentence)}" for sentence in sentences), "")
+
+
 def markdown(summary: Summary) -> str:
     probes = summary.probes
     picks = (
@@ -62,6 +73,7 @@ def markdown(summary: Summary) -> str:
         [
             "## Gradients through compilation\n",
             f"**{summary.headline}** Measured with {_text('; '.join(summary.machines))}.\n",
+            *_changes(Changes.of([Run("", summary.results)])),
             *_table(
                 ("Scenario", "Best of those tried", "Speed-up (95%)", "Silently wrong", "Not tried"), picks
             ),

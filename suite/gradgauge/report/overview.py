@@ -8,6 +8,7 @@ from rich.table import Table
 
 from gradgauge.report import terminal
 from gradgauge.report.labels import times
+from gradgauge.report.runs import Run, merged
 from gradgauge.report.summary import CaseSummary, Summary
 from gradgauge.results import Results, Verdict
 from gradgauge.results.rows import BASELINE
@@ -28,9 +29,12 @@ def _best(summary: Summary, block: CaseSummary) -> str:
 
 def show(results: Results, screen: Console) -> None:
     """A few scenarios are shown in full, with each fault's sentence."""
-    if len({cell.case_label for cell in results.cells}) <= _MOST_CASES_IN_FULL:
-        return terminal.show(results, screen)
-    summary = Summary.of(results)
+    if len({(cell.case_label, cell.release) for cell in results.cells}) <= _MOST_CASES_IN_FULL:
+        for number, part in enumerate(results.by_release()):
+            screen.line(int(number > 0))
+            terminal.show(part, screen)
+        return
+    summary = Summary.of(merged([Run("", results)]))
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0))
     for heading in ("Scenario", "Right", "Silently wrong", "Raises", "Best of those tried"):
         table.add_column(heading, overflow="fold")

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from functools import reduce
 
 from gradgauge.report.labels import machine
-from gradgauge.results import Results
+from gradgauge.results import Results, Row
+from gradgauge.results.rows import in_release_order
 
 
 @dataclass(frozen=True)
@@ -20,5 +21,13 @@ class Run:
 
 
 def merged(runs: Sequence[Run]) -> Results:
-    """Where two runs hold the same row, the later one's stands."""
-    return reduce(Results.merged, (run.results for run in runs))
+    """Where two runs hold the same row, the later one's stands. A case's releases come together."""
+    results = reduce(Results.merged, (run.results for run in runs))
+    if not any(row.release for row in results.rows):
+        return results
+    cases = {case: rank for rank, case in enumerate(dict.fromkeys(row.case_label for row in results.rows))}
+
+    def place(row: Row) -> tuple[int, list[int]]:
+        return cases[row.case_label], in_release_order(row.release or "")
+
+    return Results(results.environment).with_rows(sorted(results.rows, key=place))
