@@ -15,6 +15,7 @@ size: small
 dtype: float32
 seed: 0
 device: auto
+torch: null  # releases to run under, as in [2.8, "2.10"]; null is the running one
 warmup: null  # calls before a switch; null leaves it to the scenario
 
 scenario_options: {}  # set as scenario.KEY=VALUE

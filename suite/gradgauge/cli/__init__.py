@@ -19,6 +19,7 @@ _COMMANDS = {
     "explain": "where a cell's fault lies, and a remedy that is verified",
     "repro": "write a small script that shows a cell's fault",
     "hunt": "look for new faults in generated programs",
+    "rerun": "repeat a results file's cells in the package versions that it records",
     "report": "draw the dashboard for results files",
     "compare": "changed verdicts and speeds between two results files, or two versions",
     "list": "scenarios, probes and backends",

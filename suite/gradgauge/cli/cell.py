@@ -1,8 +1,10 @@
 """What `repro` and `explain` share: the options that name one cell, and a status line."""
 
 import argparse
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 from gradgauge.catalog import Catalog
@@ -10,6 +12,7 @@ from gradgauge.catalog.sources import ScenarioSource, resolve_source
 from gradgauge.cli import arguments as shared
 from gradgauge.errors import UsageError
 from gradgauge.probes import PROBES
+from gradgauge.releases import parse_releases, provide
 from gradgauge.report import terminal
 from gradgauge.runner.isolation import Isolation
 from gradgauge.runner.specs import DEFAULT_TIMEOUT, DEFAULT_WARMUP, DTYPES, BackendSpec, CaseSpec
@@ -35,7 +38,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--warmup", type=shared.at_least(1), metavar="N", help="calls before a switch")
     shared.add_seconds(parser, "--budget", _DEFAULT_BUDGET, "for shrinking")
     shared.add_seconds(parser, "--timeout", DEFAULT_TIMEOUT, "for the cell")
+    add("--torch", metavar="RELEASE", help="such as 2.16; default: the running one")
     shared.add_config_dir(parser)
+
+
+def under_release(work: Callable[[argparse.Namespace], int], arguments: argparse.Namespace) -> int:
+    if arguments.torch is None:
+        return work(arguments)
+    releases = parse_releases(arguments.torch)
+    if releases[1:]:
+        raise UsageError("This command takes one release of torch. `gradgauge check --torch` takes several.")
+    _cell(arguments)  # a wrong name is refused before a download
+    environment = provide(releases)[releases[0]]
+    try:
+        return environment.call(partial(work, arguments))
+    except UsageError as error:
+        raise UsageError(f"Under torch {environment.torch}: {error}") from None
 
 
 def _case(arguments: argparse.Namespace, catalog: Catalog) -> CaseSpec:
@@ -61,16 +79,25 @@ def _status() -> Iterator[Callable[[str], None]]:
         yield lambda doing: show(terminal.text(doing))
 
 
-@contextmanager
-def request_of(arguments: argparse.Namespace) -> Iterator["CellRequest"]:
+def _cell(arguments: argparse.Namespace) -> tuple[Catalog, CaseSpec, BackendSpec, str]:
     catalog = shared.catalog_of(arguments)
     case = _case(arguments, catalog)
     backend = BackendSpec.named(arguments.backend, dict(arguments.option), catalog)
-    probe = names.resolve("probe", arguments.probe, PROBES)
+    return catalog, case, backend, names.resolve("probe", arguments.probe, PROBES)
+
+
+@contextmanager
+def request_of(arguments: argparse.Namespace) -> Iterator["CellRequest"]:
+    catalog, case, backend, probe = _cell(arguments)
     isolation = Isolation(arguments.timeout, import_path=catalog.import_path)
     isolation.warm_up(1)  # the server imports torch while this process does
 
     from gradgauge.repro.request import CellRequest
 
-    with _status() as tell:
-        yield CellRequest(case, backend, probe, isolation, arguments.budget, tell)
+    path = list(sys.path)
+    sys.path += map(str, catalog.import_path)  # `explain` builds the user's backend in this process too
+    try:
+        with _status() as tell:
+            yield CellRequest(case, backend, probe, isolation, arguments.budget, tell)
+    finally:
+        sys.path[:] = path

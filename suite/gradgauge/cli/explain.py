@@ -20,6 +20,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
+    return cell.under_release(_explain, arguments)
+
+
+def _explain(arguments: argparse.Namespace) -> int:
     with cell.request_of(arguments) as request:
         from gradgauge.explain.explanation import explain
 

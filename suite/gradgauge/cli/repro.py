@@ -1,6 +1,7 @@
 """`gradgauge repro`."""
 
 import argparse
+import shlex
 import sys
 from pathlib import Path
 
@@ -39,6 +40,10 @@ def _cannot_write(output: Path, error: OSError) -> UsageError:
 
 
 def main(arguments: argparse.Namespace) -> int:
+    return cell.under_release(_write, arguments)
+
+
+def _write(arguments: argparse.Namespace) -> int:
     output, screen = arguments.output.expanduser(), terminal.console()
     with cell.request_of(arguments) as request:
         from gradgauge.repro.reproduce import reproduce
@@ -62,4 +67,7 @@ def main(arguments: argparse.Namespace) -> int:
     terminal.say(screen, "In a fresh process it prints", made.printed.splitlines()[-20:])
     screen.print()
     screen.print(terminal.text(f"Script: {output}"), soft_wrap=True)
+    if arguments.torch is not None:
+        command = shlex.join([sys.executable, str(output)])
+        screen.print(terminal.text(f"Run it under that release with: {command}"), soft_wrap=True)
     return 0

@@ -1,22 +1,33 @@
-"""What `run` and `check` share: running pairings with a progress bar, into an output folder."""
+"""What `run`, `check` and `rerun` share: running pairings with a progress bar, into an output folder."""
 
-from collections.abc import Sequence
+import atexit
+import os
+import tempfile
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Column
 
+from gradgauge.cli.places import note_start
 from gradgauge.errors import UsageError
+from gradgauge.matrix.releases import Tolerant, under
+from gradgauge.releases import Environment, Release, provide
 from gradgauge.report import terminal
+from gradgauge.report.labels import counted
 from gradgauge.report.runs import Run
 from gradgauge.results import Results
 from gradgauge.runner.isolation import Isolation, share_cores
 from gradgauge.runner.output import OutputFolder
 from gradgauge.runner.schedule import Listener, Schedule
 from gradgauge.runner.specs import Pairing
+
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -62,35 +73,76 @@ class _Progress(Listener):
         self._screen.print(terminal.text(f"Not measured: {sentence}", "yellow"))
 
 
-def run_pairings(
-    pairings: Sequence[Pairing],
-    limits: Limits,
-    output: OutputFolder | None,
-    log: Path,
-    *,
-    resume: bool = False,
-    import_path: tuple[Path, ...] = (),
-) -> Results:
-    workers, threads = share_cores(limits.workers, limits.threads)
-    isolation = Isolation(limits.timeout, threads, log, import_path)
-    progress = _Progress(output)
-    earlier = output.stored() if output and resume else None
-    schedule = Schedule(isolation, workers, limits.timing_seconds, progress, earlier)
-    try:
-        with output or nullcontext(), progress.bar:
-            isolation.warm_up(min(workers, sum(len(pairing.probes) for pairing in pairings)))
-            results = schedule.run(pairings)
-        if output:
-            output.arrange_like(results)
-        return results
-    except (KeyboardInterrupt, UsageError) as stop:
-        screen, finished = terminal.console(stderr=True), len(schedule.results.cells)
-        if finished:
-            terminal.show(schedule.results, screen)
-        if isinstance(stop, KeyboardInterrupt):
-            kept = f"are in {output.file}" if output else "are shown above"
-            screen.print(terminal.text(f"Interrupted. The {finished} finished cells {kept}."), soft_wrap=True)
-        raise
+@dataclass(frozen=True)
+class Runner:
+    """Runs pairings in one environment. Without one, they run here and an unusable case ends the run."""
+
+    environment: Environment | None
+    limits: Limits
+    log: Path
+    import_path: tuple[Path, ...] = ()
+
+    @property
+    def under(self) -> str:
+        """For the end of a heading."""
+        return f" under torch {self.environment.torch}" if self.environment else ""
+
+    def call(self, function: Callable[[], Value]) -> Value:
+        return self.environment.call(function) if self.environment else function()
+
+    def run(
+        self, pairings: Sequence[Pairing], output: OutputFolder | None, *, resume: bool = False
+    ) -> Results:
+        """The rows name the release in their params."""
+        named = under(self.environment.release, pairings) if self.environment else pairings
+        return self.run_as_they_are(named, output, resume=resume)
+
+    def run_as_they_are(
+        self, pairings: Sequence[Pairing], output: OutputFolder | None, *, resume: bool = False
+    ) -> Results:
+        if self.environment:
+            cells = counted(sum(len(pairing.probes) for pairing in pairings), "cell")
+            terminal.console(stderr=True).print(terminal.text(f"Running {cells}{self.under}."))
+        return self.call(partial(self._run_here, pairings, output, resume))
+
+    def _run_here(self, pairings: Sequence[Pairing], output: OutputFolder | None, resume: bool) -> Results:
+        workers, threads = share_cores(self.limits.workers, self.limits.threads)
+        isolation = Isolation(self.limits.timeout, threads, self.log, self.import_path)
+        progress = _Progress(output)
+        earlier = output.stored() if output and resume else None
+        executor = Tolerant(isolation) if self.environment else isolation
+        schedule = Schedule(executor, workers, self.limits.timing_seconds, progress, earlier)
+        try:
+            with output or nullcontext(), progress.bar:
+                isolation.warm_up(min(workers, sum(len(pairing.probes) for pairing in pairings)))
+                results = schedule.run(pairings)
+            if output:
+                output.arrange_like(results)
+            return results
+        except (KeyboardInterrupt, UsageError) as stop:
+            screen, finished = terminal.console(stderr=True), len(schedule.results.cells)
+            if finished:
+                terminal.show(schedule.results, screen)
+            if isinstance(stop, KeyboardInterrupt):
+                kept = f"are in {output.file}" if output else "are shown above"
+                screen.print(
+                    terminal.text(f"Interrupted. The {finished} finished cells {kept}."), soft_wrap=True
+                )
+            raise
+
+
+def environments_for(releases: Sequence[Release]) -> list[Environment | None]:
+    """One for each version, though 2.16 and 2.16.0 may both be named. None stands for no choice."""
+    return list(dict.fromkeys(provide(releases).values())) if releases else [None]
+
+
+def temporary_log() -> Path:
+    """Only its owner can read it, and it stays only if something was logged."""
+    descriptor, name = tempfile.mkstemp(".log", "gradgauge-")
+    os.close(descriptor)
+    log = Path(name)
+    atexit.register(lambda: log.unlink() if log.exists() and not log.stat().st_size else None)
+    return log
 
 
 def finish(screen: Console, output: OutputFolder | None, log: Path) -> None:
@@ -98,6 +150,7 @@ def finish(screen: Console, output: OutputFolder | None, log: Path) -> None:
     screen.print()
     if output:
         screen.print(terminal.text(f"Results: {output.file}"), soft_wrap=True)
+        note_start(output.folder)
         with output.lock:
             if stored := output.stored():
                 from gradgauge.report.files import write_report

@@ -14,7 +14,7 @@ from ruamel.yaml.comments import CommentedMap
 from gradgauge.catalog import BUILT_IN, read_yaml
 from gradgauge.errors import UsageError
 from gradgauge.results import Cell, Results, Verdict
-from gradgauge.results.rows import BASELINE, NAN
+from gradgauge.results.rows import BASELINE, NAN, RELEASE
 from gradgauge.runner.locks import turn_at
 from gradgauge.util import names
 from gradgauge.util.files import replace_file
@@ -30,7 +30,8 @@ def built_in_record(environment: Mapping[str, Any]) -> Path:
 
 
 def _name(cell: Cell) -> str:
-    params = sorted((key, value) for key, value in cell.params.items() if key not in ("variant", "device"))
+    apart = "variant", "device", RELEASE
+    params = sorted((key, value) for key, value in cell.params.items() if key not in apart)
     others = (
         f"{key}={value if isinstance(value, str) else json.dumps(value, sort_keys=True)}"
         for key, value in params

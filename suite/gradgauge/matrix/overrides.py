@@ -7,6 +7,7 @@ from hydra.core.config_store import ConfigStore
 
 from gradgauge.catalog import BUILT_IN, Catalog, read_yaml
 from gradgauge.errors import UsageError
+from gradgauge.releases import parse_releases
 from gradgauge.util import names
 
 # To Hydra `scenario=` would pick one file of a group, but a run takes many scenarios and many backends.
@@ -39,6 +40,10 @@ def _rewritten(override: str, keys: list[str], catalog: Catalog, is_sweep: bool)
         return f"++{key}{'_options' if key in ('scenario', 'backend') else ''}{rest}={value}"
     if key == "experiment":
         value = ",".join(_experiment(name, keys, catalog) for name in value.split(","))
+    elif key == "torch" and value.strip() != "null":
+        # In quotes, or Hydra would read 2.10 as the number 2.1.
+        listed = ",".join(quoted(str(each)) for each in parse_releases(re.sub(r"""[][ '"]""", " ", value)))
+        value = listed if is_sweep and not value.startswith("[") else f"[{listed}]"
     elif key in _PATHS and not value.startswith(("'", '"')):
         value = quoted(value)
     key = _PLURALS.get(key, key)

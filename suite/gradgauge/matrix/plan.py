@@ -5,15 +5,17 @@ import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
-from gradgauge.catalog import Catalog, Scenario, listed, resolve_all, resolve_probes
+from gradgauge.catalog import BUILT_IN, Catalog, Scenario, listed, read_yaml, resolve_all, resolve_probes
 from gradgauge.catalog.sources import ScenarioSource
 from gradgauge.errors import UsageError
 from gradgauge.matrix.gpu import means_cuda
 from gradgauge.matrix.settings import Settings
 from gradgauge.results.rows import BASELINE
-from gradgauge.runner.specs import DEFAULT_WARMUP, DTYPES, BackendSpec, CaseSpec, Pairing
+from gradgauge.runner.specs import DEFAULT_TIMEOUT, DEFAULT_WARMUP, DTYPES, BackendSpec, CaseSpec, Pairing
 from gradgauge.util import names
+from gradgauge.util.machine import without_home
 
 
 def plan(settings: Settings, catalog: Catalog) -> list[Pairing]:
@@ -94,12 +96,28 @@ def _pairings(
             yield replace(pairing, command=partial(_command, pairing, settings, catalog))
 
 
+def _defining_experiment(scenario: str, settings: Settings, catalog: Catalog) -> dict[str, Any]:
+    """A scenario that a user's experiment defines has no name without it."""
+    own = {
+        name: path for name, path in catalog.files("experiment").items() if not path.is_relative_to(BUILT_IN)
+    }
+    defining = {
+        name: inline[scenario]
+        for name, path in (own.items() if scenario in settings.inline_scenarios else ())
+        if scenario in (inline := read_yaml(path, resolve=False).get("inline_scenarios") or {})
+    }
+    likeliest = sorted(defining, key=lambda name: defining[name] != settings.inline_scenarios[scenario])
+    return {"experiment": likeliest[0]} if likeliest else {}
+
+
 def _command(pairing: Pairing, settings: Settings, catalog: Catalog, probe: str) -> str:
     case = pairing.case
-    keys = {"scenario": case.source.name, "backend": pairing.backend.name, "probe": probe}
+    keys = _defining_experiment(case.source.name, settings, catalog)
+    keys |= {"scenario": case.source.name, "backend": pairing.backend.name, "probe": probe}
     keys |= {key: value for key, value in case.labels.items() if key not in settings.scenario_options}
     keys |= {"dtype": settings.dtype, "seed": str(settings.seed), "device": settings.device}
+    keys |= {} if settings.timeout == DEFAULT_TIMEOUT else {"timeout": f"{settings.timeout:g}"}
     for group, options in (("scenario", settings.scenario_options), ("backend", pairing.backend.options)):
         keys |= {f"{group}.{key}": json.dumps(value) for key, value in options.items()}
-    folders = [word for folder in catalog.folders for word in ("--config-dir", str(folder))]
+    folders = [word for folder in catalog.folders for word in ("--config-dir", without_home(folder))]
     return shlex.join(["gradgauge", "run", *folders, *(f"{key}={value}" for key, value in keys.items())])

@@ -8,6 +8,7 @@ from omegaconf import DictConfig, OmegaConf
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, TypeAdapter, ValidationError
 
 from gradgauge.errors import UsageError
+from gradgauge.releases import Release, parse_releases
 
 Choice = str | list[str] | None
 
@@ -24,6 +25,7 @@ class Settings:
     dtype: str
     seed: Annotated[NonNegativeInt, Field(lt=2**31)]
     device: str
+    torch: Any
     warmup: PositiveInt | None
     scenario_options: dict[str, Any]
     backend_options: dict[str, Any]
@@ -37,6 +39,10 @@ class Settings:
     resume: bool | None
     expected: Path | None
     record: bool
+
+    @property
+    def releases(self) -> tuple[Release, ...]:
+        return () if self.torch is None else parse_releases(self.torch)
 
     @staticmethod
     def of(config: DictConfig) -> "Settings":

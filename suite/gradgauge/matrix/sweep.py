@@ -2,8 +2,8 @@
 
 import itertools
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -16,7 +16,9 @@ from gradgauge.matrix.composition import composer, settings_of
 from gradgauge.matrix.job import VISIBLE_GPUS, Job, JobReport
 from gradgauge.matrix.overrides import for_hydra, quoted
 from gradgauge.matrix.plan import plan
+from gradgauge.matrix.releases import under
 from gradgauge.matrix.settings import Settings
+from gradgauge.releases import Environment, Release, parse_releases, provide
 from gradgauge.results import Cell, Results, Row
 from gradgauge.runner.isolation import share_cores
 from gradgauge.runner.output import OutputFolder
@@ -35,6 +37,7 @@ class Sweep:
     overrides: tuple[str, ...]
     config: DictConfig
     jobs: tuple[tuple[Settings, Sequence[Pairing]], ...]
+    environments: Mapping[Release, Environment] = field(default_factory=dict)
 
     @classmethod
     def of(cls, typed: Sequence[str], catalog: Catalog) -> "Sweep":
@@ -42,7 +45,10 @@ class Sweep:
         with composer(catalog) as hydra:
             config = hydra.config(overrides, RunMode.MULTIRUN)
             # An experiment's own axes are spelled as on the command line, which has the last word.
-            axes = [f"{key}={value}" for key, value in (config.hydra.sweeper.get("params") or {}).items()]
+            params = config.hydra.sweeper.get("params") or {}
+            if isinstance(params.get("torch"), float):
+                parse_releases(params["torch"])  # as text, the number would no longer explain itself
+            axes = [f"{key}={value}" for key, value in params.items()]
             by_key = {_key(each): each for each in (*for_hydra(axes, catalog, is_sweep=True), *overrides)}
             overrides = [_spread(each, catalog, config) for each in by_key.values()]
             jobs = []
@@ -59,6 +65,23 @@ class Sweep:
         return cls(catalog, tuple(overrides), config, tuple((job, plan(job, catalog)) for job in jobs))
 
     @property
+    def releases(self) -> list[Release]:
+        return list(dict.fromkeys(release for settings, _ in self.jobs for release in settings.releases))
+
+    def with_environments(self) -> "Sweep":
+        """Ready to launch: its releases of torch are built, and its pairings name their versions."""
+        environments = provide(self.releases) if self.releases else {}
+        jobs = [
+            (
+                settings,
+                [each for x in settings.releases for each in under(environments[x].release, pairings)]
+                or pairings,
+            )
+            for settings, pairings in self.jobs
+        ]
+        return replace(self, jobs=tuple(jobs), environments=environments)
+
+    @property
     def settings(self) -> Settings:
         """Good for the keys that cannot be swept."""
         return self.jobs[0][0]
@@ -71,7 +94,8 @@ class Sweep:
         # submitit's local executor shows a job `gpus_per_node` GPUs, and so by default none.
         hides_gpus = self.launcher == "submitit_local" and self.config.hydra.launcher.gpus_per_node is None
         workers = 1 if self.launcher in ("joblib", "submitit_local") and len(self.jobs) > 1 else None
-        job = Job(self.catalog, output.folder.resolve(), workers, os.environ.get(VISIBLE_GPUS), hides_gpus)
+        gpus = os.environ.get(VISIBLE_GPUS)
+        job = Job(self.catalog, output.folder.resolve(), workers, gpus, hides_gpus, self.environments)
         return self.multirun(job, output)
 
     def multirun(self, task: Callable[[DictConfig], _Report], output: OutputFolder) -> list[_Report]:
