@@ -6,7 +6,7 @@ on:
   workflow_dispatch:
 
 permissions:
-  contents: read
+  contents: write # for the branch `history`
 
 concurrency: history
 
@@ -17,29 +17,23 @@ jobs:
     steps:
       - uses: actions/checkout@v4
         with:
-          fetch-depth: 0 # asv places each result in the branch's history
+          fetch-depth: 0 # asv places each result in the history of main, and the results lie on a branch
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
       - name: Install
-        run: python -m pip install --no-cache-dir --editable ".[history]"
-      - name: Restore earlier results
-        uses: actions/cache/restore@v4
-        with:
-          path: results/asv/github
-          key: history-${{ github.run_id }}-${{ github.run_attempt }}
-          restore-keys: history-
+        run: python -m pip install --no-cache-dir --constraint constraints.txt --editable ".[history,onnx]"
       - name: Measure and publish
-        run: python -m gradgauge.history run --machine github --show-stderr
+        run: |
+          git config user.name "github-actions[bot]"
+          git config user.email "github-actions[bot]@users.noreply.github.com"
+          python -m gradgauge.history run --machine github --branch history --show-stderr
+      - name: Keep the results
+        if: ${{ !cancelled() }} # a regression fails the step above, and belongs in the history too
+        run: git push origin history
       - name: Draw the dashboard beside asv's site
         if: ${{ !cancelled() }}
         run: gradgauge report results/full.json results/models-{2.8,2.14,2.13}.json --output .asv/html/dashboard
-      - name: Keep the results
-        if: ${{ !cancelled() }}
-        uses: actions/cache/save@v4
-        with:
-          path: results/asv/github
-          key: history-${{ github.run_id }}-${{ github.run_attempt }}
       - name: Upload the site
         if: ${{ !cancelled() }}
         uses: actions/upload-artifact@v4

@@ -12,7 +12,7 @@ class Scratch:
     def __init__(self, folder):
         self.root = folder / "repository"
         self.root.mkdir()
-        self._variables = {**os.environ, "HOME": str(folder)}
+        self.variables = {**os.environ, "HOME": str(folder)}
         self.git("init", "-b", "main")
 
     def git(self, *words):
@@ -34,7 +34,7 @@ class Scratch:
 
     def _run(self, words):
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        return subprocess.run(words, cwd=self.root, env=self._variables, text=True, **streams)
+        return subprocess.run(words, cwd=self.root, env=self.variables, text=True, **streams)
 
 
 @pytest.fixture

@@ -38,6 +38,13 @@ def test_only_a_verdict_that_grew_graver_under_one_torch_version_is_a_regression
     assert list(newest_regressions(runs)) == ["torch 2.8.0, last: broken, b, p: ok -> crash"]
 
 
+def test_a_build_of_torch_is_not_held_to_another_of_the_same_version():
+    runs = [run("2.8.0", "first", differing="ok"), run("2.8.0", "last", differing="wrong")]
+    for each, name in zip(runs, ("conda", "wheel"), strict=True):
+        each.environment["name"] = name
+    assert list(newest_regressions(runs)) == []
+
+
 def test_the_committed_table_is_what_the_committed_results_give():
     table = known_fault_table(read_archive(RESULTS / "asv"), known_faults())
     assert table == (RESULTS / "known_faults.md").read_text(encoding="utf-8")

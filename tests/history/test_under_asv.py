@@ -2,6 +2,7 @@ import re
 
 from gradgauge.history.archive import read_archive
 from tiny_configs import write_configs
+from tiny_index import TinyIndex
 
 CONFIG = {
     "version": 1,
@@ -73,3 +74,16 @@ def test_the_quick_pass_fails_when_a_cell_starts_to_crash(scratch):
     assert failed.returncode == 1
     assert "tiny, unchanged, first_order: crash, where the record has ok" in failed.stdout
     assert not (scratch.root / "results").exists()
+
+
+def test_a_matrix_of_releases_runs_each_commit_under_each(scratch, tmp_path):
+    index = TinyIndex(tmp_path)
+    index.add("torch", "3.0.0")
+    scratch.variables |= index.variables
+    config = {**CONFIG, "matrix": {"req": {"torch": ["3.0"]}}}
+    benchmark = "def track_major():\n    import torch\n    return int(torch.__version__[0])\n"
+    scratch.commit({"asv.conf.json": config, "benchmarks/__init__.py": "", "benchmarks/own.py": benchmark})
+    assert scratch.python("asv", "machine", "--yes").returncode == 0
+    done = scratch.python("asv", "run")
+    assert re.search(r"own\.track_major +3\n", done.stdout), done.stdout
+    assert [run.environment["torch"] for run in read_archive(scratch.root / "results")] == ["3.0.0"]

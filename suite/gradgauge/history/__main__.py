@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gradgauge.catalog import known_faults
 from gradgauge.errors import UsageError
-from gradgauge.history import driver
+from gradgauge.history import branch, driver
 from gradgauge.history.archive import newest_regressions, read_archive
 from gradgauge.history.table import known_fault_table
 from gradgauge.matrix import expected
@@ -16,11 +16,20 @@ from gradgauge.matrix import expected
 def _run(arguments: argparse.Namespace, for_asv: list[str]) -> int:
     chosen = driver.selection(arguments.select)
     machine = driver.register_machine(arguments.machine)
+    if arguments.branch:
+        branch.restore(arguments.branch, _results_folder())
     status = driver.asv("run", f"--machine={machine}", *chosen, *for_asv)
     if status not in (0, 2):  # 2 means that some benchmarks failed, which the site should show
         return 1
+    if arguments.branch and branch.keep(arguments.branch, _results_folder()):
+        print(f"Committed to the branch {arguments.branch}; `git push origin {arguments.branch}` shares it.")
     status = _publish(arguments, []) or status
     ours = [run for run in read_archive(_results_folder()) if run.environment["machine"] == machine]
+    # An environment that is no longer measured has no news.
+    measured = {
+        run.environment["name"] for run in ours if run.environment["date"] == ours[-1].environment["date"]
+    }
+    ours = [run for run in ours if run.environment["name"] in measured]
     regressions = list(newest_regressions(ours))
     for regression in regressions:
         print(f"Regression: {regression}")
@@ -33,6 +42,8 @@ def _results_folder() -> Path:
 
 def _publish(arguments: argparse.Namespace, for_asv: list[str]) -> int:
     folder = _results_folder()
+    if arguments.branch:
+        branch.restore(arguments.branch, folder)
     runs, faults = read_archive(folder), known_faults()
     if any(cell.scenario in faults for run in runs for cell in run.cells):
         table = folder.parent / "known_faults.md"
@@ -76,7 +87,9 @@ def main() -> int:
     run = command("run", _run, "add commits to the history under every torch version, then publish")
     run.add_argument("--select", metavar="A,B", default="", help=f"{select}; default: every benchmark")
     run.add_argument("--machine", metavar="NAME", help="default: made from the hardware")
-    command("publish", _publish, "write the site and the table of known faults")
+    publish = command("publish", _publish, "write the site and the table of known faults")
+    run.add_argument("--branch", metavar="NAME", help="read earlier results from it, and commit all to it")
+    publish.add_argument("--branch", metavar="NAME", help="read earlier results from it")
     check = command("check", _check, "fail if a verdict in the working tree differs from the record")
     check.add_argument("--select", metavar="A,B", default="quick", help=f"{select}; default: %(default)s")
     check.add_argument("--expected", type=Path, metavar="FILE", help="default: the built-in record")

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from ast import literal_eval
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -17,7 +18,8 @@ from gradgauge.results.comparison import compare
 def read_archive(folder: Path) -> list[Results]:
     """One for each machine, environment and commit, oldest commit first.
 
-    Each environment gives `machine`, `commit`, `date` and `torch`, which is None where asv did not record it.
+    Each environment gives `machine`, `name`, `commit`, `date` and `torch`, which is None where asv did not
+    record it.
     """
     try:
         benchmarks = json.loads((folder / "benchmarks.json").read_bytes())
@@ -31,9 +33,14 @@ def read_archive(folder: Path) -> list[Results]:
 
 
 def newest_regressions(runs: Sequence[Results]) -> Iterator[str]:
-    """For each torch version, the verdicts that are graver at the newest commit than when last seen."""
-    for torch in dict.fromkeys(run.environment["torch"] for run in runs):
-        *earlier, newest = (run for run in runs if run.environment["torch"] == torch)
+    """For each environment, the verdicts that are graver at the newest commit than when last seen."""
+
+    def series(run: Results) -> tuple[str, str | None]:
+        """One version of torch may come in several builds, which must not be held to each other."""
+        return run.environment["torch"], run.environment.get("name")
+
+    for torch, name in dict.fromkeys(map(series, runs)):
+        *earlier, newest = (run for run in runs if series(run) == (torch, name))
         before = Results({}).with_rows(cell for run in earlier for cell in run.cells)
         for change in compare(before, newest).verdicts:
             if change.is_regression:
@@ -47,7 +54,8 @@ def newest_regressions(runs: Sequence[Results]) -> Iterator[str]:
 def _run(saved: Mapping[str, Any], benchmarks: Mapping[str, Any]) -> Results:
     required = saved["requirements"].get("pytorch") or saved["requirements"].get("torch")
     environment = {
-        "torch": required and required.partition("=")[0],
+        "torch": required and re.split("[=+]", required)[0],
+        "name": saved["env_name"],
         "machine": saved["params"]["machine"],
         "commit": saved["commit_hash"],
         "date": saved["date"],

@@ -31,6 +31,8 @@ def matrix_benchmarks(
     for overrides in selections or [()]:
         # A series must not move to a GPU unasked.
         settings = compose_settings(for_hydra(["device=cpu", *overrides], catalog, is_sweep=False), catalog)
+        if settings.releases:
+            raise UsageError("asv chooses the release of torch. Name it in the `matrix` of asv.conf.json.")
         for pairing in plan(settings, catalog):
             pairing = replace(pairing, studies=(), command=None)
             tracked = Tracked(pairing, settings.timeout, settings.timing_seconds, catalog.import_path)
