@@ -2,20 +2,18 @@
 
 from collections.abc import Callable, Iterable
 
-import torch
 from torch import Tensor
 from torch.fx import Node
 
 from gradgauge.compat import leaves
+from gradgauge.engines.ops import aten_ops
 from gradgauge.objects.pytree import is_inexact
 
-aten = torch.ops.aten
-
 # They read a tensor, and their result does not depend on its values in any way that autograd follows.
-_BLIND = {
-    *(aten.detach, aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like, aten.rand_like),
-    *(aten.randn_like, aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full, aten.bernoulli),
-}
+_BLIND = aten_ops(
+    *("detach", "empty_like", "zeros_like", "ones_like", "full_like", "rand_like"),
+    *("randn_like", "new_empty", "new_zeros", "new_ones", "new_full", "bernoulli"),
+)
 
 
 def _is_differentiable(node: Node) -> bool:

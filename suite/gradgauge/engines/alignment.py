@@ -3,16 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
-aten = torch.ops.aten
+from gradgauge.engines.ops import by_op
 
 # The position of the bias among the arguments of CUDA's memory-efficient attention.
-_BIAS_AT = {
-    aten._scaled_dot_product_efficient_attention.default: 3,
-    aten._scaled_dot_product_efficient_attention_backward.default: 4,
-}
+_BIAS_AT = by_op(
+    {
+        "_scaled_dot_product_efficient_attention.default": 3,
+        "_scaled_dot_product_efficient_attention_backward.default": 4,
+    }
+)
 _BIAS_ROW = 16  # elements
 
 

@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from gradgauge.compat import enable_python_dispatcher
 from gradgauge.engines.alignment import aligned
 from gradgauge.engines.base import Built, Decompositions, Engine
 from gradgauge.engines.inductor_folders import private_caches
@@ -96,6 +98,7 @@ class InductorEngine(Engine):
             V.set_fake_mode(mode),
             mode,
         ):
+            graph = _decomposed(graph, fakes)
             stitch(graph.graph)
             graph = _recursive_joint_graph_passes(graph) or graph
             (output,) = graph.graph.find_nodes(op="output")
@@ -114,6 +117,17 @@ class InductorEngine(Engine):
             key, path = PyCodeCache.write(source)
             call = PyCodeCache.load_by_key_path(key, path, attrs=constants).call
         return Built(_aligning(call) if on_gpu else call, dump=lambda: dumped)
+
+
+def _decomposed(graph: GraphModule, fakes: Sequence[Any]) -> GraphModule:
+    """A graph that another release traced may hold an op that this Inductor takes only decomposed."""
+    from torch._inductor.decomposition import decompositions
+    from torch._inductor.lowering import lowerings
+
+    if not any(node.target in decompositions and node.target not in lowerings for node in graph.graph.nodes):
+        return graph
+    with enable_python_dispatcher():
+        return make_fx(graph, decompositions, tracing_mode="symbolic")(*fakes)
 
 
 def _is_cpu_float(tensor: Tensor) -> bool:

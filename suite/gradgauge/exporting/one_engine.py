@@ -7,10 +7,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 
 from gradgauge import compat
+from gradgauge.engines.ops import aten_op
 from gradgauge.engines.segmented import BuildError, SegmentedEngine
 from gradgauge.engines.segmented.nodes import is_op, is_size, op_name, placeholders
 from gradgauge.engines.segmented.plan import NeedsFixedSizes, Plan
@@ -18,7 +18,7 @@ from gradgauge.engines.symbols import Size, frozen
 from gradgauge.errors import UsageError
 from gradgauge.exporting.graph import SIZES_KEY, ExportedGraph, Written, sizes_of
 
-_SIZE = torch.ops.aten.sym_size.int
+_SIZE = aten_op("sym_size.int")
 
 
 def _whole(exported: ExportedGraph, engine: SegmentedEngine) -> tuple[fx.GraphModule, dict[str, Any]]:

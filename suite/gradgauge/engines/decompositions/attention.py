@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradgauge.engines.ops import by_op
 from gradgauge.engines.symbols import upper_bound
-
-aten = torch.ops.aten
 
 QUERY_BLOCK = 256
 _TOTALS_BLOCK = 32  # CUDA's memory-efficient kernel pads the log-sum-exp to a multiple of this
@@ -169,11 +168,13 @@ def safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tenso
     return torch.where(x.amax(dim, keepdim=True) == -math.inf, weights.new_zeros(()), weights)
 
 
-RULES = {
-    aten._scaled_dot_product_flash_attention_for_cpu.default: attention,
-    aten._scaled_dot_product_flash_attention_for_cpu_backward.default: attention_backward,
-    aten._scaled_dot_product_efficient_attention.default: efficient_attention,
-    aten._scaled_dot_product_efficient_attention_backward.default: efficient_attention_backward,
-    aten._scaled_dot_product_cudnn_attention.default: cudnn_attention,
-    aten._safe_softmax.default: safe_softmax,
-}
+RULES = by_op(
+    {
+        "_scaled_dot_product_flash_attention_for_cpu.default": attention,
+        "_scaled_dot_product_flash_attention_for_cpu_backward.default": attention_backward,
+        "_scaled_dot_product_efficient_attention.default": efficient_attention,
+        "_scaled_dot_product_efficient_attention_backward.default": efficient_attention_backward,
+        "_scaled_dot_product_cudnn_attention.default": cudnn_attention,
+        "_safe_softmax.default": safe_softmax,
+    }
+)

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradgauge.engines.ops import by_op
+
 aten = torch.ops.aten
 Sizes = Sequence[int]
 
@@ -79,4 +81,4 @@ def convolution_1d(
     return aten.convolution(x.unsqueeze(3), weight.unsqueeze(3), bias, *geometry).squeeze(3)
 
 
-RULES = {aten.convolution_backward.default: convolution_backward, aten.convolution.default: convolution_1d}
+RULES = by_op({"convolution_backward.default": convolution_backward, "convolution.default": convolution_1d})

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from gradgauge.engines.decompositions.convolution import Sizes, per_axis
 from gradgauge.engines.decompositions.shapes import placed
+from gradgauge.engines.ops import by_op
 
 aten = torch.ops.aten
 
@@ -173,13 +174,15 @@ def _gathered_back(grad: Tensor, dim: int, size: int, windows: Sequence[range]) 
     )
 
 
-RULES = {
-    aten.max_pool2d_with_indices.default: partial(max_pool, 2),
-    aten.max_pool3d_with_indices.default: partial(max_pool, 3),
-    aten.max_pool2d_with_indices_backward.default: partial(max_pool_backward, 2),
-    aten.max_pool3d_with_indices_backward.default: partial(max_pool_backward, 3),
-    aten.avg_pool2d_backward.default: partial(avg_pool_backward, 2),
-    aten.avg_pool3d_backward.default: partial(avg_pool_backward, 3),
-    aten._adaptive_avg_pool2d_backward.default: partial(adaptive_avg_pool_backward, 2),
-    aten._adaptive_avg_pool3d_backward.default: partial(adaptive_avg_pool_backward, 3),
-}
+RULES = by_op(
+    {
+        "max_pool2d_with_indices.default": partial(max_pool, 2),
+        "max_pool3d_with_indices.default": partial(max_pool, 3),
+        "max_pool2d_with_indices_backward.default": partial(max_pool_backward, 2),
+        "max_pool3d_with_indices_backward.default": partial(max_pool_backward, 3),
+        "avg_pool2d_backward.default": partial(avg_pool_backward, 2),
+        "avg_pool3d_backward.default": partial(avg_pool_backward, 3),
+        "_adaptive_avg_pool2d_backward.default": partial(adaptive_avg_pool_backward, 2),
+        "_adaptive_avg_pool3d_backward.default": partial(adaptive_avg_pool_backward, 3),
+    }
+)

@@ -8,16 +8,17 @@ from torch import Tensor
 from torch.fx import Node, map_arg
 
 from gradgauge.compat import example_of
+from gradgauge.engines.ops import aten_ops, by_op
 from gradgauge.engines.symbols import SYMBOLIC
 
 aten = torch.ops.aten
 
-_COMPARISONS = {aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge}
-_ARITHMETIC = {aten.add, aten.sub, aten.mul, aten.div, *_COMPARISONS}
-_LOGICAL = {aten.logical_and, aten.logical_or, aten.logical_xor, aten.logical_not}
-_GATHERING = {aten.cat, aten.sum, aten.prod, aten.cumsum, aten.mean}
+_COMPARISONS = aten_ops("eq", "ne", "lt", "le", "gt", "ge")
+_ARITHMETIC = aten_ops("add", "sub", "mul", "div") | _COMPARISONS
+_LOGICAL = aten_ops("logical_and", "logical_or", "logical_xor", "logical_not")
+_GATHERING = aten_ops("cat", "sum", "prod", "cumsum", "mean")
 # The position of the argument that stays a mask.
-_MASKS = {aten.where: 0, aten.masked_fill: 1}
+_MASKS = by_op({"where": 0, "masked_fill": 1})
 _IN_RESULT_DTYPE = {*_LOGICAL, *_GATHERING, *_MASKS}
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gradgauge.compat import torch_decompositions
+from gradgauge.engines.ops import by_op
 
 aten = torch.ops.aten
 
@@ -46,7 +47,9 @@ def pad_backward(name: str, grad: Tensor, x: Tensor, padding: Sequence[int]) -> 
     return _transposed(name, grad, x.shape, padding)
 
 
-RULES = {
-    **{getattr(aten, f"{name}_backward").default: partial(resize_backward, name) for name in _RESIZES},
-    **{getattr(aten, f"{name}_backward").default: partial(pad_backward, name) for name in _PADS},
-}
+RULES = by_op(
+    {
+        **{f"{name}_backward.default": partial(resize_backward, name) for name in _RESIZES},
+        **{f"{name}_backward.default": partial(pad_backward, name) for name in _PADS},
+    }
+)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradgauge.engines.ops import by_op
 from gradgauge.engines.symbols import upper_bound
 
 aten = torch.ops.aten
@@ -156,13 +157,15 @@ def embedding_backward(grad: Tensor, indices: Tensor, count: int, padding: int, 
     )
 
 
-RULES = {
-    aten.index_put.default: index_put,
-    aten._unsafe_index_put.default: aten.index_put.default,
-    aten._index_put_impl.default: lambda x, indices, values, accumulate=False, unsafe=False: aten.index_put(
-        x, indices, values, accumulate
-    ),
-    aten.index_add.default: index_add,
-    aten.scatter_add.default: scatter_add,
-    aten.embedding_dense_backward.default: embedding_backward,
-}
+RULES = by_op(
+    {
+        "index_put.default": index_put,
+        "_unsafe_index_put.default": "index_put.default",
+        "_index_put_impl.default": lambda x, indices, values, accumulate=False, unsafe=False: aten.index_put(
+            x, indices, values, accumulate
+        ),
+        "index_add.default": index_add,
+        "scatter_add.default": scatter_add,
+        "embedding_dense_backward.default": embedding_backward,
+    }
+)

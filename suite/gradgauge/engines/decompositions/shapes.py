@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradgauge.engines.ops import by_op
+
 aten = torch.ops.aten
 _TO_THE_END = 2**62
 
@@ -216,58 +218,60 @@ def diagonal_backward(grad: Tensor, sizes: Sequence[int], offset: int, first: in
 
 
 _REDUCTIONS = (
-    *(op.default for op in (aten.sum, aten.mean, aten.prod, aten.max, aten.min, aten.amax, aten.amin)),
-    aten.sum.dim_IntList,
-    aten.mean.dim,
+    *(f"{op}.default" for op in ("sum", "mean", "prod", "max", "min", "amax", "amin")),
+    "sum.dim_IntList",
+    "mean.dim",
 )
-_QUANTIFIERS = [getattr(op, way) for op in (aten.all, aten.any) for way in ("default", "dim", "dims")]
+_QUANTIFIERS = [f"{op}.{way}" for op in ("all", "any") for way in ("default", "dim", "dims")]
 _ZEROS, _ONES = _filled(0), _filled(1)
 
-PLAINER = {
-    # Whatever an empty tensor holds is as good as any other value.
-    **dict.fromkeys(
-        (aten.zeros.default, aten.empty.memory_format, aten.empty_strided.default), _ZEROS["fresh"]
-    ),
-    aten.empty_permuted.default: _ZEROS["fresh"],
-    **dict.fromkeys((aten.zeros_like.default, aten.empty_like.default, aten.zero.default), _ZEROS["like"]),
-    **dict.fromkeys(
-        (aten.new_zeros.default, aten.new_empty.default, aten.new_empty_strided.default), _ZEROS["new"]
-    ),
-    aten._efficientzerotensor.default: _ZEROS["fresh"],
-    aten.ones.default: _ONES["fresh"],
-    aten.ones_like.default: _ONES["like"],
-    aten.new_ones.default: _ONES["new"],
-    aten.new_full.default: new_full,
-    aten.full_like.default: full_like,
-    aten.fill.Scalar: full_like,
-    aten.copy.default: copy,
-    aten._to_copy.default: to_copy,
-    aten.expand.default: expand,
-    aten.t.default: transpose,
-    aten.transpose.int: transpose,
-    aten.slice.Tensor: sliced,
-    aten.split.Tensor: split,
-    aten.split_with_sizes.default: split_with_sizes,
-    aten.unbind.int: unbind,
-    aten.cat.default: cat,
-    aten.stack.default: stack,
-    aten.constant_pad_nd.default: constant_pad,
-    aten.slice_scatter.default: slice_scatter,
-    aten.select_scatter.default: select_scatter,
-    aten.permute.default: permute,
-    aten.embedding.default: embedding,
-    aten.scatter.value: scatter_value,
-    **dict.fromkeys(_REDUCTIONS, reduced_scalar),
-    **dict.fromkeys(_QUANTIFIERS, truth_of_scalar),
-    aten.mv.default: mv,
-    aten.addmv.default: lambda x, matrix, vector, **scales: torch.addmm(
-        x.unsqueeze(-1), matrix, vector.unsqueeze(1), **scales
-    ).squeeze(1),
-    aten.index.Tensor: one_index,
-    aten._unsafe_index.Tensor: aten.index.Tensor,
-}
-RULES = {
-    aten.diagonal_backward.default: diagonal_backward,
-    aten.slice_backward.default: slice_backward,
-    aten.select_backward.default: select_backward,
-}
+PLAINER = by_op(
+    {
+        # Whatever an empty tensor holds is as good as any other value.
+        **dict.fromkeys(("zeros.default", "empty.memory_format", "empty_strided.default"), _ZEROS["fresh"]),
+        "empty_permuted.default": _ZEROS["fresh"],
+        **dict.fromkeys(("zeros_like.default", "empty_like.default", "zero.default"), _ZEROS["like"]),
+        **dict.fromkeys(
+            ("new_zeros.default", "new_empty.default", "new_empty_strided.default"), _ZEROS["new"]
+        ),
+        "_efficientzerotensor.default": _ZEROS["fresh"],
+        "ones.default": _ONES["fresh"],
+        "ones_like.default": _ONES["like"],
+        "new_ones.default": _ONES["new"],
+        "new_full.default": new_full,
+        "full_like.default": full_like,
+        "fill.Scalar": full_like,
+        "copy.default": copy,
+        "_to_copy.default": to_copy,
+        "expand.default": expand,
+        "t.default": transpose,
+        "transpose.int": transpose,
+        "slice.Tensor": sliced,
+        "split.Tensor": split,
+        "split_with_sizes.default": split_with_sizes,
+        "unbind.int": unbind,
+        "cat.default": cat,
+        "stack.default": stack,
+        "constant_pad_nd.default": constant_pad,
+        "slice_scatter.default": slice_scatter,
+        "select_scatter.default": select_scatter,
+        "permute.default": permute,
+        "embedding.default": embedding,
+        "scatter.value": scatter_value,
+        **dict.fromkeys(_REDUCTIONS, reduced_scalar),
+        **dict.fromkeys(_QUANTIFIERS, truth_of_scalar),
+        "mv.default": mv,
+        "addmv.default": lambda x, matrix, vector, **scales: torch.addmm(
+            x.unsqueeze(-1), matrix, vector.unsqueeze(1), **scales
+        ).squeeze(1),
+        "index.Tensor": one_index,
+        "_unsafe_index.Tensor": "index.Tensor",
+    }
+)
+RULES = by_op(
+    {
+        "diagonal_backward.default": diagonal_backward,
+        "slice_backward.default": slice_backward,
+        "select_backward.default": select_backward,
+    }
+)

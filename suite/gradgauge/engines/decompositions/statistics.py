@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-aten = torch.ops.aten
+from gradgauge.engines.ops import by_op
 
 
 def var_mean(
@@ -83,13 +83,15 @@ def batch_norm_in_eval(
     return y.to(x.dtype), mean.new_zeros(0), mean.new_zeros(0)
 
 
-RULES = {
-    aten._native_batch_norm_legit_no_training.default: batch_norm_in_eval,
-    aten.cumprod.default: cumprod,
-    aten.var_mean.correction: var_mean,
-    aten.var.correction: var,
-    aten.silu_backward.default: silu_backward,
-    aten.log1p.default: log1p,
-    aten.softplus.default: softplus,
-    aten.softplus_backward.default: softplus_backward,
-}
+RULES = by_op(
+    {
+        "_native_batch_norm_legit_no_training.default": batch_norm_in_eval,
+        "cumprod.default": cumprod,
+        "var_mean.correction": var_mean,
+        "var.correction": var,
+        "silu_backward.default": silu_backward,
+        "log1p.default": log1p,
+        "softplus.default": softplus,
+        "softplus_backward.default": softplus_backward,
+    }
+)

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from gradgauge.engines.ops import aten_ops
 from gradgauge.engines.segmented.nodes import for_reshape, is_size, shape_of
 from gradgauge.engines.symbols import Size
 
 aten = torch.ops.aten
-_ARITHMETIC = (aten.add, aten.sub, aten.rsub, aten.mul, aten.div, aten.pow)
+_ARITHMETIC = aten_ops("add", "sub", "rsub", "mul", "div", "pow")
 
 
 def lengthen_stretches(graph: Graph) -> None:

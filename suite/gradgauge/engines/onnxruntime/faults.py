@@ -7,17 +7,18 @@ decomposed, or else stays in PyTorch.
 import torch
 from torch.fx import Node
 
+from gradgauge.engines.ops import aten_ops
 from gradgauge.engines.segmented.nodes import argument, is_item
 
 aten = torch.ops.aten
 
-_SCATTERS = (aten.scatter, aten.scatter_add, aten.scatter_reduce)
-_PADS = (
-    aten.replication_pad1d,
-    aten.replication_pad2d,
-    aten.replication_pad3d,
-    aten.reflection_pad1d,
-    aten.reflection_pad2d,
+_SCATTERS = aten_ops("scatter", "scatter_add", "scatter_reduce")
+_PADS = aten_ops(
+    "replication_pad1d",
+    "replication_pad2d",
+    "replication_pad3d",
+    "reflection_pad1d",
+    "reflection_pad2d",
 )
 
 
@@ -26,7 +27,7 @@ def known_fault(node: Node) -> str | None:
     extras = [user.meta["val"] for user in node.users if is_item(user) and user.args[1] != 0]
     if any(extra is not None and extra.is_floating_point() for extra in extras):
         return "the converter leaves out the statistics that the backward needs"
-    if op in (aten._embedding_bag, aten._embedding_bag_forward_only):
+    if op in aten_ops("_embedding_bag", "_embedding_bag_forward_only"):
         return "the converter gives other values than PyTorch"
     if op in (aten.avg_pool2d, aten.avg_pool3d) and argument(node, "divisor_override"):
         return "the converter ignores the divisor"
@@ -34,7 +35,7 @@ def known_fault(node: Node) -> str | None:
         return "the converter sums in place of the mean"
     if op in _SCATTERS and not all(read.meta["val"].dim() for read in node.all_input_nodes):
         return "no kernel for tensors without dimensions"
-    if op in (aten.index_put, aten._unsafe_index_put) and argument(node, "accumulate"):
+    if op in aten_ops("index_put", "_unsafe_index_put") and argument(node, "accumulate"):
         return "the kernel loses updates when it has several threads"
     if op is aten.index_add:
         plain = (

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
 
+from gradgauge.engines.ops import aten_ops
 from gradgauge.engines.segmented.nodes import argument, is_sized, is_static, view_root
 
 aten = torch.ops.aten
 
-STRIDED = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
+STRIDED = aten_ops("as_strided.default", "as_strided_copy.default", "as_strided_scatter.default")
 # These read only the sizes and strides of their first argument.
 _FILLS = (
     "bernoulli.p",

@@ -16,6 +16,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from gradgauge.compat import FakeTensorMode, OpOverload, leaves, schema, torch_decompositions
 from gradgauge.engines.decompositions import LACKING, PLAINER, promoted
 from gradgauge.engines.decompositions.convolution import per_axis
+from gradgauge.engines.ops import aten_op, aten_ops, by_op
 from gradgauge.engines.segmented import layout
 from gradgauge.engines.segmented.nodes import (
     argument,
@@ -36,19 +37,22 @@ aten = torch.ops.aten
 Rule = Callable[..., Any]
 
 _DEEPEST = 10
-_ALIASES = (aten.alias.default, aten.detach.default, aten.lift_fresh.default, aten.lift_fresh_copy.default)
-_POOLS = {
-    aten.max_pool2d_with_indices.default: aten.max_pool2d.default,
-    aten.max_pool3d_with_indices.default: aten.max_pool3d.default,
-}
-_RESHAPES = (
-    aten.view.default,
-    aten._unsafe_view.default,
-    aten._reshape_alias.default,
-    aten._reshape_copy.default,
-    aten.squeeze.default,
-    aten.squeeze.dim,
-    aten.squeeze.dims,
+_ALIASES = aten_ops("alias.default", "detach.default", "lift_fresh.default", "lift_fresh_copy.default")
+_POOLS = by_op(
+    {
+        "max_pool2d_with_indices.default": "max_pool2d.default",
+        "max_pool3d_with_indices.default": "max_pool3d.default",
+    }
+)
+_VIEWS = aten_ops("view.default", "_unsafe_view.default")
+_RESHAPES = aten_ops(
+    "view.default",
+    "_unsafe_view.default",
+    "_reshape_alias.default",
+    "_reshape_copy.default",
+    "squeeze.default",
+    "squeeze.dim",
+    "squeeze.dims",
 )
 
 
@@ -100,7 +104,7 @@ class Lowering:
         kwargs = map_arg(node.kwargs, made.__getitem__)
         if node.target is operator.getitem and isinstance(args[0], list):
             return args[0][args[1]]
-        if node.target is aten._assert_tensor_metadata.default:
+        if node.target is aten_op("_assert_tensor_metadata.default"):
             # It held when the graph was traced, and the caller guards sizes and dtypes.
             return None
         if node.target in _ALIASES:
@@ -128,7 +132,7 @@ class Lowering:
             if (replacement := self._replacement(node)) is not None:
                 parts = writer.splice(replacement, [made[read] for read in node.all_input_nodes], node)
                 return parts[0] if isinstance(value, Tensor) else parts
-        elif node.target in _RESHAPES[:2] and node.target not in self._kept:
+        elif node.target in _VIEWS and node.target not in self._kept:
             # Lowering changes strides, and a view refuses some that a reshape takes.
             return writer.call(aten.reshape.default, args, kwargs, node)
         return writer.call(node.target, args, kwargs, node)

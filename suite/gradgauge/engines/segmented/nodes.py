@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from gradgauge.compat import OpOverload, example_of, leaves, schema
+from gradgauge.engines.ops import aten_op
 from gradgauge.engines.symbols import SYMBOLIC, Size, frozen
 from gradgauge.errors import UsageError
 
@@ -78,9 +79,7 @@ def view_root(node: Node) -> Node:
     """The node that owns the memory behind this one."""
     while True:
         viewer = node.all_input_nodes[0] if is_item(node) else node
-        if not (
-            getattr(viewer.target, "is_view", False) or viewer.target is torch.ops.aten._unsafe_view.default
-        ):
+        if not (getattr(viewer.target, "is_view", False) or viewer.target is aten_op("_unsafe_view.default")):
             return node
         node = viewer.all_input_nodes[0]
 

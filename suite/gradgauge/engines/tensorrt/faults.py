@@ -7,6 +7,7 @@ decomposed, or else stays in PyTorch.
 import torch
 from torch.fx import Node
 
+from gradgauge.engines.ops import aten_ops
 from gradgauge.engines.segmented.nodes import (
     argument,
     dtypes_around,
@@ -18,14 +19,14 @@ from gradgauge.engines.segmented.nodes import (
 
 aten = torch.ops.aten
 
-FAULTY_DECOMPOSITIONS = {
-    aten._log_softmax,  # log(softmax), which is -inf far from the maximum
-    aten.scatter_add,  # one full-size tensor for each entry
-    aten.scatter_reduce,  # the same, and its mean rounds down
-    aten.instance_norm,  # drops the update of running statistics
-    aten.empty_permuted,  # these two move to the GPU
-    aten.empty_strided,
-}
+FAULTY_DECOMPOSITIONS = aten_ops(
+    "_log_softmax",  # log(softmax), which is -inf far from the maximum
+    "scatter_add",  # one full-size tensor for each entry
+    "scatter_reduce",  # the same, and its mean rounds down
+    "instance_norm",  # drops the update of running statistics
+    "empty_permuted",  # these two move to the GPU
+    "empty_strided",
+)
 
 # Each default of `CompilationSettings` that departs from eager's values, but for TF32, which is an option.
 FAITHFUL_SETTINGS = {
@@ -36,20 +37,20 @@ FAITHFUL_SETTINGS = {
 _DTYPES = {torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.int8, torch.bool}
 _MOST_DIMENSIONS = 8
 # Their converters give only the first result, or take only weights that are constants.
-_NORMS = {
-    aten.native_layer_norm,
-    aten.native_group_norm,
-    aten.native_batch_norm,
-    aten._native_batch_norm_legit,
-    aten._native_batch_norm_legit_no_training,
-}
-_ATTENTION = {
-    aten._scaled_dot_product_flash_attention,
-    aten._scaled_dot_product_efficient_attention,
-    aten._scaled_dot_product_cudnn_attention,
-}
+_NORMS = aten_ops(
+    "native_layer_norm",
+    "native_group_norm",
+    "native_batch_norm",
+    "_native_batch_norm_legit",
+    "_native_batch_norm_legit_no_training",
+)
+_ATTENTION = aten_ops(
+    "_scaled_dot_product_flash_attention",
+    "_scaled_dot_product_efficient_attention",
+    "_scaled_dot_product_cudnn_attention",
+)
 # Other converters take a symbolic number for a plain one.
-_READ_SIZES = {aten.reshape, aten.expand, aten.full, aten.arange, aten.scalar_tensor, aten.slice}
+_READ_SIZES = aten_ops("reshape", "expand", "full", "arange", "scalar_tensor", "slice")
 FIXED_SIZES_ONLY = "the converter needs fixed sizes"
 
 

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 
 from gradgauge.compat import OpOverload
+from gradgauge.engines.ops import aten_ops
 from gradgauge.engines.symbols import frozen
 from gradgauge.joint.ir.joint_graph import JointGraph, Value
 
 aten = torch.ops.aten
 _TO_THE_END = 2**62
-_BY_ONE = (aten.mul.Tensor, aten.mul.Scalar, aten.pow.Tensor_Scalar)
+_BY_ONE = aten_ops("mul.Tensor", "mul.Scalar", "pow.Tensor_Scalar")
 
 
 def _same(these: Sequence[Any], those: Sequence[Any]) -> bool:

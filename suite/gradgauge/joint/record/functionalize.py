@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gradgauge.compat import OpOverload, schema
+from gradgauge.engines.ops import aten_ops, by_op
 from gradgauge.joint.ir.lines import refusal
 from gradgauge.joint.ir.sizes import inverse
 
@@ -86,13 +87,15 @@ def single_views(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], ma
     return views
 
 
-_SCATTERS = {
-    aten.select: aten.select_scatter.default,
-    aten.slice: aten.slice_scatter.default,
-    aten.diagonal: aten.diagonal_scatter.default,
-}
-_OWN_INVERSES = (aten.t, aten.transpose, aten._conj, aten._neg_view)
-_PARTNERS = {aten.view_as_real: aten.view_as_complex.default, aten.view_as_complex: aten.view_as_real.default}
+_SCATTERS = by_op(
+    {
+        "select": "select_scatter.default",
+        "slice": "slice_scatter.default",
+        "diagonal": "diagonal_scatter.default",
+    }
+)
+_OWN_INVERSES = aten_ops("t", "transpose", "_conj", "_neg_view")
+_PARTNERS = by_op({"view_as_real": "view_as_complex.default", "view_as_complex": "view_as_real.default"})
 
 
 def written_through(view: View, parent: Any, new: Any, apply: Callable[..., Any]) -> Any:

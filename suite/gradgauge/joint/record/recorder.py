@@ -19,6 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from gradgauge import compat
 from gradgauge.compat import FakeTensor, OpOverload, example_of
 from gradgauge.engines.base import Decompositions
+from gradgauge.engines.ops import aten_op, aten_ops, by_op
 from gradgauge.joint.ir import fake_kernels
 from gradgauge.joint.ir.joint_graph import JointGraph, Value
 from gradgauge.joint.ir.lines import SourceLine, current_line, refusal
@@ -40,26 +41,28 @@ from gradgauge.joint.record.functionalize import View
 from gradgauge.joint.record.rng import Draws
 
 aten = torch.ops.aten
-_SAME = (aten.detach.default, aten.alias.default)
-_RESPELT = {
-    aten._unsafe_view.default: aten.view.default,
-    aten._efficientzerotensor.default: aten.zeros.default,
-    aten.unsafe_split.Tensor: aten.split.Tensor,
-    aten.unsafe_split_with_sizes.default: aten.split_with_sizes.default,
-}
-_BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default)
+_SAME = aten_ops("detach.default", "alias.default")
+_RESPELT = by_op(
+    {
+        "_unsafe_view.default": "view.default",
+        "_efficientzerotensor.default": "zeros.default",
+        "unsafe_split.Tensor": "split.Tensor",
+        "unsafe_split_with_sizes.default": "split_with_sizes.default",
+    }
+)
+_BATCH_NORMS = aten_ops("native_batch_norm.default", "cudnn_batch_norm.default")
 # These may factorise the transpose of a contiguous matrix, and the traced backward has fixed whether they do.
-_FACTORISING = (aten._linalg_det.default, aten._linalg_slogdet.default, aten._linalg_solve_ex.default)
-_MASKABLE = (aten.index.Tensor, aten.index_put.default, aten._index_put_impl.default)
-_OWN_JVPS = (
-    aten.logcumsumexp,  # its backward takes the cotangent's logarithm, which has no derivative at zero
+_FACTORISING = aten_ops("_linalg_det.default", "_linalg_slogdet.default", "_linalg_solve_ex.default")
+_MASKABLE = aten_ops("index.Tensor", "index_put.default", "_index_put_impl.default")
+_OWN_JVPS = aten_ops(
+    "logcumsumexp",  # its backward takes the cotangent's logarithm, which has no derivative at zero
     # These formulas are not the transposes of their backwards, off the matrices that they assume.
-    *([aten.cholesky] if hasattr(aten, "cholesky") else []),  # torch 2.14 has removed it
-    aten.cholesky_inverse,
-    aten.cholesky_solve,
-    aten.linalg_cholesky_ex,
-    aten._linalg_eigh,
-    aten.triangular_solve,
+    "cholesky",
+    "cholesky_inverse",
+    "cholesky_solve",
+    "linalg_cholesky_ex",
+    "_linalg_eigh",
+    "triangular_solve",
 )
 _OUTSIDE = "Move that step out of the compiled function"
 
@@ -364,7 +367,7 @@ class Recorder(compat.TorchDispatchMode):
             view = View(op, geometry, {}, (), taken_of=parent.views)
             made.binding, parent.memory.addressed = Binding(self, parent.memory, (view,)), True
         else:
-            if op is aten._reshape_alias.default:
+            if op is aten_op("_reshape_alias.default"):
                 op, args = aten.view.default, args[:2]
             for tensor, view in zip(
                 leaves(made), functionalize.single_views(op, args, kwargs, made), strict=True
@@ -416,9 +419,9 @@ class Recorder(compat.TorchDispatchMode):
     def _look(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         """Ops that bring data into Python, or raise on it. Their answer becomes a condition."""
         with self:
-            if op is aten._local_scalar_dense.default or op.overloadpacket is aten._assert_async:
+            if op is aten_op("_local_scalar_dense.default") or op.overloadpacket is aten_op("_assert_async"):
                 seen = args[0]
-            elif op is aten._linalg_check_errors.default:
+            elif op is aten_op("_linalg_check_errors.default"):
                 seen = (args[0] == 0).all()
             elif op is aten.equal.default:
                 if args[0].shape != args[1].shape:
@@ -426,14 +429,17 @@ class Recorder(compat.TorchDispatchMode):
                 seen = (args[0] == args[1]).all()
             elif op is aten.allclose.default:
                 seen = torch.isclose(*args, **kwargs).all()
-            elif op.overloadpacket in (aten._assert_tensor_metadata, aten._assert_scalar):
-                return op(*args, **kwargs) if op.overloadpacket is aten._assert_scalar else None
+            elif op.overloadpacket in aten_ops("_assert_tensor_metadata", "_assert_scalar"):
+                return op(*args, **kwargs) if op.overloadpacket is aten_op("_assert_scalar") else None
             else:
                 raise refusal(f"{op} acts outside the graph", _OUTSIDE)
         if self.real_values is None:
             raise refusal("a backward reads a tensor's value in Python", "Use torch.where in its place")
         value = self._read(seen)
-        if op is aten._local_scalar_dense.default and (size := self.real_values.integer(value)) is not None:
+        if (
+            op is aten_op("_local_scalar_dense.default")
+            and (size := self.real_values.integer(value)) is not None
+        ):
             return size
         answer = self.real_values.number(value)
         self.found.conditions[value.number] = (answer, self._line)
