@@ -1,5 +1,6 @@
 """The models behind the `.joint` files here. Each function returns a model and arguments for a size."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -69,3 +70,41 @@ def aliased(size):
 
 def structured(size):
     return Structured(3, 2), (points(size),), {"scale": 1.5}
+
+
+class Staged(nn.Linear):
+    """A result that is computed from another, a view of it, a write to the input and a retained gradient."""
+
+    def forward(self, x):
+        hidden = super().forward(x.mul_(0.5)).tanh()
+        hidden.retain_grad()
+        return hidden, hidden.square().sum(), hidden[1:], torch.max(hidden, 0)
+
+
+class Annealed(nn.Linear):
+    def forward(self, x, scale, skipped):
+        y = super().forward(x).masked_fill(x[:, :2] > 0.9, -math.inf).exp() * scale
+        return y[: (x.shape[0] + 1) // 2].sum() + y.roll(skipped, 0)[0], scale + 1
+
+
+class Factored(nn.Bilinear):
+    """torch 2.14 has removed `cholesky`, and Inductor in 2.16 needs `bilinear` decomposed."""
+
+    def forward(self, x):
+        y = super().forward(x, x)
+        square = y.T @ y + torch.eye(2)
+        if torch.__version__.startswith("2.13."):
+            return torch.cholesky(square, upper=True)
+        return torch.linalg.cholesky(square, upper=True)
+
+
+def staged(size):
+    return Staged(3, 2), (points(size),), {}
+
+
+def annealed(size):
+    return Annealed(3, 2), (points(size), size / 4, size // 3), {}
+
+
+def factored(size):
+    return Factored(3, 3, 2), (points(size),), {}

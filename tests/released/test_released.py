@@ -30,18 +30,23 @@ def test_a_results_file_opens_whole():
     assert json.loads(dumps(load_results(stored))) == json.loads(stored.read_text())
 
 
-@pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="they were saved under torch 2.13")
-@pytest.mark.parametrize("file", sorted(HERE.glob("*.joint")), ids=lambda file: file.stem)
+@pytest.mark.parametrize(
+    "file", sorted(HERE.rglob("*.joint")), ids=lambda file: str(file.relative_to(HERE).with_suffix(""))
+)
+@pytest.mark.filterwarnings("ignore:torch.cholesky is deprecated")
 def test_a_saved_model_trains_at_another_size(file):
+    """Those here are of format 1, and `format_2` is commit b6bc9da's. All were saved under torch 2.13."""
     name = file.name.partition(".")[0]
-    if name == "structured" and sys.version_info[:2] != (3, 11):
+    if name == "structured" and file.parent.name != "format_3" and sys.version_info[:2] != (3, 11):
         pytest.skip("it holds a class as the bytecode of Python 3.11")
 
     def step(model):
         _, args, kwargs = MODELS[name](9)
-        results = pytree.tensors(model(*args, **kwargs))
+        leaves = [leaf for _, leaf in pytree.named_leaves(model(*args, **kwargs), "")]
+        results = pytree.tensors(leaves)
         sum(result.square().sum() for result in results if result.requires_grad).backward()
-        return results, dict(model.named_buffers()), {key: p.grad for key, p in model.named_parameters()}
+        seen = leaves, pytree.tensors(args), [result.grad for result in results if result.retains_grad]
+        return seen, dict(model.named_buffers()), {key: p.grad for key, p in model.named_parameters()}
 
     loaded, eager = load(file), MODELS[name](9)[0]
     eager.load_state_dict(loaded.state_dict())

@@ -156,11 +156,11 @@ def parts_of(template: Any) -> Iterator[Template]:
         yield from parts_of(part)
 
 
-def _partial(function: Any, args: Any, keywords: Any) -> Any:
+def new_partial(function: Any, args: Any, keywords: Any) -> Any:
     return functools.partial(function, *args, **keywords)
 
 
-def _function(like: Any, cells: Sequence[Any], defaults: Any, keyword_defaults: Any) -> Any:
+def new_closure(like: Any, cells: Sequence[Any], defaults: Any, keyword_defaults: Any) -> Any:
     closure = tuple(x if type(x) is types.CellType else types.CellType(x) for x in cells)
     function = types.FunctionType(like.__code__, like.__globals__, like.__name__, defaults, closure)
     function.__kwdefaults__ = keyword_defaults
@@ -213,13 +213,13 @@ class TemplateBuilder:
         if kind is types.BuiltinMethodType and id(thing.__self__) in {*self._known, *self._met}:
             return self.call_of(getattr, thing.__self__, thing.__name__)
         if kind is functools.partial:
-            return self.call_of(_partial, thing.func, thing.args, thing.keywords)
+            return self.call_of(new_partial, thing.func, thing.args, thing.keywords)
         if kind is types.FunctionType and (thing.__closure__ or thing.__defaults__ or thing.__kwdefaults__):
             cells = tuple(
                 Contents(x) if id(x) in self._cells else x.cell_contents for x in thing.__closure__ or ()
             )
-            bare = _function(thing, (None,) * len(cells), None, None)
-            return self.call_of(_function, Contents(bare), cells, thing.__defaults__, thing.__kwdefaults__)
+            bare = new_closure(thing, (None,) * len(cells), None, None)
+            return self.call_of(new_closure, Contents(bare), cells, thing.__defaults__, thing.__kwdefaults__)
         if (is_opaque(kind) or kind in _FUNCTIONS) and not isinstance(thing, np.ndarray):
             return Plain(thing)
         return self._fresh(thing)

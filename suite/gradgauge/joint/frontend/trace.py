@@ -145,7 +145,7 @@ class GuardedTrace:
         preserved: Written inputs whose old values a backward may read.
         addressed: Inputs whose memory the function addresses by `as_strided`.
         differentiated: Inputs in which the function itself differentiates.
-        reaching: Inputs from which it computes what it differentiates; None for the same ones.
+        reaching: Inputs from which it computes what it differentiates.
         edits: What is done to the outputs in real autograd, each with the rank of its outputs.
         numbers: The user's name for each changing number. `number_guards` are what is assumed of them.
         layout_matters: Inputs that are written or viewed, so that a copy in another layout will not do.
@@ -169,14 +169,14 @@ class GuardedTrace:
     differentiated: Sequence[int] = ()
     prologues: Sequence[EagerPrologue | DefinedSize] = ()
     names: Sequence[str] = field(default_factory=list)
-    reaching: Sequence[int] | None = None
+    reaching: Sequence[int] = ()
     edits: Sequence[tuple[float, Edit]] = ()
-    numbers: Mapping[str, str] | None = None
-    number_guards: Mapping[str, SourceLine | None] | None = None
+    numbers: Mapping[str, str] = field(default_factory=dict)
+    number_guards: Mapping[str, SourceLine | None] = field(default_factory=dict)
     layout_matters: Sequence[int] = ()
     holds_op_by_op: str = "False"
     not_forward: str = ""
-    fixed_at: Mapping[str, SourceLine] | None = None
+    fixed_at: Mapping[str, SourceLine] = field(default_factory=dict)
     check: Check | None = None
     ambient: AmbientGuard | None = None
     asks_about_autograd: bool = False
@@ -272,7 +272,7 @@ class GuardedTrace:
                 raise OtherBranch(prologue.line)
         if evaluate(self.holds_op_by_op if plan.op_by_op else self.shape_guard.holds, sizes):
             return {**sizes, OP_BY_OP: True} if plan.op_by_op else sizes
-        for source, line in (self.number_guards or {}).items():
+        for source, line in self.number_guards.items():
             if not evaluate(source, sizes):
                 raise OtherBranch(line, self._named(source))
         defined = [x for x in self.prologues if isinstance(x, DefinedSize)]
@@ -281,7 +281,7 @@ class GuardedTrace:
         raise OtherBranch(next((x.line for x in self.prologues), None))
 
     def _named(self, source: str) -> str:
-        names = [(self.numbers or {})[symbol] for symbol in re.findall(r"\bn\d+\b", source)]
+        names = [self.numbers[symbol] for symbol in re.findall(r"\bn\d+\b", source)]
         return " or ".join(dict.fromkeys(names))
 
     def _forward(self, values: list[Tensor], sizes: Sizes) -> Any:
@@ -387,5 +387,4 @@ class GuardedTrace:
             if place in plan.copied or tensors[place].storage_offset():
                 raise refusal(f"as_strided addresses memory around {self.names[place]}", "Pass a clone")
         if self.differentiated:
-            reaching = self.differentiated if self.reaching is None else self.reaching
-            refuse_related(tensors, self.differentiated, reaching, self.names)
+            refuse_related(tensors, self.differentiated, self.reaching, self.names)

@@ -131,7 +131,7 @@ def _best_trace(
 
 def _fixed_integers(call: CallInputs, traced: GuardedTrace) -> set[str]:
     """The changing integers whose value was taken, as `torch.Size` does of all but a symbolic size."""
-    fixing = " ".join(guard for guard in traced.number_guards or () if guard.startswith("repr("))
+    fixing = " ".join(guard for guard in traced.number_guards if guard.startswith("repr("))
     return {name for name in re.findall(r"\bn\d+\b", fixing) if type(call.numbers()[name]) is int}
 
 

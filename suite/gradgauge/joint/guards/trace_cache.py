@@ -320,7 +320,7 @@ class TraceCache:
                 else:
                     break
             self._last = situation
-            situation.fixed_at.update(trace.fixed_at or {})
+            situation.fixed_at.update(trace.fixed_at)
             self._count(reason)
             self.argument_slots[self._changing.names[ARGUMENTS]] = None
             state.family.add(key, trace)
