@@ -43,7 +43,9 @@ SCRIPT = """
             return (x * self.gain + SHIFT).clamp(max=self.cap) * self.gain
 
     torch._dynamo.config.specialize_float = True
-    net, halved = Capped(), torch.jit.trace(halve, torch.ones(3, requires_grad=True))
+    net, halved = Capped(), halve
+    if hasattr(torch.jit, "trace"):
+        halved = torch.jit.trace(halve, torch.ones(3, requires_grad=True))
     model = torch.compile(net, backend=stale)
     for step in range(1, 51):
         net.cap = 2.0 if step < 20 else 1.5 if step < 40 else 0.5
@@ -64,8 +66,8 @@ def test_a_float_that_goes_stale_at_step_40_is_caught_and_reproduced(tmp_path):
     found = {cell.scenario: (cell.backend, cell.verdict) for cell in gradgauge.load_results("out").cells}
     assert found == {
         "Capped": ("stale", "wrong"),
-        "halve": ("jit_trace", "ok"),
         "loss_of": ("aot_eager", "ok"),
+        **({"halve": ("jit_trace", "ok")} if hasattr(torch.jit, "trace") else {}),
     }
 
     def keeps_the_second_cap(net):
@@ -133,3 +135,33 @@ def test_ranks_merge_and_only_the_last_to_end_reports(tmp_path, monkeypatch):
     (cell,) = first.close().cells
     assert (cell.verdict, cell.evidence["ranks"]) == ("wrong", {"0": "ok", "1": "wrong"})
     assert gradgauge.load_results(tmp_path).cells == (cell,)
+
+
+def found(ledger, verdict, name="Net"):
+    ledger.add(
+        Cell(scenario=name, backend="inductor", probe="watch", verdict=verdict, params={"device": "cpu"})
+    )
+
+
+def test_a_run_never_erases_the_fault_of_an_earlier_or_an_overlapping_one(tmp_path):
+    first, second = Ledger(tmp_path), Ledger(tmp_path)
+    found(first, Verdict.WRONG)
+    found(second, Verdict.OK)
+    found(second, Verdict.DROPPED, "Other")
+    assert [cell.verdict for cell in first.close().cells] == ["wrong"]
+    second.close()
+    found(third := Ledger(tmp_path), Verdict.OK)
+    assert [cell.verdict for cell in third.close().cells] == ["ok"]
+    stored = sorted((cell.scenario, cell.verdict) for cell in gradgauge.load_results(tmp_path).cells)
+    assert stored == [("Net", "ok"), ("Net", "wrong"), ("Other", "dropped")]
+    assert first.case_file("Net_step_1") != second.case_file("Net_step_1")
+
+
+def test_ranks_under_plain_srun_merge(tmp_path, monkeypatch):
+    for rank, verdict in enumerate((Verdict.WRONG, Verdict.OK)):
+        for name, value in {"JOB_ID": 7, "STEP_ID": 0, "NTASKS": 2, "PROCID": rank}.items():
+            monkeypatch.setenv(f"SLURM_{name}", str(value))
+        found(ledger := Ledger(tmp_path), verdict)
+        ledger.close()
+    (cell,) = gradgauge.load_results(tmp_path).cells
+    assert (cell.verdict, cell.evidence["ranks"]) == ("wrong", {"0": "wrong", "1": "ok"})

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gradgauge
 from gradgauge.errors import UsageError
+from planting import needs_torchscript, slipping
 
 pytestmark = pytest.mark.filterwarnings("error:gradgauge")
 
@@ -72,6 +73,11 @@ class Block(nn.Sequential):
         return self[0](x).sin()
 
 
+class Recomputed(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(self[2], self[4](self[0](x)), use_reentrant=False)
+
+
 def scripted_afresh(model):
     """Modules that are scripted from one class share an executor, and so its warm-up."""
     return torch.jit.load(io.BytesIO(torch.jit.script(model).save_to_buffer()))
@@ -93,8 +99,9 @@ def in_blocks(model):
         (aot, checkpointed(reentrant=False)),
         (aot, checkpointed(reentrant=True)),
         (in_blocks, plain),
+        (lambda model: aot(Recomputed(*model)), plain),
         (lambda model: gradgauge.compile(model, "eager"), plain),
-        (scripted_afresh, plain),
+        pytest.param(scripted_afresh, plain, marks=needs_torchscript),
     ],
 )
 def test_training_goes_on_bit_for_bit_and_passes(compile_, step):
@@ -147,23 +154,21 @@ def test_a_scaler_that_overflows_delays_the_first_checks():
     assert "Skipped: a gradient overflowed in float16." in cell.notes
 
 
-class Overlapping(nn.Module):
-    """AOTAutograd gets the gradient of overlapping windows wrong."""
-
+class Slipping(nn.Module):
     def __init__(self):
         super().__init__()
-        self.gain, self.overlaps = nn.Parameter(torch.randn(4)), False
+        self.gain, self.slips = nn.Parameter(torch.randn(4)), False
 
     def forward(self, x):
         h = x[0] * self.gain
-        return h.as_strided((3, 2), (1, 1)) if self.overlaps else h.tanh()
+        return slipping(h) if self.slips else h.tanh()
 
 
 def test_a_fault_that_a_recompile_brings_warns_once_with_its_step_and_tensor():
-    net = Overlapping()
+    net = Slipping()
     model = watched(aot(net), every=100)
     train(model, steps=9)
-    net.overlaps = True
+    net.slips = True
     with pytest.warns(RuntimeWarning, match="On step 10, the gradient for gain is off") as caught:
         train(model)
     (cell,) = cells()

@@ -48,6 +48,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def _dispatch(arguments: Sequence[str]) -> int:
     name = names.resolve("command", _parser().parse_args(arguments[:1]).command, _COMMANDS)
+    if name != "watch":  # whose signals are the script's
+        signal.signal(signal.SIGTERM, _terminate)
     command = import_module(f"{__name__}.{name}")
     parser = argparse.ArgumentParser(prog=f"gradgauge {name}", description=_COMMANDS[name])
     command.add_arguments(parser)
@@ -55,7 +57,7 @@ def _dispatch(arguments: Sequence[str]) -> int:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    outer = signal.signal(signal.SIGTERM, _terminate)
+    outer = signal.getsignal(signal.SIGTERM)
     try:
         return _dispatch(sys.argv[1:] if arguments is None else arguments)
     except UsageError as error:
@@ -64,4 +66,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt as interrupt:
         return 128 + (signal.SIGTERM if isinstance(interrupt, _Terminated) else signal.SIGINT)
     finally:
-        signal.signal(signal.SIGTERM, outer)
+        if signal.getsignal(signal.SIGTERM) is _terminate:
+            signal.signal(signal.SIGTERM, outer)

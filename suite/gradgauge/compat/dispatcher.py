@@ -30,6 +30,7 @@ _core_decompositions = private("torch._decomp.core_aten_decompositions")
 _decomposition_table = private("torch._decomp.decomposition_table")
 
 _COMPOSITE = private("torch._C.DispatchKey.CompositeImplicitAutograd")
+_CPU, _KeySet = private("torch._C.DispatchKey.CPU"), private("torch._C.DispatchKeySet")
 _has_kernel_for = private("torch._C._dispatch_has_kernel_for_dispatch_key")
 _has_kernel = private("torch._C._dispatch_has_kernel")
 _cudnn_enabled = private("torch._C._get_cudnn_enabled")
@@ -94,3 +95,8 @@ def torch_decompositions(op: OpOverload) -> list[Callable[..., Any]]:
     composite = op.decompose if op._can_decompose() else None
     found = (_core().get(op), _decomposition_table.get(op), composite)
     return list(dict.fromkeys(rule for rule in found if rule is not None))
+
+
+def run_cpu_kernel(op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """Past every mode, so that a mode which is entered again sees the ops that this one calls."""
+    return op.redispatch(_KeySet(_CPU), *args, **kwargs)

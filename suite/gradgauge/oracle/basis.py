@@ -30,11 +30,15 @@ class Basis:
     Attributes:
         smallest: By tensor and autocast, the smallest relative error that any call would have caught.
         unsure: For a tensor that some call could not judge, why.
+        noise: Those of them that are zero within rounding, though not exactly.
+        is_stream: Each call has new values, so each may judge what the earlier ones could not.
         astray: The tensors that passed a call though they lay grossly far from eager's.
     """
 
     smallest: dict[tuple[str, object], float] = field(default_factory=dict)
     unsure: dict[str, str] = field(default_factory=dict)
+    noise: set[str] = field(default_factory=set)
+    is_stream: bool = False
     astray: set[str] = field(default_factory=set)
     _attempts: Counter[tuple[str, object]] = field(default_factory=Counter)
 
@@ -76,6 +80,7 @@ class Basis:
                     telling += 1
                 elif each.is_noise() and name not in self.astray and not is_astray(item, each):
                     self.unsure.setdefault(name, _ZERO)
+                    self.noise.add(name)
                     telling += 1
                 else:
                     self.unsure[name] = _HIDDEN
@@ -89,11 +94,17 @@ class Basis:
         """A tensor is measured once, and again at new values for as long as it cannot be judged."""
         key = name, answer.call.autocast
         is_allowed = self._attempts[key] < (_ATTEMPTS if answer.call.invented else 1)
+        is_allowed |= self.is_stream and name not in self.noise
         return key not in self.smallest and is_allowed and bool(eager.any())
 
     @property
     def judged(self) -> list[str]:
         return list(dict.fromkeys(name for name, _ in self.smallest))
+
+    @property
+    def vague(self) -> set[str]:
+        """Those that have values, which rounding or NaN hides."""
+        return {name for name, why in self.unsure.items() if why != _ZERO}
 
     @property
     def left_out(self) -> dict[str, str]:

@@ -117,7 +117,7 @@ if hasattr(os, "fork"):
 
 
 @atexit.register
-def _close_idle() -> None:
+def close_servers() -> None:
     for server in _idle:
         server.hang_up()
     while _idle:

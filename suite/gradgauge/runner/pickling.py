@@ -123,7 +123,15 @@ class Parcel:
     path: Path
 
     @classmethod
-    def pack(cls, things: list[Any], variables: list[Edge], path: Path, pickler: type = Pickler) -> "Parcel":
+    def pack(
+        cls,
+        things: list[Any],
+        variables: list[Edge],
+        path: Path,
+        pickler: type = Pickler,
+        *,
+        with_sources: bool = True,
+    ) -> "Parcel":
         """The globals among `variables` travel with their present values, which a new import would lose."""
         local = _local_modules()
         by_value = {module.__name__ for module in local}
@@ -138,7 +146,7 @@ class Parcel:
         cells = {
             name: entry
             for name, entry in linecache.cache.items()
-            if len(entry) == 4 and entry[1] is None and is_user_file(name)
+            if with_sources and len(entry) == 4 and entry[1] is None and is_user_file(name)
         }
         configs = {name: _changed_settings(name) for name in _CONFIGS if name in sys.modules}
         with ExitStack() as stack:

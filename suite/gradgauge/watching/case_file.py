@@ -3,36 +3,46 @@
 The script itself cannot be imported, since that would train again.
 """
 
-import ast
-import builtins
-import linecache
 import math
 import operator
+import os
 import pkgutil
 import re
 import sys
 import textwrap
 import types
 from collections import OrderedDict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch.utils.hooks import RemovableHandle
 
 from gradgauge import compat
 from gradgauge.case import Inputs
-from gradgauge.case.prepared import PreparedCase
-from gradgauge.objects.introspection import mentioned_names
-from gradgauge.repro.source.listing import binds
+from gradgauge.case.loading import load_case
+from gradgauge.case.prepared import PreparedCase, prepare
+from gradgauge.objects import pytree
+from gradgauge.objects.walk import is_opaque
+from gradgauge.oracle.allowance import elements
+from gradgauge.oracle.reference import Reference
+from gradgauge.runner.isolation import Isolation, close_servers
 from gradgauge.runner.pickling import Parcel, Pickler, ScopeOf
+from gradgauge.runner.specs import DEFAULT_TIMEOUT
+from gradgauge.runner.worker import Returned
 from gradgauge.steps.call import Call
+from gradgauge.steps.derivatives import FORWARD_AND_BACKWARD
+from gradgauge.steps.observation import Observation, ValueKind
+from gradgauge.watching.reads import Pruner, Reads, blank_the_rest
+from gradgauge.watching.recording import Recording
+from gradgauge.watching.replay import run_aside
+from gradgauge.watching.script_source import Script, is_literal, names_in
 
 _HOME = "watched_script"  # the module in which the saved objects find the script's names
-_DEFINITIONS = (ast.FunctionDef, ast.ClassDef)
-_IMPORTS = (ast.Import, ast.ImportFrom)
+_CLOSE = 1e-2  # another process may have other threads, and round otherwise
 _CASE = """
 def case():
     import importlib
@@ -66,74 +76,16 @@ class Moment:
     numbers: dict[str, Any]
 
 
-def _is_literal(value: Any) -> bool:
-    if type(value) is tuple:
-        return all(map(_is_literal, value))
-    return type(value) in (int, bool, str, type(None)) or (type(value) is float and math.isfinite(value))
-
-
-def _reads(node: ast.stmt, instruction: str) -> set[str]:
-    return set(mentioned_names(compile(ast.Module([node], []), "", "exec"), instruction))
-
-
-class _Script:
-    """The top level of the main script. A notebook has none, so all its code is saved by value."""
-
-    def __init__(self) -> None:
-        self.module = sys.modules["__main__"]
-        self.scope = vars(self.module)
-        self.lines = linecache.getlines(self.scope.get("__file__") or "")
-        body = ast.parse("".join(self.lines)).body
-        named = {name for node in body if isinstance(node, _DEFINITIONS + _IMPORTS) for name in binds(node)}
-        rebound = {
-            name for node in body if not isinstance(node, _DEFINITIONS + _IMPORTS) for name in binds(node)
-        }
-        known = (
-            named | {name for name, value in self.scope.items() if _is_literal(value)} | set(vars(builtins))
-        )
-        self._statements = [
-            node
-            for node in body
-            if (isinstance(node, _IMPORTS) and not getattr(node, "level", 0))
-            or (isinstance(node, _DEFINITIONS) and node.name not in rebound and self._can_run(node, known))
-            or (isinstance(node, ast.Expr) and self._registers(node) and self._can_run(node, known))
-        ]
-        self.defined = {node.name for node in self._statements if isinstance(node, _DEFINITIONS)}
-
-    def _can_run(self, node: ast.stmt, known: set[str]) -> bool:
-        return _reads(node, "LOAD_NAME") & self.scope.keys() <= known
-
-    @staticmethod
-    def _registers(node: ast.stmt) -> bool:
-        """As the parts of a custom op do."""
-        parts = [node] if isinstance(node, ast.Expr) else getattr(node, "decorator_list", [])
-        return any(
-            re.search(r"register_(autograd|fake|kernel)|torch\.library", ast.unparse(x)) for x in parts
-        )
-
-    def needs(self, roots: set[str]) -> tuple[list[ast.stmt], set[str]]:
-        """The statements behind these names, and the other globals that those read."""
-        kept = {x for x in self._statements if self._registers(x) or getattr(x, "module", "") == "__future__"}
-        while True:
-            wanted = roots.union(*(_reads(x, "GLOBAL") | _reads(x, "LOAD_NAME") for x in kept))
-            if not (more := {x for x in self._statements if binds(x) & wanted} - kept):
-                break
-            kept |= more
-        others = wanted.difference(*map(binds, kept)) & self.scope.keys()
-        return [x for x in self._statements if x in kept], {
-            name for name in others if not name.startswith("__")
-        }
-
-    def source(self, node: ast.stmt) -> str:
-        if not isinstance(node, _DEFINITIONS):
-            return ast.unparse(node)
-        start = min(part.lineno for part in (node, *node.decorator_list))
-        return "\n\n" + "".join(self.lines[start - 1 : node.end_lineno]).rstrip() + "\n\n"
-
-
-def _pickler(script: _Script, roots: set[str]) -> type[Pickler]:
+def _pickler(script: Script, roots: set[str], pruner: Pruner) -> type[Pickler]:
     """One that refers to the script's definitions by name, and adds those names to `roots`."""
-    names = {id(script.scope[name]): name for name in script.defined & script.scope.keys()}
+    # By its code, a function is known even where it has been given globals of its own.
+    defined = {name: script.scope[name] for name in script.defined & script.scope.keys()}
+    names = {id(thing): name for name, thing in defined.items()}
+    codes = {
+        x.__code__: name
+        for name, x in defined.items()
+        if isinstance(x, types.FunctionType) and not x.__closure__
+    }
 
     class ByName(Pickler):
         def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -142,6 +94,9 @@ def _pickler(script: _Script, roots: set[str]) -> type[Pickler]:
 
         def reducer_override(self, thing: Any) -> Any:
             path = names.get(id(thing))
+            if isinstance(thing, types.FunctionType) and thing.__globals__.get("__name__") == "__main__":
+                path = path or codes.get(thing.__code__)
+                self.globals_ref.setdefault(id(thing.__globals__), self.globals_ref[id(script.scope)])
             if isinstance(thing, types.FunctionType | type) and thing.__module__ == "__main__" and not path:
                 head, _, rest = thing.__qualname__.partition(".")
                 if head in script.defined and "<" not in rest:  # a method, or what a decorator wraps
@@ -158,39 +113,137 @@ def _pickler(script: _Script, roots: set[str]) -> type[Pickler]:
                 return RemovableHandle, (OrderedDict(),)
             if type(thing).__name__ == "ConvertOutputsToFp32":  # Accelerate's, which refuses to be pickled
                 return object.__new__, (type(thing),), vars(thing)
-            return super().reducer_override(thing)
+            parts = super().reducer_override(thing)
+            if (
+                parts is NotImplemented
+                and _holds_attributes(thing)
+                and type(thing) not in self.dispatch_table
+            ):
+                parts = thing.__reduce_ex__(self.proto)
+            return pruner.reduced(thing, parts) if isinstance(parts, tuple) else parts
 
     return ByName
 
 
-def write_case(path: Path, prepared: PreparedCase, call: Call, earlier: Sequence[Moment], fault: str) -> None:
-    """`earlier` are the calls that compiled. A stale value shows only after them."""
-    script, copy, roots = _Script(), prepared.original, set[str]()
+def _holds_attributes(thing: Any) -> bool:
+    is_whole = isinstance(thing, torch.Tensor | type | types.FunctionType | types.BuiltinFunctionType)
+    return not is_whole and (not is_opaque(thing.__class__) or isinstance(thing, type(os.environ)))
+
+
+def write_case(
+    path: Path, recording: Recording, call: Call, earlier: Sequence[Moment], fault: str
+) -> str | None:
+    """Only what the call reads is written. Returns a sentence if the file could not be tried.
+
+    `earlier` are the calls that compiled. A stale value shows only after them.
+    """
+    reads, trial = Reads(), replace(call, steps=FORWARD_AND_BACKWARD)
+    wanted = _sizes(run_aside(recording, trial, reads.tracing()))
+
+    def write(more: Sequence[str]) -> Reads:
+        own = replace(reads, read={*reads.read, *more}, dropped=set())
+        _write(path, recording.prepared, call, earlier, fault, own)
+        return own
+
+    def works(more: Sequence[str]) -> bool:
+        write(more)
+        return gives_the_same()
+
+    def gives_the_same() -> bool:
+        reply = Isolation(DEFAULT_TIMEOUT).run("a case file", partial(_try, path, trial))
+        got = reply.value if isinstance(reply, Returned) else {}
+        return got.keys() == wanted.keys() and all(
+            math.isclose(got[x], wanted[x], rel_tol=_CLOSE) for x in got
+        )
+
+    try:
+        dropped = sorted(write(()).dropped)
+        if gives_the_same():
+            return None
+        # A name that is computed, as by `getattr`, shows on no line.
+        is_mended = bool(dropped) and works(dropped)
+        write(_fewest(works, [], dropped) if is_mended else ())
+        return None if is_mended else "The case file gives other results in a new process than in this one."
+    except BaseException:
+        for suffix in (".py", ".pt"):
+            path.with_suffix(suffix).unlink(missing_ok=True)
+        raise
+    finally:
+        close_servers()
+
+
+def _fewest(works: Callable[[Sequence[str]], bool], kept: list[str], names: list[str]) -> list[str]:
+    """Those of `names` without which it does not work. It works with all, and not with `kept` alone."""
+    if len(names) == 1:
+        return names
+    first, second = names[: len(names) // 2], names[len(names) // 2 :]
+    second = [] if works(kept + first) else _fewest(works, kept + first, second)
+    return second + ([] if second and works(kept + second) else _fewest(works, kept + second, first))
+
+
+def _sizes(seen: Observation) -> dict[str, float]:
+    outputs = seen.of_kind(ValueKind.OUTPUT).items()
+    sizes = {
+        x.label: float(elements(y).double().nan_to_num(0, 0, 0).abs().sum())
+        for x, y in outputs
+        if torch.is_tensor(y)
+    }
+    return {**sizes, "returned": seen.returned, "raised": seen.error is not None}
+
+
+def _try(path: Path, call: Call) -> dict[str, float]:
+    return _sizes(Reference(prepare(load_case(path))).interpreter().run(call))
+
+
+def _write(
+    path: Path, prepared: PreparedCase, call: Call, earlier: Sequence[Moment], fault: str, reads: Reads
+) -> None:
+    script, copy, roots = Script(reads), prepared.original, set[str]()
     with copy.installed():
         found = copy.reach()
         now = Moment(call, prepared.inputs, {name: edge.value for name, edge in found.numbers.items()})
         own = partial(prepared.arguments_for, copy, derive=lambda tensor: tensor)
         *others, last = (own(moment.inputs) for moment in (*earlier, now))
-        examples = [(each.args, dict(each.kwargs)) for each in others]
-        given = {"fn": copy.fn, "args": last.args, "kwargs": last.kwargs, "more_inputs": examples}
+        blank_the_rest([*pytree.tensors((others, last)), *found.tensors.values()])
+        is_scripts = (
+            edge for edge in found.variables if edge.scope and edge.scope.get("__name__") == "__main__"
+        )
+        scope = {**script.scope, **{edge.name: edge.value for edge in is_scripts}}
         saved: set[str] | None = None
-        while saved != (data := {n for n in script.needs(roots)[1] if not _is_literal(script.scope[n])}):
-            saved, values = data, {name: script.scope[name] for name in data}
-            Parcel.pack([given, values], found.variables, path.with_suffix(".pt"), _pickler(script, roots))
-        statements, read = script.needs(roots)
-        literals = [f"{name} = {script.scope[name]!r}" for name in sorted(read - data)]
+        while saved != (data := {name for name in script.needs(roots)[1] if not is_literal(scope[name])}):
+            saved, pruner = data, Pruner(reads)
+            *examples, (args, kwargs) = (
+                (pruner.data(each.args), {key: pruner.data(value) for key, value in each.kwargs.items()})
+                for each in (*others, last)
+            )
+            given = {"fn": copy.fn, "args": args, "kwargs": kwargs, "more_inputs": examples}
+            things = [given, pruner.variables({name: scope[name] for name in data})]
+            variables = [
+                replace(x, value=pruner.data(x.value))
+                for x in found.variables
+                if reads.keeps(x.name, x.value)
+            ]
+            pickler = _pickler(script, roots, pruner)
+            Parcel.pack(things, variables, path.with_suffix(".pt"), pickler, with_sources=False)
+        statements, named = script.needs(roots)
+        in_headers = set().union(*(names_in(node, "LOAD_NAME") for node in statements))
+        literals = [
+            f"{name} = {scope[name] if name in in_headers or reads.keeps(name, scope[name]) else None!r}"
+            for name in sorted(named - data)
+        ]
     moments = [*earlier, now]
     varying = [
         name
         for name, value in now.numbers.items()
         if any(m.numbers.get(name, value) != value for m in earlier)
+        and reads.dropped.isdisjoint(re.findall(r"\w+", name))
     ]
     calls = (
         {
             "label": moment.call.label,
             "example": index if moment is not now else None,
             "numbers": {
-                name: moment.numbers[name] for name in varying if _is_literal(moment.numbers.get(name, ...))
+                name: moment.numbers[name] for name in varying if is_literal(moment.numbers.get(name, ...))
             },
             "autocast": moment.call.autocast,
             "mode": moment.call.mode,

@@ -1,7 +1,5 @@
 """Giving eager the random numbers that a compiled call drew."""
 
-import random
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,23 +13,6 @@ aten = torch.ops.aten
 
 _WORD = 0xFFFFFFFF
 _CHUNK = 1 << 14
-
-
-def rewinder() -> Callable[[], None]:
-    """Returns a function that puts every global generator back to where it is now."""
-    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    setters = [
-        partial(random.setstate, random.getstate()),
-        partial(np.random.set_state, np.random.get_state()),
-        partial(torch.set_rng_state, torch.get_rng_state()),
-        *(partial(torch.cuda.set_rng_state, torch.cuda.get_rng_state(gpu), gpu) for gpu in gpus),
-    ]
-
-    def rewind() -> None:
-        for setter in setters:
-            setter()
-
-    return rewind
 
 
 def _philox(seed: int, start: int, stop: int) -> Tensor:

@@ -82,11 +82,16 @@ def _patch_classes() -> None:
 def watch_everything(session: Session) -> None:
     """From now on, and for as long as the process lives."""
     global _everything
-    _everything, trace = session, torch.jit.trace
+    compat.require("watch")
+    _everything, trace = session, getattr(torch.jit, "trace", None)
     _patch_classes()
 
     def on_compile(compiled: Any) -> Any:
         return compiled if THREAD.is_inside else _around_dynamo(session, compiled)
+
+    compat.on_torch_compile(on_compile)
+    if trace is None:
+        return
 
     @functools.wraps(trace)
     def watched_trace(func: Any, *args: Any, **kwargs: Any) -> Any:
@@ -99,7 +104,6 @@ def watch_everything(session: Session) -> None:
             vars(script)[_MARK] = Watched(session, TorchScript.of(script, original))
         return traced
 
-    compat.on_torch_compile(on_compile)
     torch.jit.trace = watched_trace
 
 
@@ -116,6 +120,7 @@ def watch(model: Model, every: int = DEFAULT_EVERY, *, output: str | os.PathLike
     """
     if type(every) is not int or every < 1:
         raise UsageError(f"every is {every!r}. Give a whole number of steps, at least 1.")
+    compat.require("watch")
     folder = Path(DEFAULT_OUTPUT if output is None else output).expanduser().absolute()
     ledger = partial(_ledger, folder)
     warn = partial(warnings.warn, category=RuntimeWarning)

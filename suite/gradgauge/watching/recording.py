@@ -1,5 +1,6 @@
 """One real call: a copy of all that it starts from, and what it shows."""
 
+import io
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -15,7 +16,8 @@ from gradgauge.errors import Unfit
 from gradgauge.steps.interpreter import Interpreter
 from gradgauge.steps.observation import Observation
 from gradgauge.util.devices import generator_state
-from gradgauge.watching.draws import rewinder
+from gradgauge.watching.generators import Generators, host_state
+from gradgauge.watching.hiding import detached
 from gradgauge.watching.tap import Flow, Tap, edge_of
 
 _PARALLEL = ("torch.distributed.", "torch.nn.parallel.")
@@ -35,6 +37,10 @@ def _copied(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.detach().clone()
 
 
+def _position(file: io.IOBase) -> int | None:
+    return file.tell() if not file.closed and file.seekable() else None
+
+
 class Recording:
     """Made just before the call. `returned` follows it.
 
@@ -43,12 +49,13 @@ class Recording:
         grads: Each `.grad` before the call, if the call changed a `.grad` or a weight.
         grads_after: Those that the call changed.
         changed: The state and arguments that the call changed, as it left them.
+        leaves: By `id`, the names of the user's weights whose gradients are taken.
         live: By `id`, the user's own tensors, which no replay may reach.
         is_stale: The call replaces its buffers before it uses them, so their copies may be out of date.
     """
 
     def __init__(self, fn: Callable[..., Any], inputs: Inputs, with_grad: bool) -> None:
-        self.rewind, self.with_grad = rewinder(), with_grad
+        self.with_grad, fn = with_grad, detached(fn)
         found = prepare(Case(fn, inputs.args, inputs.kwargs))
         reached = found.original.reach()
         for thing in (*reached.modules.values(), *reached.tensors.values()):
@@ -79,7 +86,15 @@ class Recording:
         self.grads_after: dict[str, Tensor | None] = {}
         self.changed: dict[str, Tensor] = {}
         self.is_stale = False
+        self.leaves = {
+            id(x): name
+            for name, x in targets.items()
+            if x is not None and x.is_leaf and name not in found.arguments
+        }
+        files = (x for x in reached.foreign if isinstance(x, io.IOBase) and not x.closed and x.writable())
+        self._files = {file: _position(file) for file in files}
         self.seen, self.flow = Observation(returned=True), Flow()
+        self.generators = Generators()  # last, so that another thread has the least time to draw
 
     def before(self) -> dict[str, Tensor]:
         prepared = self.prepared
@@ -89,7 +104,11 @@ class Recording:
     def returned(self, result: Any, done: Callable[[Flow], None]) -> Tap:
         """Observe the result, and let go of everything that is the user's."""
         assert self._now is not None
-        self.seen.generator_state = generator_state(self.prepared.device)
+        self.seen.generator_state, self.host_state = generator_state(self.prepared.device), host_state()
+        if written := [file for file, position in self._files.items() if _position(file) != position]:
+            raise Unfit(
+                f"it writes to {getattr(written[0], 'name', 'an open file')}, as a replay would again"
+            )
         results, held, before = self.seen.show(result, "output"), self._now(), self.before()
         self.changed = {
             name: x.detach().clone() for name, x in held.items() if not is_same(x, before.get(name))
@@ -107,4 +126,4 @@ class Recording:
             self.flow.obstacle = "it registers a hook on one of its own arguments, weights or results"
         targets = {edge: name for name, (edge, _, _) in self._targets.items()}
         self._now, self._edges, self._targets = None, {}, {}
-        return Tap(results, targets, done)
+        return Tap(results, targets, done, self.prepared.device)

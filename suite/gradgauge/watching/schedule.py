@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
@@ -19,18 +20,32 @@ def shapes_of(args: Any, kwargs: Any) -> object:
     return tuple(None if x.is_nested else x.shape for x in pytree.tensors((args, kwargs)))
 
 
-class Schedule:
-    """For the calls with gradients enabled, or for those without.
+@dataclass
+class Count:
+    """The part of a schedule that holds nothing of the model, and may outlive it.
 
     Attributes:
         is_owed: The next call is to be checked.
         unchecked: By their shapes, the calls that recompiled when it was too late for a copy.
     """
 
+    calls: int = 0
+    is_owed: bool = False
+    unchecked: dict[object, str] = field(default_factory=dict)
+    _retries: int = 32  # enough for a gradient scaler to come down from any usual scale
+
+    def retry(self) -> bool:
+        """Check the next call too, unless too many were."""
+        self._retries -= not self.is_owed
+        self.is_owed |= self._retries >= 0
+        return self._retries >= 0
+
+
+class Schedule:
+    """For the calls with gradients enabled, or for those without."""
+
     def __init__(self, first: int, every: int) -> None:
-        self._first, self._every = first, every
-        self.calls, self.is_owed = 0, False
-        self.unchecked: dict[object, str] = {}
+        self._first, self._every, self.count = first, every, Count()
         self._held: dict[object, Edge] = {}
         self._floats: dict[object, float] = {}
         self._changes: Counter[object] = Counter()
@@ -45,13 +60,15 @@ class Schedule:
         }
         self._floats |= {place: edge.value for place, edge in self._held.items()}
 
-    def advance(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """Count a call, and say whether to check it."""
-        self.calls += 1
-        is_due = self.is_owed or self.calls <= self._first or self.calls % self._every == 0
-        self.is_owed = False
-        if self.unchecked and (shapes := shapes_of(args, kwargs)) in self.unchecked:
-            del self.unchecked[shapes]
+    def advance(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_open: bool) -> bool:
+        """Count a call, and say whether to check it. `is_open` means that a gradient is unjudged."""
+        count = self.count
+        count.calls += 1
+        is_due = count.is_owed or count.calls <= self._first or count.calls % self._every == 0
+        is_due |= is_open and count.calls < self._every and (count.calls <= 4 or count.calls.bit_count() == 1)
+        count.is_owed = False
+        if count.unchecked and (shapes := shapes_of(args, kwargs)) in count.unchecked:
+            del count.unchecked[shapes]
             is_due = True
         try:
             held = [(place, edge.get()) for place, edge in self._held.items()]

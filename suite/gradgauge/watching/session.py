@@ -1,5 +1,7 @@
 """What the watched callables of one program share."""
 
+import atexit
+import multiprocessing.util
 import os
 import threading
 import warnings
@@ -12,7 +14,7 @@ from typing import Any
 import torch
 
 from gradgauge import compat
-from gradgauge.watching.draws import rewinder
+from gradgauge.watching.hiding import signals_deferred
 from gradgauge.watching.ledger import Ledger
 
 
@@ -24,6 +26,7 @@ class Session:
         ledger: Opens the output folder. Without `saves`, only a fault does so.
         names: How many callables have each name.
         waiting: The checks whose backward has not come: what ends each, and a weak reference to its tap.
+        closers: Each saves the final result of one callable.
     """
 
     every: int
@@ -32,8 +35,26 @@ class Session:
     saves: bool = True
     warns_of_skips: bool = False
     names: Counter[str] = field(default_factory=Counter)
-    waiting: dict[int, tuple[Callable[[], None], Callable[[], object]]] = field(default_factory=dict)
-    process: int = field(default_factory=os.getpid)
+    waiting: dict[object, tuple[Callable[[], None], Callable[[], object]]] = field(default_factory=dict)
+    closers: list[Callable[[], None]] = field(default_factory=list)
+    process: int | None = None
+    is_closed: bool = False
+
+    def join(self, close: Callable[[], None]) -> None:
+        """On a callable's first call in a process. A forked child does not go on with its parent's checks."""
+        if self.process != os.getpid():
+            self.process, self.waiting, self.closers, self.is_closed = os.getpid(), {}, [], False
+            atexit.register(self.close)
+            multiprocessing.util.Finalize(None, self.close, exitpriority=0)  # its children skip atexit
+        self.closers.append(close)
+
+    def close(self) -> None:
+        with TURN.lock:
+            if self.process == os.getpid() and not self.is_closed:
+                self.settle(everything=True)
+                self.is_closed = True
+                for close in self.closers:
+                    close()
 
     def settle(self, *, everything: bool = False) -> None:
         """Judge the outputs of the calls that no backward will follow."""
@@ -48,7 +69,15 @@ class _Thread(threading.local):
     before_compile: Callable[[], None] | None = None
 
 
-THREAD = _Thread()
+class _Turn:
+    """Checks take turns, and compiled calls on other threads wait for them: a replay sets torch's stance."""
+
+    def __init__(self) -> None:
+        self.lock, self.is_taken = threading.RLock(), False
+
+
+THREAD, TURN = _Thread(), _Turn()
+os.register_at_fork(after_in_child=TURN.__init__)  # type: ignore[misc]
 
 
 def unwatched(run: Callable[[], Any], before_compile: Callable[[], None] | None = None) -> Any:
@@ -69,20 +98,22 @@ def _at_compile_start(*_: object) -> None:
 
 
 @contextmanager
-def aside() -> Iterator[None]:
-    """Step out of whatever the training loop is inside of, and leave its random state as it was."""
-    outer, rewind = (THREAD.is_inside, THREAD.is_judging), rewinder()
-    THREAD.is_inside = THREAD.is_judging = True
-    try:
-        with (
-            warnings.catch_warnings(),
-            compat.isolated(),
-            torch.enable_grad(),
-            torch.autocast("cpu", enabled=False),
-            torch.autocast("cuda" if torch.cuda.is_initialized() else "cpu", enabled=False),
-        ):
-            warnings.simplefilter("ignore")  # the program's filter could turn a warning into an error
-            yield
-    finally:
-        rewind()
-        THREAD.is_inside, THREAD.is_judging = outer
+def aside(on_error: Callable[[Exception], None] = lambda error: None) -> Iterator[None]:
+    """Step out of whatever the training loop is inside of. An error in the block does not reach that loop."""
+    with signals_deferred(), TURN.lock:
+        outer = THREAD.is_inside, THREAD.is_judging, TURN.is_taken
+        THREAD.is_inside = THREAD.is_judging = TURN.is_taken = True
+        try:
+            with (
+                warnings.catch_warnings(),
+                compat.isolated(),
+                torch.enable_grad(),
+                torch.autocast("cpu", enabled=False),
+                torch.autocast("cuda" if torch.cuda.is_initialized() else "cpu", enabled=False),
+            ):
+                warnings.simplefilter("ignore")  # the program's filter could turn a warning into an error
+                yield
+        except Exception as error:
+            on_error(error)
+        finally:
+            THREAD.is_inside, THREAD.is_judging, TURN.is_taken = outer

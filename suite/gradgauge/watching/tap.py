@@ -14,6 +14,7 @@ from torch import Tensor
 
 from gradgauge import compat
 from gradgauge.errors import summarise
+from gradgauge.util.devices import generator_state
 
 _SIDE_ENTRY = (
     "a gradient entered the call's graph other than through its results. "
@@ -27,6 +28,8 @@ class Flow:
 
     Attributes:
         gradients: For the tensors whose gradients the pass asked for.
+        draws: A generator of torch moved during the pass.
+        is_last: The pass has freed the graph behind every result.
         obstacle: Why eager cannot be held to these gradients.
     """
 
@@ -34,6 +37,8 @@ class Flow:
     gradients: dict[str, Tensor | None] = field(default_factory=dict)
     autocast: tuple[str, str] | None = None
     create_graph: bool = False
+    draws: bool = False
+    is_last: bool = False
     obstacle: str | None = None
 
 
@@ -48,7 +53,7 @@ def current_autocast() -> tuple[str, str] | None:
 
 
 class Tap:
-    """Follows the first backward pass, and calls `done` at its end.
+    """Follows each backward pass, and calls `done` at its end.
 
     Only the hooks hold it, and it holds none of their nodes, so it is freed with the graph.
 
@@ -57,13 +62,17 @@ class Tap:
     """
 
     def __init__(
-        self, results: Mapping[str, Tensor], targets: Mapping[object, str], done: Callable[[Flow], None]
+        self,
+        results: Mapping[str, Tensor],
+        targets: Mapping[object, str],
+        done: Callable[[Flow], None],
+        device: torch.device,
     ) -> None:
-        self._flow, self._done, self._targets = Flow(), done, list(targets.values())
+        self._flow, self._done, self._targets, self._device = Flow(), done, list(targets.values()), device
         self._ends: dict[str, tuple[Any, int]] = {}
         self._entries: dict[object, str] = {}
         self._sums: dict[object, Tensor] = {}
-        self._handles: list[Any] = []
+        self._freed: set[int] = set()
         self._has_begun = False
         numbers: dict[Any, int] = {}
         nodes: list[Any] = []
@@ -84,10 +93,8 @@ class Tap:
             self._entries.setdefault(place(result.grad_fn, result.output_nr), name)
         for number, node in enumerate(nodes):  # which grows
             places = [place(*edge) for edge in node.next_functions]
-            self._handles += [
-                node.register_prehook(partial(self._guarded, self._enter, number)),
-                node.register_hook(partial(self._guarded, self._leave, places)),
-            ]
+            node.register_prehook(partial(self._guarded, self._enter, number))
+            node.register_hook(partial(self._guarded, self._leave, places))
         self.kinds = {node.name() for node in nodes}
 
     @torch.compiler.disable
@@ -98,12 +105,12 @@ class Tap:
             self._flow.obstacle = f"its gradients could not be read ({summarise(error)})"
 
     def _begin(self) -> None:
-        self._has_begun = True
+        self._has_begun, self._asked, self._start = True, self._targets, generator_state(self._device)
         compat.after_backward(self._end)
         self._flow.autocast, self._flow.create_graph = current_autocast(), torch.is_grad_enabled()
         if not compat.asks_for_all_gradients():
             requested = compat.requested_edges() or ()
-            self._targets = [
+            self._asked = [
                 name for name, end in self._ends.items() if compat.will_run(end[0]) or end in requested
             ]
         if "CheckpointFunctionBackward" in self.kinds:  # it reaches its parameters by a pass of its own
@@ -114,6 +121,8 @@ class Tap:
     def _enter(self, number: int, gradients: tuple[Tensor | None, ...]) -> None:
         if not self._has_begun:
             self._begin()
+        if not compat.graph_is_kept():
+            self._freed.add(number)
         for slot, total in enumerate(gradients):
             own = self._sums.pop((number, slot), None)
             if total is None:
@@ -134,7 +143,9 @@ class Tap:
 
     @torch.compiler.disable
     def _end(self) -> None:
-        for handle in self._handles:
-            handle.remove()
-        self._flow.gradients = {name: self._sums.get(name) for name in self._targets}
-        self._done(self._flow)
+        flow, sums = self._flow, self._sums
+        self._flow, self._sums, self._has_begun = Flow(), {}, False
+        flow.gradients = {name: sums.get(name) for name in self._asked}
+        flow.draws = generator_state(self._device) != self._start
+        flow.is_last = all(place[0] in self._freed for place in self._entries if isinstance(place, tuple))
+        self._done(flow)
