@@ -55,7 +55,7 @@ def test_a_saved_model_trains_at_another_size(file):
 
 def test_a_users_scenario_backend_and_study_run(tmp_path):
     cells = ["scenario=mine", "backend=traced,doubling", "timing_seconds=0.01", f"output={tmp_path}"]
-    assert main(["run", "--config-dir", str(HERE / "conf"), *cells]) == 0
+    assert main(["run", "--config-dir", str(HERE / "conf"), *cells]) == 1  # for the backend that doubles
     results = load_results(tmp_path)
     assert {cell.backend: cell.verdict for cell in results.cells} == {"traced": "ok", "doubling": "wrong"}
     assert [figure.value for figure in results.measurements] == [3]
