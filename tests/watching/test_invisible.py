@@ -155,8 +155,9 @@ def test_a_thread_never_draws_a_number_twice_and_a_forward_prints_once(capsys):
             drawn.append((random.random(), np.random.rand(), torch.rand(1, dtype=torch.float64).item()))
 
     (thread := threading.Thread(target=prefetch)).start()
-    for _ in range(10):
-        model(torch.randn(4, 8)).sum().backward()
+    with torch.compiler.set_stance("eager_on_recompile"):  # Dynamo itself rewinds the generators
+        for _ in range(10):
+            model(torch.randn(4, 8)).sum().backward()
     stop.set(), thread.join()
     assert drawn and [len(set(numbers)) for numbers in zip(*drawn, strict=True)] == [len(drawn)] * 3
     assert capsys.readouterr().out.count("forward") == 13
