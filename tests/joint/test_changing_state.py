@@ -19,6 +19,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.jit._script import script as jit_script  # torch 2.16 has it only here
 
 from gradgauge.joint import compile
 
@@ -83,7 +84,7 @@ def places():
     )
     config.W_1, script, weights, array = (
         1.0,
-        torch.jit.script(Scripted()),
+        jit_script(Scripted()),
         nn.ParameterDict({"a": 1.0}),
         np.ones(1),
     )

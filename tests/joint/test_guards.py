@@ -13,6 +13,7 @@ import pytest
 import torch
 from tensordict import TensorDict
 from torch import nn
+from torch.jit._script import script as jit_script  # torch 2.16 has it only here
 
 from gradgauge.errors import UsageError
 from gradgauge.joint import compile
@@ -178,7 +179,7 @@ def test_sizes_stay_symbolic_through_torchscript(agrees):
 
 
 def test_a_scripted_module_is_trained_and_its_mode_followed(agrees):
-    model = torch.jit.script(nn.Sequential(nn.Linear(2, 2), nn.Dropout()))
+    model = jit_script(nn.Sequential(nn.Linear(2, 2), nn.Dropout()))
     compiled = agrees(model, (torch.randn(5, 2),), (torch.randn(7, 2),))
     assert compiled.stats.traces == 1
     x = torch.randn(5, 2)
