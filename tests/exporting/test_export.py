@@ -169,6 +169,7 @@ def with_a_slice_doubled(pos):
         (centred, [2, 3000], [0, 1]),
         (lambda x: x.squeeze().softmax(0), [2, 9], [1]),
         (lambda x: x.tanh(), [1, 2, 9], [0]),
+        (lambda x: x[3:].flatten().logsumexp(0), [5, 9], [2, 3]),
         (lambda x: x.sin() if len(x) % 4 == 0 and len(x) / 3 < 20 else x.cos(), [4, 56], [6, 60]),
         (lambda x: x.cumprod(0) + sum(x), [8], [7, 9]),
         (with_a_slice_doubled, [1, 4, 9, 300], [0]),

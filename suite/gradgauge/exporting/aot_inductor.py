@@ -16,6 +16,7 @@ from gradgauge.engines.inductor import InductorEngine
 from gradgauge.engines.inductor_folders import private_caches
 from gradgauge.engines.stitching import stitch
 from gradgauge.engines.symbols import Size, evaluate
+from gradgauge.errors import UsageError, summarise
 from gradgauge.exporting.aot_checks import InputChecks
 from gradgauge.exporting.graph import SIZES_KEY, ExportedGraph, Written, sizes_of
 from gradgauge.util.files import without_folders
@@ -36,6 +37,18 @@ class _ReadingItsSizes(nn.Module):
 
 
 def write(exported: ExportedGraph, engine: InductorEngine, metadata: Mapping[str, str]) -> Written:
+    if why := engine.unavailable(torch.device("cpu")):  # the wrapper is C++ on a GPU too
+        raise UsageError(why)
+    try:
+        return _built(exported, engine, metadata)
+    except RuntimeError as error:
+        cause = f"AOTInductor cannot build the graph ({summarise(error).rstrip('.')})"
+        raise UsageError(
+            f"Cannot export: {cause}. Export to .onnx, or write that step with other ops."
+        ) from error
+
+
+def _built(exported: ExportedGraph, engine: InductorEngine, metadata: Mapping[str, str]) -> Written:
     lowered, dim = exported.lowered, torch.export.Dim
     with lowered.mode:
         stitch(lowered.graph.graph)

@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from gradgauge import compat
 from gradgauge.engines.ops import aten_op
 from gradgauge.engines.segmented import BuildError, SegmentedEngine
-from gradgauge.engines.segmented.nodes import is_op, is_size, op_name, placeholders
+from gradgauge.engines.segmented.nodes import is_op, is_size, is_sized, op_name, placeholders
 from gradgauge.engines.segmented.plan import NeedsFixedSizes, Plan
 from gradgauge.engines.symbols import Size, frozen
 from gradgauge.errors import UsageError
@@ -27,6 +27,8 @@ def _whole(exported: ExportedGraph, engine: SegmentedEngine) -> tuple[fx.GraphMo
     for node in filter(is_op, graph.graph.nodes):
         if why := engine.refusal(node):
             raise BuildError(f"{op_name(node)}: {why}")
+        for value in filter(is_sized, compat.leaves(node.meta["val"])):
+            all(size > 0 for size in value.shape)  # adds the guards: the engines take no empty tensor
     settings = engine.settings_for(graph)
     for node in filter(is_size, placeholders(graph)):
         graph.graph.erase_node(node)

@@ -27,6 +27,7 @@ Shapes = tuple[tuple[int, ...], ...]
 # Runtimes take other kernels, and start their threads, only on thousands of rows.
 _LARGE_SIZE = 2**14
 _MOST_ELEMENTS = 2**26  # in all the tensors that one call makes
+_SMALL_SIZES = range(2, 6)
 _MOST_ONES = 3  # every combination of them is tried
 
 
@@ -57,7 +58,8 @@ class Trials:
     def within(self, sizes: ServedSizes) -> list[Tensors]:
         """At other sizes than the example's. The largest come last, and so are run twice."""
         fixed = [x for x in self._invented if self._shapes_like(x) == shapes_of(x)]
-        smallest = self._at(dict.fromkeys(self._free, 2), sizes)
+        small = (self._at(dict.fromkeys(self._free, size), sizes) for size in _SMALL_SIZES)
+        smallest = next(filter(None, small), None)
         found = (x for x in (*self._ones, smallest, *fixed, self._large(sizes)) if x)
         admitted = {shapes_of(x): x for x in found if sizes.admits(shapes_of(x))}
         admitted.pop(shapes_of(self._exported.example), None)
