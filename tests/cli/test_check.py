@@ -8,17 +8,18 @@ import pytest
 import gradgauge
 from commands import check_json, write_case
 from gradgauge.cli import main
+from planting import SLIPPING
+from tiny_configs import write_configs
 
 PLAIN = "def case():\n    return torch.sin, (torch.ones(3, requires_grad=True),)\n"
 
 
-def test_a_silent_fault_exits_1_with_its_sentence_in_100_columns(capsys):
-    assert (
-        main(["check", "force_loss_silent", "--backend", "eager,aot_eager", "--probe", "second_order"]) == 1
-    )
+def test_a_silent_fault_exits_1_with_its_sentence_in_100_columns(tmp_path, capsys):
+    path = write_case(tmp_path, SLIPPING + PLAIN.replace("torch.sin", "slipping"))
+    assert main(["check", str(path), "--backend", "eager,aot_eager", "--probe", "first_order"]) == 1
     printed = capsys.readouterr().out
-    assert "the second derivative for a is missing" in " ".join(printed.split())
-    assert "no win: dropped on second_order" in printed
+    assert "the gradient for x is off by 50%" in " ".join(printed.split())
+    assert "no win: wrong on first_order" in printed
     assert max(len(line) for line in printed.splitlines() if "/" not in line) <= 100
 
 
@@ -49,10 +50,12 @@ def test_output_holds_results_that_load_and_a_command_that_repeats_the_cell(tmp_
 
 
 def test_a_named_backend_that_errs_fails_the_check(tmp_path, capsys):
+    configs = write_configs(tmp_path / "configs")
+    (configs / "backend/refusing.yaml").write_text("_target_: tiny_module.refusing")
     status, cells = check_json(
-        capsys, write_case(tmp_path, PLAIN.replace("torch.sin", "lambda x: x")), "--backend", "jit_script"
+        capsys, write_case(tmp_path, PLAIN), "--backend", "refusing", "-cd", str(configs)
     )
-    assert (status, cells["jit_script"]["verdict"]) == (1, "error")
+    assert (status, cells["refusing"]["verdict"]) == (1, "error")
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,9 @@ def case():
 """
 RIGHT = "def model(x):\n    return x.sin()\n"
 SLOW = "import time\n\ndef model(x):\n    time.sleep(0.02)\n    return x.sin()\n"
-UNTRACEABLE = "import torch\n\ndef model(x):\n    assert not torch.jit.is_tracing()\n    return x.sin()\n"
+UNTRACEABLE = (
+    "import torch\n\ndef model(x):\n    assert not torch.compiler.is_exporting()\n    return x.sin()\n"
+)
 COUNTS_PAGE_FAULTS = """import resource
 
 def model(x):
@@ -89,7 +91,7 @@ def test_a_graver_verdict_fails_without_a_timing(repository, tmp_path, capsys, m
     write(tmp_path / "other", UNTRACEABLE)
     monkeypatch.setenv("PYTHONPATH", "src")
     versions = [sys.executable, str(tmp_path / "other")]
-    assert main(["compare", "--run", "cases/model.py", *versions, "--backend", "jit_trace"]) == 1
+    assert main(["compare", "--run", "cases/model.py", *versions, "--backend", "export"]) == 1
     printed = " ".join(capsys.readouterr().out.split())
     assert "first_order: ok -> error" in printed
     assert "Not timed in" in printed

@@ -8,11 +8,18 @@ import torch
 import gradgauge
 from commands import write_case
 from gradgauge.cli import main
-from planting import leaf, tampering
+from planting import SLIPPING, leaf, plant_backend, tampering
 
 MLP = "def case():\n    return torch.nn.Linear(3, 4), (torch.ones(2, 3),)\n"
-FAULT = ["check", "as_strided_overlap", "--backend", "aot_eager", "--probe", "first_order", "--no-timing"]
+FAULT = ["check", "faulty.py", "--backend", "aot_eager", "--probe", "first_order", "--no-timing"]
 ENTRY = "- backend: doubling\n  probe: first_order\n  reason: reported upstream\n"
+
+
+@pytest.fixture(autouse=True)
+def _faulty_case(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    case = "def case():\n    return lambda x: slipping(x).tanh(), (torch.ones(3, requires_grad=True),)\n"
+    write_case(tmp_path, SLIPPING + case, "faulty.py")
 
 
 def printed(capsys):
@@ -34,10 +41,10 @@ def test_a_use_runs_its_probes_shows_progress_and_ends_with_advice(tmp_path, cap
     assert "second_order" in words.partition("Probes that were not run")[2]
 
 
-def test_a_fault_on_any_model_is_shown_apart_from_this_models(capsys):
-    assert main([*FAULT, "--probe", "hooks"]) == 1
+def test_a_fault_on_any_model_is_shown_apart_from_this_models(tmp_path, capsys):
+    assert main(FAULT) == 1
     assert "on any model" not in printed(capsys)
-    assert main(["check", "hook_added_later", *FAULT[2:], "--probe", "hooks"]) == 1
+    assert main([*FAULT[:3], "planted", *FAULT[4:], *plant_backend(tmp_path)]) == 1
     words = printed(capsys)
     assert "on any model" in words and "Silent faults" not in words and "Stay with eager" in words
 
