@@ -14,7 +14,7 @@ from gradgauge.releases import Environment, provide_recorded
 from gradgauge.report import terminal
 from gradgauge.report.labels import Labels, counted, grouped
 from gradgauge.results import Cell, Results, Row, load_results
-from gradgauge.results.rows import packages_of
+from gradgauge.results.rows import local_packages_of, packages_of
 from gradgauge.results.store import FILE_NAME
 from gradgauge.runner.output import OutputFolder
 from gradgauge.runner.specs import CaseSpec
@@ -40,7 +40,7 @@ class _Batch:
         alike = environment.get("torch") == self.record.get("torch") and bool(ours) == bool(theirs)
         if not alike or any(ours.get(name, version) != version for name, version in theirs.items()):
             return False
-        local = [*self.record.get("local_packages", ()), *environment.get("local_packages", ())]
+        local = [*local_packages_of(self.record), *local_packages_of(environment)]
         self.record |= {"packages": ours | theirs, "local_packages": sorted(set(local))}
         return True
 
@@ -91,7 +91,7 @@ def _differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[st
             yield f"{fact}: {then[fact]} in the file, {now[fact]} now."
     for name, version in packages_of(then).items():
         if name != "torch" and (current := packages_of(now).get(name, "not in use")) != version:
-            is_local = name in then.get("local_packages", ())
+            is_local = name in local_packages_of(then)
             remedy = " It came from no index, so install it yourself." * is_local
             yield f"{name}: {version} in the file, {current} now.{remedy}"
 

@@ -15,7 +15,7 @@ from gradgauge.releases.building import Build, cache_folder, digest
 from gradgauge.releases.environment import Environment
 from gradgauge.releases.planning import Packages, Plan
 from gradgauge.releases.release import Release, parse_releases
-from gradgauge.results.rows import packages_of
+from gradgauge.results.rows import local_packages_of, packages_of
 from gradgauge.util.files import replace_file
 from gradgauge.util.packages import ENGINE_LIBRARIES, installed
 
@@ -39,7 +39,7 @@ def provide_recorded(records: Sequence[Mapping[str, Any]]) -> list[Environment]:
             # The index knows PyPI's 2.8.0 by that name, while it calls itself 2.8.0+cu128.
             torch = parse_releases(listed.get("torch") or record.get("torch"))[0]
             # A local package's name may be a stranger's on the index, and only a plain pin may reach uv.
-            local = ("torch", "gradgauge", *record.get("local_packages", ()))
+            local = ("torch", "gradgauge", *local_packages_of(record))
             pins = {
                 name: at
                 for name, at in listed.items()

@@ -52,6 +52,11 @@ def packages_of(environment: Mapping[str, Any]) -> dict[str, str]:
     return {name: str(version) for name, version in listed.items()} if isinstance(listed, Mapping) else {}
 
 
+def local_packages_of(environment: Mapping[str, Any]) -> list[str]:
+    listed = environment.get("local_packages")
+    return list(map(str, listed)) if isinstance(listed, list) else []
+
+
 def in_release_order(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d{1,9}", version)]
 
