@@ -44,6 +44,8 @@ def test_a_cell_that_was_not_judged_is_neither_better_nor_worse():
         "torch 2.8, 1 cell (b; inductor): not run.",
         "torch 2.16, 1 cell (a; inductor): unavailable.",
     ]
+    partly = Changes.of([*runs, run("2.13", "a", "error")])
+    assert "1 of them only between some versions: 0 got worse and 1 got better" in partly.headline
 
 
 def test_files_that_repeat_a_cell_under_one_version_keep_their_own_columns():

@@ -104,13 +104,15 @@ class Changes:
         compared = sum(len(row.compared) > 1 for row in self.rows)
         directions = [set(row.steps.values()) for row in self.rows]
         worse, better = (sum(each in found for found in directions) for each in ("worse", "better"))
+        partly = sum(1 < len(row.compared) < len(self.columns) for row in self.rows)
         verdicts = f"{compared:,} of {counted(len(self.rows), 'cell')} could be compared"
+        verdicts += f", {partly:,} of them only between some versions" * bool(partly)
         verdicts += f": {worse:,} got worse and {better:,} got better." if compared else "."
         if not self.timings:
             return f"{verdicts} No speed was compared."
-        return (
-            f"{verdicts} Of {counted(self.timings, 'speed-up')}, {len(self.speeds)} changed beyond the noise."
-        )
+        slower = sum(change.is_regression for _, _, change in self.speeds)
+        speeds = f"{slower:,} fell and {len(self.speeds) - slower:,} rose beyond the noise"
+        return f"{verdicts} Of {counted(self.timings, 'speed-up')}, {speeds}."
 
     def name(self, row: Row) -> str:
         case = self.labels.case(row, without=RELEASE if self.by_torch else None)
