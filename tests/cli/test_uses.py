@@ -10,7 +10,11 @@ from commands import write_case
 from gradgauge.cli import main
 from planting import SLIPPING, leaf, plant_backend, tampering
 
-MLP = "def case():\n    return torch.nn.Linear(3, 4), (torch.ones(2, 3),)\n"
+# No module, since older releases of torch do not compile anew when a parameter is unfrozen.
+LINEAR = """
+def case():
+    return lambda x, w: x @ w, (torch.ones(2, 3), torch.ones(3, 4, requires_grad=True))
+"""
 FAULT = ["check", "faulty.py", "--backend", "aot_eager", "--probe", "first_order", "--no-timing"]
 ENTRY = "- backend: doubling\n  probe: first_order\n  reason: reported upstream\n"
 
@@ -27,7 +31,7 @@ def printed(capsys):
 
 
 def test_a_use_runs_its_probes_shows_progress_and_ends_with_advice(tmp_path, capfd):
-    path = write_case(tmp_path, MLP)
+    path = write_case(tmp_path, LINEAR)
     assert main(["check", str(path), "--for", "Training", "--backend", "aot_eager", "--no-timing"]) == 0
     out, err = capfd.readouterr()
     assert max(len(line) for line in out.splitlines() if "/" not in line) <= 100
