@@ -35,8 +35,12 @@ eval_dropout_alias_ramped:
 force_loss_silent:
   aot_eager: {second_order: dropped}
 forces:
+  aot_eager: {first_order: ok, reshape: error}
   eager: {first_order: ok, reshape: ok}
+  inductor: {first_order: ok}
   jit_script: {first_order: ok, reload: ok, reshape: ok}
+  joint_inductor: {first_order: ok}
+  joint_onnxruntime: {first_order: ok}
 function_returns_input:
   aot_eager: {first_order: wrong}
 fx_custom_backward:
@@ -129,3 +133,17 @@ unused_output_nan:
   aot_eager: {first_order: wrong}
 vmap_custom_backward:
   aot_eager: {vmap_grad: ok}
+warmup_switch/distinct_boxes:
+  aot_eager: {vmap_grad: ok}
+  eager: {first_order: ok, switch: ok}
+  fuser_legacy: {first_order: ok, switch: ok}
+  inductor: {first_order: ok, switch: ok}
+  jit_script: {first_order: ok, switch: spurious}
+  joint_inductor: {first_order: ok}
+warmup_switch/few_boxes:
+  eager: {first_order: ok}
+  fuser_nnc: {first_order: ok}
+warmup_switch/identical_boxes:
+  aot_eager: {first_order: ok}
+  eager: {first_order: ok}
+  jit_script: {first_order: wrong}
