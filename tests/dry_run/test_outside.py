@@ -43,7 +43,7 @@ def test_a_neighbour_search_is_a_segment_with_its_cause_and_line(route):
         search.put_back(torch.nonzero)
 
 
-def test_ops_at_a_graph_break_lie_between_the_graphs():
+def test_ops_at_a_graph_break_lie_between_the_graphs(hybrid_route):
     untraced = torch.compiler.disable(lambda x: x.cumsum(0))
     split = split_of(lambda x: untraced(x.sin().exp()).cos().neg(), torch.randn(4), route="hybrid")
     assert [(each.name, each.ops) for each in split.graphs["forward"]] == [

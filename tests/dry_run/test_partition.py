@@ -118,13 +118,15 @@ def test_a_dry_run_leaves_buffers_gradients_and_the_random_state_alone(route):
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_an_input_that_is_no_leaf_may_be_written_to_and_is_left_alone(route):
+    if route == "stock" and torch.__version__ < "2.9":
+        pytest.skip("torch.export in 2.8 cannot write to an input that requires grad")
     x = torch.ones(3, requires_grad=True) * 2
     split = split_of(lambda x: x.mul_(3).sin(), x, route=route)
     assert [one.name for one in split.lost_gradients] == ["x"]
     assert x.tolist() == [2, 2, 2]
 
 
-def test_a_case_chooses_the_gradients():
+def test_a_case_chooses_the_gradients(hybrid_route):
     model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1))
     split = gradgauge.partition(
         Case(model, (torch.randn(2, 4),), wrt=["2"]), engine="onnxruntime", route="hybrid"
