@@ -194,3 +194,53 @@ def test_a_tie_with_a_stopped_value_is_no_fault():
         return torch.stack([x, x.detach()]).max(0).values[0, 0] + x
 
     assert not doubted(fn, leaf(2, 2)).verdict.is_fault
+
+
+class SharedKeys(torch.nn.Module):
+    """The second layer reads what the first left in a dict, unless each makes its own."""
+
+    def __init__(self, shares):
+        super().__init__()
+        self.shares, self.keys = shares, torch.nn.ModuleList(torch.nn.Linear(3, 3) for _ in range(2))
+
+    def layer(self, h, number, shared):
+        if not (number and self.shares):
+            shared["keys"] = self.keys[number](h)
+        return (h * shared["keys"]).tanh() + h.detach().sin()
+
+    def forward(self, h):
+        shared = {}
+        for number in range(2):
+            h = torch.utils.checkpoint.checkpoint(self.layer, h, number, shared, use_reentrant=True)
+        return h
+
+
+@pytest.mark.parametrize(("shares", "verdict"), [(False, "ok"), (True, "wrong")])
+def test_a_reentrant_checkpoint_is_doubted_only_where_it_loses_a_gradient(shares, verdict):
+    assert judged(SharedKeys(shares), (leaf(2, 3),), probe="consistency").verdict == verdict
+
+
+def test_a_gradient_that_is_scaled_by_frequency_is_meant_to_be():
+    cell = judged(
+        torch.nn.Embedding(5, 3, scale_grad_by_freq=True), (torch.randint(5, (12,)),), probe="consistency"
+    )
+    assert cell.verdict == "ok" and "scale_grad_by_freq" in cell.notes[-1]
+
+
+def test_a_second_derivative_must_be_finite_at_the_given_point_if_it_exists_there():
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * x
+
+        @staticmethod
+        def backward(ctx, g):
+            (x,) = ctx.saved_tensors
+            return g * 2 * torch.where(x == 0, x, x * x / x)
+
+    def verdict(fn):
+        return judged(fn, (torch.tensor([0.0, 1.0], requires_grad=True),), probe="consistency")
+
+    assert "at the case's own values" in verdict(Square.apply).detail
+    assert verdict(lambda x: x.abs() ** 1.5).verdict == "ok"

@@ -35,6 +35,10 @@ def series(context: ProbeContext) -> Iterator[Series]:
     if _writes_arguments(context):  # one write would then reach several elements
         layouts = (call for call in layouts if call.label != "expanded arguments")
     yield Series(list(layouts), "against dense memory", doubts_eager=True)
+    step = replace(_call("RR", targets, widens=False).steps[0], at_point=True)  # type: ignore[call-arg]
+    at_point = Call("the second derivative at the case's own values", (step,))
+    if widens and any(slope.outcome == "refutes" for slope in context.try_eager(at_point).slopes.values()):
+        yield Series([at_point], doubts_eager=True)
     yield Series(list(_further_derivatives(context, widens, bool(trial.stops))), doubts_eager=True)
 
 

@@ -13,7 +13,7 @@ from gradgauge.steps.frame import Frame
 from gradgauge.steps.observation import Item, Slope, ValueKind
 from gradgauge.steps.spelling import Spelling, indented
 from gradgauge.steps.standalone import has_gradients, only
-from gradgauge.steps.standalone.differences import cross_check
+from gradgauge.steps.standalone.differences import cross_check, finite_at_point
 from gradgauge.steps.standalone.stops import FrozenStops
 from gradgauge.util.seeding import seed_everything
 
@@ -25,12 +25,16 @@ _MODES = {"R": "reverse", "F": "forward"}
 
 @dataclass(frozen=True)
 class CrossCheck(Step):
-    """`modes` has R for reverse and F for forward mode, innermost first. `widens` runs it in float64."""
+    """`modes` has R for reverse and F for forward mode, innermost first. `widens` runs it in float64.
+
+    With `at_point`, it asks only whether the derivative is finite at the case's own values.
+    """
 
     modes: str
     wrt: tuple[str, ...]
     widens: bool
     label: str
+    at_point: bool = False
 
     @property
     def order(self) -> str:
@@ -45,6 +49,11 @@ class CrossCheck(Step):
             result = frame.evaluate(frame.fn, frame.setup.arguments(moved))
             found = pytree.tensors(loss(result) if loss else result)
             return {str(n): y for n, y in enumerate(found) if has_gradients(y)}
+
+        if self.at_point:
+            slope = Slope(*finite_at_point(self.modes, forward, leaves, frame.setup.leaves))
+            frame.seen.slopes[Item(ValueKind.GRADIENT, self.label)] = slope
+            return
 
         def slope_at(turn: int, widens: bool, epsilon: float = 0.0) -> Slope:
             stops, tensors = FrozenStops(frame.modules.values()), frame.setup.leaves
@@ -84,6 +93,9 @@ class CrossCheck(Step):
             ]
         )
         yield f"leaves, stops = only(wrt, {list(self.wrt)!r}), FrozenStops(submodules(model).values())"
-        yield f"found = cross_check({self.modes!r}, forward, leaves, tensors, stops, {self.widens}, 0)"
+        if self.at_point:
+            yield f"found = finite_at_point({self.modes!r}, forward, leaves, tensors)"
+        else:
+            yield f"found = cross_check({self.modes!r}, forward, leaves, tensors, stops, {self.widens}, 0)"
         yield "# The reference gives the slope by finite differences, and the other side by autograd."
         yield f'seen["gradient", {self.label!r}] = torch.tensor(found[1 + IS_REFERENCE], dtype=torch.float64)'

@@ -45,7 +45,8 @@ def refuse_once_differentiable(results: Mapping[str, Tensor]) -> None:
 def derivative(modes: str, forward: Any, leaves: Named, steps: list[Named], how: str) -> Named:
     """`modes` has R for reverse and F for forward mode, innermost first. `steps` holds each order's tangents.
 
-    `how` is "last" for a result, "inner" where another derivative follows, or "func" for `torch.func`,
+    `how` is "last" for a result, "backward" for one that `autograd.grad` cannot give,
+    "inner" where another derivative follows, or "func" for `torch.func`,
     which alone can nest forward mode.
     """
     if not modes:
@@ -71,6 +72,11 @@ def derivative(modes: str, forward: Any, leaves: Named, steps: list[Named], how:
     refuse_once_differentiable(results)
     # A once_differentiable backward shows in the graph only if its cotangent requires grad.
     weights = [w.requires_grad_(how == "inner") for w in weights_for(results, order).values()]
+    if how == "backward":  # as through a reentrant checkpoint
+        for x in leaves.values():
+            x.grad = None
+        torch.autograd.backward(list(results.values()), weights)
+        return {name: x * 0 if x.grad is None else x.grad for name, x in leaves.items()}
     found = torch.autograd.grad(
         list(results.values()), list(leaves.values()), weights, create_graph=how == "inner", allow_unused=True
     )
@@ -90,7 +96,7 @@ def borrowed(tensors: Mapping[str, Tensor], widens: bool) -> Iterator[Named]:
     finally:
         torch.set_default_dtype(default)
         for name, x in tensors.items():
-            x.data = own[name]
+            x.data, x.grad = own[name], None
 
 
 def settled_slope(claimed: float, scale: float, measure: Any, epsilon: float) -> tuple[str, float, float]:
@@ -158,6 +164,8 @@ def cross_check(
             return {name: y.detach().clone() for name, y in at(modes[:-1], distance, "inner").items()}
 
         at("", 0, "inner")  # inside torch.func, a result does not say whether it requires grad
+        if stops.is_first_order and modes != "R":
+            raise NotImplementedError("it has a gradient that only backward() can give")
         centre = below(0)
         weights = weights_for(centre, len(modes))
         at_centre = inner_product(centre, weights)
@@ -176,8 +184,37 @@ def cross_check(
             bend = abs(ahead + behind - 2 * at_centre[0]) / length
             return (ahead - behind) / (2 * length), (size / length + plain_size) * epsilon, bend
 
-        claimed, scale = inner_product(at(modes, 0, "last"), weights if modes[-1] == "F" else step)
+        stops.is_claim = True
+        claim = at(modes, 0, "backward" if stops.is_first_order else "last")
+        stops.is_claim = False
+        claimed, scale = inner_product(claim, weights if modes[-1] == "F" else step)
         if claimed != claimed:
             raise NotImplementedError("the derivative is NaN")
         outcome, slope, room = settled_slope(claimed, scale, measure, epsilon)
     return outcome, claimed, slope, room / (max(scale, abs(slope)) or 1)
+
+
+def finite_at_point(
+    modes: str, forward: Callable[..., Named], leaves: Named, tensors: Named
+) -> tuple[str, float, float, float]:
+    """Whether a derivative is finite at the given point and in the case's own dtype, if it exists there.
+
+    It does if float64 gives the same values from both sides. The result is like that of `cross_check`.
+    """
+
+    def at(distance: float, widens: bool) -> Tensor:
+        with borrowed(tensors, widens) as point:
+            for name, x in tensors.items():
+                step = cotangent(0, name, x.shape, point[name].dtype).to(x.device) if name in leaves else 0
+                x.detach_() if not x.is_leaf else None
+                x.data = point[name] + distance * step if name in leaves else point[name].clone()
+            found = derivative(modes, forward, leaves, [], "last")
+            return torch.cat([y.detach().to_dense().abs().flatten().double() for y in found.values()])
+
+    if (own := at(0, False)).isfinite().all():
+        return "unsure", 0.0, 0.0, 0.0
+    ahead, behind, nearer = (at(distance, True) for distance in (1e-6, -1e-6, 1e-7))
+    exists = max((ahead - behind).norm(), (ahead - nearer).norm()) < 1e-2 * ahead.norm()
+    fits = ahead.max() < min(torch.finfo(x.dtype).max for x in leaves.values()) / 2
+    spoiled = int(own.isfinite().logical_not().nonzero()[0])
+    return "refutes" if exists and fits else "unsure", float(own[spoiled]), float(ahead[spoiled]), 0.0

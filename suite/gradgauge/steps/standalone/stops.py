@@ -22,6 +22,8 @@ class FrozenStops(torch.overrides.TorchFunctionMode):
 
     Attributes:
         found: Each such op, with its line.
+        is_claim: This forward's own gradient is the one in doubt, so its ops must be the real ones.
+        is_first_order: An op was met whose gradient has no derivative to doubt.
     """
 
     READS = ("detach", "data", "item", "tolist", "__float__", "tensor", "normal")
@@ -30,6 +32,7 @@ class FrozenStops(torch.overrides.TorchFunctionMode):
     def __init__(self, modules: Any) -> None:
         super().__init__()
         self.modules, self.is_inside, self.place = list(modules), False, 0
+        self.is_claim = self.is_first_order = False
         self.values: list[Tensor] = []
         self.found: dict[str, None] = {}
 
@@ -70,6 +73,16 @@ class FrozenStops(torch.overrides.TorchFunctionMode):
                 return self.unrecorded_write(functools.partial(func, *args, **kwargs), args[0])
         elif "fake_quant" in name:  # torch's own straight-through ops
             return self.applied(functools.partial(func, **kwargs), func, args)
+        elif kwargs.get("scale_grad_by_freq") and name in self.WITH_OWN_STOPS:
+            self.is_first_order, (indices, weight), held = (
+                True,
+                args[:2],
+                self.frozen(args[1], "scale_grad_by_freq"),
+            )
+            if not self.is_claim:
+                counts = indices.flatten().bincount(minlength=len(weight)).clamp(min=1)
+                args = (indices, held + (weight - held) / counts[:, None], *args[2:])
+                kwargs = {**kwargs, "scale_grad_by_freq": False}
         elif name in self.WITH_OWN_STOPS and isinstance(func, types.FunctionType):
             # A mode sees such a function whole. Without its check for modes, its own ops come here.
             unchecked = {key: lambda *args: False for key in func.__globals__ if "has_torch_function" in key}
@@ -119,7 +132,19 @@ class FrozenStops(torch.overrides.TorchFunctionMode):
     def forward(self) -> Iterator[None]:
         def apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
             plain = functools.partial(super(base, kind).apply, **kwargs)  # type: ignore[misc]
-            return self.applied(plain, kind, args)
+            if kind.__name__ != "CheckpointFunction" or not kind.__module__.startswith("torch."):
+                return self.applied(plain, kind, args)
+            # A reentrant checkpoint means the function inside it, whose stops count as any others do.
+            self.is_first_order, was_inside = True, self.is_inside
+            if not self.is_claim:
+                return args[0](*args[2:])
+            with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
+                args[0](*args[2:])  # moves past its frozen values
+            self.is_inside = True
+            try:
+                return plain(*args)
+            finally:
+                self.is_inside = was_inside
 
         # One class down, so that `f = Function.apply`, bound at import, comes here too.
         base: Any = torch.autograd.Function.__mro__[1]
