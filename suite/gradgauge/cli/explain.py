@@ -57,7 +57,9 @@ def _show(found: "Explanation", probe: str) -> None:
     if not found.verdict.is_fault:
         return
     terminal.say(screen, "Where", _where(found))
-    terminal.say(screen, "Remedies that did not help", (f"{x.title}: {x.verdict}" for x in found.rejected))
+    terminal.say(
+        screen, "Remedies that did not help", (f"{x.title}: {x.verdict}. {x.detail}" for x in found.rejected)
+    )
     terminal.say(
         screen, f"Remedies that pass {probe} on the whole model", map(_speed, found.remedies), "green"
     )

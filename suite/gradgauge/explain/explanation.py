@@ -30,6 +30,7 @@ class TriedRemedy:
     code: str
     verdict: Verdict
     speedup: float | None = None
+    detail: str = ""
 
 
 @dataclass
@@ -110,10 +111,11 @@ def _try_remedies(descent: Sequence[FaultyModule], on_any_model: bool, device: s
 def _tried(remedy: Remedy, cells: Sequence[CellRequest], device: str) -> TriedRemedy:
     whole = cells[-1]
     whole.tell(f"trying a remedy: {remedy.title}")
-    verdicts = (replace(cell, backend=remedy.as_backend).judge().verdict for cell in cells)
-    verdict, speedup = next((each for each in verdicts if each is not Verdict.OK), Verdict.OK), None
+    outcomes = (replace(cell, backend=remedy.as_backend).judge() for cell in cells)
+    failed, speedup = next((each for each in outcomes if each.verdict is not Verdict.OK), None), None
+    verdict = failed.verdict if failed else Verdict.OK
     if verdict is Verdict.OK:
         with timing_turn(device), suppress(UsageError):
             job = partial(jobs.time_step, whole.case, remedy.as_backend, _TIMING_SECONDS, 1, 0.0)
             speedup = whole.in_worker(job)[0]["speedup"]
-    return TriedRemedy(remedy.title, remedy.code(), verdict, speedup)
+    return TriedRemedy(remedy.title, remedy.code(), verdict, speedup, failed.detail if failed else "")

@@ -100,7 +100,9 @@ def leaving_uncompiled(backend: BackendSpec, descent: Sequence[ModuleCall]) -> I
         alike = [x.name for x in tree.descendants() if (x.root, x.kind) == (part.root, part.kind)]
         for names in [[part.name], alike][: 1 + (len(alike) > 1)]:
             title = f"leave {f'every {part.kind}' if names[1:] else part.path} uncompiled"
-            code = _UNCOMPILED.format(names=names, root=part.root or _subject(tree))
+            code = _UNCOMPILED.format(
+                names=names, root=part.root or (_subject(tree) if tree.kind else "fn.__self__")
+            )
             yield Remedy(title, backend, _subject(tree), code)
 
 
