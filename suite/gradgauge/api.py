@@ -44,6 +44,8 @@ def check(
     timeout: float = DEFAULT_TIMEOUT,
     for_use: str | None = None,
     accept: str | os.PathLike[str] | None = None,
+    skip: str | Iterable[str] | None = None,
+    autocast: Any = None,
 ) -> Results:
     """Judge a function's or module's gradients under each backend.
 
@@ -61,10 +63,12 @@ def check(
         timeout: Seconds for each cell.
         for_use: "training", "derivatives", "per-sample" or "deployment": picks the probes and the backends.
         accept: A file of known faults, as for `--accept`. A cell with no others is marked as accepted.
+        skip: Names of probes to leave out.
+        autocast: The precision that you train in: "none", "bfloat16", "float16" or "both", or a dtype.
     """
     case = fn if isinstance(fn, Case) else Case(fn, args, kwargs)  # type: ignore[arg-type]
     accepted = None if accept is None else AcceptedFaults(accept)
-    use = resolve_use(for_use, probes)
+    use = resolve_use(for_use, probes, skip, autocast)
     specs = _backend_specs(use.backends if backends is None else backends)
     if not (specs and use.probes):
         raise UsageError("backends and probes each need at least one entry. Leave them out for the defaults.")

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+from gradgauge.oracle.allowance import TensorComparison
 from planting import judged, leaf, swapped_for, tampering
 
 
@@ -167,3 +168,11 @@ def test_values_that_are_not_finite_give_cancelled_terms_no_size(leak, verdict):
     reordered = swapped_for(lambda x: (x.detach() * w / 3 * 3 - x.detach() * w + leak + edge, x * 2))
     found = judged(lambda x: (x.detach() * w - x.detach() * w + edge, x * 2), (leaf(4, 4),), reordered)
     assert found.verdict == verdict
+
+
+@pytest.mark.parametrize(("steps", "is_allowed"), [(1, True), (3, False)])
+def test_a_value_cast_up_from_half_precision_may_lie_one_step_of_it_away(steps, is_allowed):
+    eager = (torch.randn(3072) / 100).half().float().index_fill(0, torch.tensor(0), 0.5546875)
+    got = eager.index_fill(0, torch.tensor(0), 0.5546875 - steps * 2**-11)
+    comparison = TensorComparison(eager, got, is_gradient=True, autocast=torch.float16)
+    assert (comparison.excess().ratio <= 1) == is_allowed

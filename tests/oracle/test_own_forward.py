@@ -79,3 +79,17 @@ def test_draws_that_show_only_in_the_gradient_raise_no_alarm():
         return x.sin() + noise * (x - x.detach())
 
     assert not judged(fn, (leaf(30),), with_other_draws).verdict.is_fault
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "ok"), (1.5, "wrong")])
+def test_infinite_outputs_are_left_out_of_the_slope(factor, verdict):
+    def policy(scores):
+        allowed = torch.tensor([True, False, True, True, True])
+        return torch.nn.functional.dropout(scores, 0.25).masked_fill(~allowed, -torch.inf).log_softmax(-1)
+
+    def with_other_draws(scores):
+        torch.rand(1)
+        return policy(tap(scores, lambda g: g * factor))
+
+    torch.manual_seed(3)
+    assert judged(policy, (leaf(4, 5),), swapped_for(with_other_draws)).verdict == verdict

@@ -100,6 +100,10 @@ class Backend:
         """A variant that compiles just those blocks which the case itself gives to `torch.compile`."""
         return None
 
+    def from_users_cache(self) -> "Backend | None":
+        """A variant that compiles nothing, and runs the graphs that a cache on disk holds for the case."""
+        return None
+
     def excuse(self, error: Exception) -> str | None:
         """A note to record in place of a verdict, for a refusal that says nothing about the gradient."""
         return None

@@ -103,7 +103,10 @@ class Counted(Compiled):
         super().__init__(with_own_blocks if own_blocks else torch.compile(fn, backend=self, **options))
 
     def __call__(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        run = self._real(graph, inputs)
+        try:
+            run = self._real(graph, inputs)
+        except compat.NotCached:
+            return graph.forward
         self._graphs += 1
 
         def counted(*args: Any) -> Any:
@@ -217,7 +220,7 @@ class TorchCompile(Backend):
         self._backend, self._dynamic, self._fullgraph = backend, dynamic, fullgraph
         self._mode, self._options = mode, dict(options or {})
         self._own = pkgutil.resolve_name(backend) if "." in backend else None
-        self._eager_draws = self._own_blocks = False
+        self._eager_draws = self._own_blocks = self._users_cache = False
         if not compat.turned_off("dynamo"):
             self._real()  # refuses an unknown mode or option now
 
@@ -236,6 +239,8 @@ class TorchCompile(Backend):
             stack.enter_context(patient_dynamo())
             if self._eager_draws:
                 stack.enter_context(_inductor_config.patch(fallback_random=True))
+            if self._users_cache:
+                stack.enter_context(compat.only_users_graphs())
             yield
 
     def compile(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Compiled:
@@ -278,6 +283,13 @@ class TorchCompile(Backend):
     def on_own_blocks(self) -> Backend | None:
         variant = copy.copy(self)
         variant._own_blocks = True
+        return variant
+
+    def from_users_cache(self) -> Backend | None:
+        if self._backend != "inductor" or not compat.has_cached_graphs():
+            return None
+        variant = copy.copy(self)
+        variant._users_cache = True
         return variant
 
     def excuse(self, error: Exception) -> str | None:

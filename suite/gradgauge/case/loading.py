@@ -36,17 +36,22 @@ def _compiled(path: Path) -> CodeType:
 
 
 def load_case(path: Path, function: str = "case") -> Case:
-    """Run a case file as a module, with its folder on the import path, and call its function."""
+    """Run a case file as a module, and call its function.
+
+    It can import from its own folder, the current one and its repository's root.
+    """
     # A name of our own keeps a file such as `test.py` from replacing a real module.
     name = "gradgauge_case_" + re.sub(r"\W", "_", path.stem, flags=re.ASCII)
     loader = importlib.machinery.SourceFileLoader(name, str(path))
     spec = importlib.util.spec_from_file_location(name, path, loader=loader)
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    if str(path.parent) not in sys.path:
-        # Siblings come before installed packages, as for a script, but never before the standard library.
-        installed = (index for index, entry in enumerate(sys.path) if "-packages" in entry)
-        sys.path.insert(next(installed, len(sys.path)), str(path.parent))
+    root = next((folder for folder in path.parents if (folder / ".git").exists()), path.parent)
+    for folder in map(str, (path.parent, Path.cwd(), root)):
+        # These come before installed packages, as for a script, but never before the standard library.
+        if folder not in sys.path:
+            installed = (index for index, entry in enumerate(sys.path) if "-packages" in entry)
+            sys.path.insert(next(installed, len(sys.path)), folder)
     try:
         # Compiled from source each time: a .pyc can outlive an edit made within the same second.
         exec(_compiled(path), vars(module))

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from gradgauge.probes import EAGER_PROBES
-from gradgauge.report.labels import against_eager
+from gradgauge.report.labels import against_eager, grouped
 from gradgauge.results import Cell, Results, Verdict
 from gradgauge.results.rows import ACCEPTED, BASELINE, NAN
 from gradgauge.runner import jobs
@@ -13,6 +13,21 @@ from gradgauge.runner.control import CONTROL, symptom
 from gradgauge.runner.isolation import Isolation
 from gradgauge.runner.specs import BackendSpec, Pairing
 from gradgauge.runner.worker import Returned
+
+_AS_GIVEN = "as given"
+_CONDITIONS = {
+    "second_order": "differentiate its gradients again",
+    "vmap_grad": "take per-sample gradients",
+    "forward_mode": "use forward mode",
+    "switch": "freeze parameters or change the mode",
+    "reshape": "change the sizes of its arguments",
+    "layout": "pass tensors that are not contiguous",
+    "state": "change its numbers, buffers or parts after warm-up",
+    "autocast": "use autocast",
+    "hooks": "add hooks",
+    "aliasing": "write to its arguments or results",
+    "reload": "save and load it",
+}
 
 
 def control_pairings(results: Results, pairings: Sequence[Pairing]) -> list[Pairing]:
@@ -37,6 +52,23 @@ def on_any_model(results: Results, control: Results) -> list[Cell]:
     return [cell for cell in results.cells if cell.verdict.is_fault and place(cell) in general]
 
 
+def _unless(results: Results) -> dict[str, str]:
+    """For each backend that is right on the example as it was given, what it takes to meet its faults."""
+    found, speeds = {}, {timing.backend: f" and {timing.speedup:.3g}x" for timing in results.timings}
+    for name, cells in grouped(results.cells, lambda cell: cell.backend).items():
+        faults = [cell for cell in cells if cell.verdict.is_fault and ACCEPTED not in cell.evidence]
+        is_plainly_right = any(x.probe == "first_order" and x.verdict is Verdict.OK for x in cells)
+        # A cell ends at its first fault, so the condition covers its whole probe, and the call is an example.
+        conditions = [
+            f"{_CONDITIONS[x.probe]} ({x.probe}: {x.verdict} on {x.evidence['faulty_call']})"
+            for x in faults
+            if x.probe in _CONDITIONS and x.evidence.get("faulty_call", _AS_GIVEN) != _AS_GIVEN
+        ]
+        if name != BASELINE and is_plainly_right and faults and len(conditions) == len(faults):
+            found[name] = f"{name} is right{speeds.get(name, '')}, unless you {', or '.join(conditions)}."
+    return found
+
+
 def recommendation(results: Results, backends: Sequence[BackendSpec], isolation: Isolation) -> Iterator[str]:
     if nan := next((cell.evidence[NAN] for cell in results.cells if NAN in cell.evidence), None):
         yield f"Mend the model first. {nan}"
@@ -50,7 +82,11 @@ def recommendation(results: Results, backends: Sequence[BackendSpec], isolation:
         dict.fromkeys(c.backend for c in results.cells if c.backend != BASELINE and not results.objection(c))
     )
     best = next(iter(results.fastest_right()), None)
-    if not right:
+    conditional = [sentence for name, sentence in _unless(results).items() if name not in right]
+    yield from conditional
+    if not right and conditional:
+        yield "Stay with eager if you do, since no other backend is right on every probe."
+    elif not right:
         others = any(cell.backend != BASELINE for cell in results.cells)
         yield f"Stay with eager: no other backend {'is right on every probe' if others else 'was tried'}."
     elif best and (best.backend == BASELINE or against_eager(best)):

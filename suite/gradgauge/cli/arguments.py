@@ -78,3 +78,8 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--device", metavar="D", help="auto, cpu, cuda or cuda:N; default: where the case puts its tensors"
     )
+
+
+def add_autocast(parser: argparse.ArgumentParser) -> None:
+    purpose = "the precision that you train in: none, bfloat16, float16 or both"
+    parser.add_argument("--autocast", metavar="T", help=purpose)

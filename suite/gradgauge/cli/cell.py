@@ -4,11 +4,13 @@ import argparse
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
 from gradgauge.catalog import Catalog
 from gradgauge.catalog.sources import ScenarioSource, resolve_source
+from gradgauge.catalog.uses import resolve_autocast
 from gradgauge.cli import arguments as shared
 from gradgauge.errors import UsageError
 from gradgauge.probes import PROBES
@@ -34,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--size", metavar="NAME", help="of a scenario; default: small")
     add("--dtype", metavar="T", help=f"{', '.join(DTYPES)}; default: the case's own")
     shared.add_device(parser)
+    shared.add_autocast(parser)
     add("--seed", type=shared.at_least(0), default=0, metavar="N", help="default: 0")
     add("--warmup", type=shared.at_least(1), metavar="N", help="calls before a switch")
     shared.add_seconds(parser, "--budget", _DEFAULT_BUDGET, "for shrinking")
@@ -66,9 +69,10 @@ def _case(arguments: argparse.Namespace, catalog: Catalog) -> CaseSpec:
     elif arguments.size or arguments.set:
         raise UsageError("--size and --set are for scenarios. A case file sets its own sizes.")
     dtype = names.resolve("dtype", arguments.dtype, DTYPES) if arguments.dtype else None
-    return CaseSpec(
+    case = CaseSpec(
         source, arguments.device, dtype, arguments.seed, arguments.warmup or warmup or DEFAULT_WARMUP
     )
+    return replace(case, autocast=resolve_autocast(arguments.autocast or "both") or case.autocast)
 
 
 @contextmanager

@@ -40,6 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--for", dest="use", metavar="USE", help=f"{', '.join(USES)}: run what that use relies on")
     add("--backend", action="append", metavar="A,B", help=f"default: {','.join(DEFAULT_BACKENDS)}")
     add("--probe", action="append", metavar="P,Q", help=f"default: {','.join(DEFAULT_PROBES)}")
+    add("--skip", action="append", metavar="P,Q", help="probes to leave out")
+    shared.add_autocast(parser)
     add(
         "--accept", type=Path, metavar="FILE", help="a YAML file of known faults, which do not fail the check"
     )
@@ -61,7 +63,12 @@ def _command(arguments: argparse.Namespace, backend: BackendSpec, probe: str) ->
         words += ["--option", f"{key}={json.dumps(value)}"]
     folder = arguments.config_dir and without_home(arguments.config_dir)
     timeout = arguments.timeout != DEFAULT_TIMEOUT and f"{arguments.timeout:g}"
-    for flag, given in (("--device", arguments.device), ("--config-dir", folder), ("--timeout", timeout)):
+    for flag, given in (
+        ("--device", arguments.device),
+        ("--autocast", arguments.autocast),
+        ("--config-dir", folder),
+        ("--timeout", timeout),
+    ):
         words += [flag, str(given)] if given else []
     return shlex.join(words)
 
@@ -69,7 +76,7 @@ def _command(arguments: argparse.Namespace, backend: BackendSpec, probe: str) ->
 def pairings_of(
     arguments: argparse.Namespace, catalog: Catalog, named: tuple[str, ...] | None
 ) -> list[Pairing]:
-    use = resolve_use(arguments.use, arguments.probe)
+    use = resolve_use(arguments.use, arguments.probe, arguments.skip, arguments.autocast)
     if named == () or not use.probes:
         raise UsageError("--backend and --probe each need at least one name. See `gradgauge list`.")
     if arguments.option and not named:
@@ -101,7 +108,7 @@ def main(arguments: argparse.Namespace) -> int:
         ]
     output = OutputFolder(arguments.output) if arguments.output else None
     log = output.log if output else temporary_log()
-    limits = Limits(arguments.timeout, arguments.timing_seconds)
+    limits = Limits(arguments.timeout, arguments.timing_seconds, answers_early=True)
     runners = [Runner(each, limits, log, catalog.import_path) for each in environments_for(releases)]
     parts = [runner.run(pairings, output) for runner in runners]
     if accepted:

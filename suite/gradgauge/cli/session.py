@@ -22,6 +22,7 @@ from gradgauge.report import terminal
 from gradgauge.report.labels import counted
 from gradgauge.report.runs import Run
 from gradgauge.results import Results
+from gradgauge.results.rows import BASELINE, NAN
 from gradgauge.runner.isolation import Isolation, share_cores
 from gradgauge.runner.output import OutputFolder
 from gradgauge.runner.schedule import Listener, Schedule
@@ -36,6 +37,11 @@ class Limits:
     timing_seconds: float = 1.0
     workers: int | None = None
     threads: int | None = None
+    answers_early: bool = False
+
+
+def _rough(seconds: float) -> str:
+    return f"{seconds:.0f} s" if seconds < 90 else f"{seconds / 60:.0f} min"
 
 
 class _Progress(Listener):
@@ -46,6 +52,7 @@ class _Progress(Listener):
             BarColumn(24),
             MofNCompleteColumn(),
             TimeElapsedColumn(),
+            TextColumn("{task.fields[left]}"),
             TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True)),
             console=self._screen,
             transient=True,
@@ -53,7 +60,7 @@ class _Progress(Listener):
             redirect_stdout=False,
             disable=not self._screen.is_terminal,
         )
-        self._task = self.bar.add_task("starting", total=None)
+        self._task = self.bar.add_task("starting", total=None, left="")
 
     def planned(self, steps: int) -> None:
         self.bar.update(self._task, total=steps)
@@ -61,13 +68,24 @@ class _Progress(Listener):
     def advanced(self, title: str, found: Results | None) -> None:
         if found and self._output:
             self._output.add(found)
-        self.bar.update(self._task, advance=1, description=title)
+        task = self.bar.tasks[0]
+        done, total = task.completed + 1, task.total or 0
+        left = f"about {_rough((task.elapsed or 0) / done * (total - done))} left" if done < total else ""
+        self.bar.update(self._task, advance=1, description=title, left=left)
         if self.bar.disable:  # a log has no bar, and a long silence there looks like a hang
-            task = self.bar.tasks[0]
             verdicts = "".join(f": {cell.verdict}" for cell in found.cells) if found else ""
-            self._screen.print(
-                terminal.text(f"[{task.completed:g}/{task.total:g}] {title}{verdicts}"), soft_wrap=True
-            )
+            line = f"[{done:g}/{total:g}] {title}{verdicts}{f' ({left})' if left else ''}"
+            self._screen.print(terminal.text(line), soft_wrap=True)
+
+    def answered(self, so_far: Results) -> None:
+        speeds = {x.pair: f", {x.speedup:.3g}x eager's speed" for x in so_far.timings}
+        nans = dict.fromkeys(cell.evidence[NAN] for cell in so_far.cells if NAN in cell.evidence)
+        answers = (
+            f"{cell.backend}, {cell.probe}: {cell.verdict}{speeds.get(cell.pair, '')}"
+            for cell in so_far.cells
+            if cell.backend != BASELINE
+        )
+        terminal.say(self._screen, "The first answer, while the other probes run", [*nans, *answers])
 
     def failed(self, sentence: str) -> None:
         self._screen.print(terminal.text(f"Not measured: {sentence}", "yellow"))
@@ -111,7 +129,9 @@ class Runner:
         progress = _Progress(output)
         earlier = output.stored() if output and resume else None
         executor = Tolerant(isolation) if self.environment else isolation
-        schedule = Schedule(executor, workers, self.limits.timing_seconds, progress, earlier)
+        schedule = Schedule(
+            executor, workers, self.limits.timing_seconds, progress, earlier, self.limits.answers_early
+        )
         try:
             with output or nullcontext(), progress.bar:
                 isolation.warm_up(min(workers, sum(len(pairing.probes) for pairing in pairings)))

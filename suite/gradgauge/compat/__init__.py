@@ -10,6 +10,7 @@ from gradgauge.compat.dynamo import *
 from gradgauge.compat.fake_tensors import *
 from gradgauge.compat.features import *
 from gradgauge.compat.functorch import *
+from gradgauge.compat.graph_caches import *
 from gradgauge.compat.inductor import *
 from gradgauge.compat.modules import *
 from gradgauge.compat.names import *

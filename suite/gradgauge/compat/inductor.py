@@ -1,12 +1,12 @@
 """Inductor's caches and AOTAutograd's partitioner. They are slow to import, so each function does that."""
 
-import uuid
+import mmap
+import pickle
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.fx import GraphModule
 from torch.utils.checkpoint import CheckpointPolicy
@@ -53,6 +53,24 @@ def inductor_codecache() -> Any:
     return codecache
 
 
-def cold_graph_caches() -> AbstractContextManager[object]:
-    """Hide the graphs that other runs left on disk. Built kernels are found by their source, and stay."""
-    return torch.compiler.config.patch(cache_key_tag=uuid.uuid4().hex)  # type: ignore[attr-defined]
+def share_vector_checks() -> None:
+    """Inductor tries each instruction set in a new interpreter. Processes forked later share the answers.
+
+    They must take turns, as a fork server's workers do.
+    """
+    with suppress(ImportError, AttributeError):  # it only saves time
+        from torch._inductor import config
+        from torch._inductor.cpu_vec_isa import VecISA
+
+        check, shared = VecISA.check_build, mmap.mmap(-1, 1 << 16)
+        shared.write(pickle.dumps(set()))
+
+        def remembered(isa: Any, code: str) -> bool:
+            passed, key = pickle.loads(shared), (type(isa).__name__, hash(code), str(config.cpp.cxx))
+            if key not in passed and check(isa, code):
+                passed.add(key)
+                shared.seek(0)
+                shared.write(pickle.dumps(passed))
+            return key in passed
+
+        VecISA.check_build = remembered  # type: ignore[method-assign,assignment]

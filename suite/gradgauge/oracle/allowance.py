@@ -1,6 +1,7 @@
 """How far each element of a tensor may lie from the reference."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -41,6 +42,25 @@ def elements(tensor: Tensor) -> Tensor:
         tensor = tensor.to_dense()
     tensor = tensor.resolve_conj().resolve_neg()
     return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
+
+
+def are_equal(first: Tensor, second: Tensor) -> bool:
+    """For two rows of one dtype and length. Whole words are compared, which is several times as fast."""
+    if all(
+        x.stride() == (1,) and (x.nbytes | int(x.storage_offset()) * x.itemsize) % 8 == 0
+        for x in (first, second)
+    ):
+        first, second = first.view(torch.int64), second.view(torch.int64)
+    return torch.equal(first, second)
+
+
+def has_nan(row: Tensor) -> bool:
+    """The sum settles it in one quick pass, unless there are infinities too."""
+    return bool(row.is_floating_point() and row.sum().isnan() and row.isnan().any())
+
+
+def has_values(row: Tensor) -> bool:
+    return bool(_thinned(row).any() or row.any())
 
 
 def _finite_size(values: Tensor) -> Tensor:
@@ -106,17 +126,20 @@ class TensorComparison:
         *,
         is_gradient: bool,
         among_millions: bool = False,
-        autocast: bool = False,
+        autocast: torch.dtype | None = None,
     ) -> None:
         # Among millions of elements a few always stray further, so each gets more room; all together do not.
         self._tail = 2 if among_millions else 1
         self.eager, self.got = elements(eager), elements(got)
+        self._autocast, self._shape = autocast, None if eager.is_nested else eager.shape
         self.is_discrete = not self.eager.is_floating_point()
         self._is_gradient = is_gradient
         self._rows = len(eager) if eager.dim() > 1 and not eager.is_nested else 1
         self._median = 0.0 if self.is_discrete else median_size(self.eager)
         self._is_half = (
-            is_gradient and len(self.eager) >= _MANY and (autocast or self.eager.element_size() <= 2)
+            is_gradient
+            and len(self.eager) >= _MANY
+            and (autocast is not None or self.eager.element_size() <= 2)
         )
         self._moved_as_a_whole: tuple[float, float] | None = None
         self._exact: Tensor | None = None
@@ -143,6 +166,35 @@ class TensorComparison:
             self._moved_as_a_whole = max(norm, float(moved.double().norm())), max(scale, self._scale(moved))
         moved = moved.abs_().to(self._work)
         self._widen(_with_rows_and_columns(moved, self._rows) if most == math.inf else moved)
+
+    def thinned(self) -> tuple["TensorComparison", Callable[[Tensor | None], Tensor | None]]:
+        """Some rows of a large tensor, which show its allowance too, and what picks them from a replay."""
+        if (
+            self._spread is not None
+            or self._rows < 2 * _LINE_SAMPLE
+            or self._shape is None
+            or len(self.eager) < 4 * _CHUNK
+        ):
+            return self, lambda replayed: replayed
+        eager, got = self.eager.view(self._rows, -1), self.got.view(self._rows, -1)
+        lowest, highest = eager.aminmax(dim=1)
+        used = ((lowest != 0) | (highest != 0)).nonzero().flatten()  # few, for an embedding
+        rows = used[:: max(1, len(used) // max(_LINE_SAMPLE, _CHUNK // eager.shape[1]))]
+        part = TensorComparison(
+            eager[rows],
+            got[rows],
+            is_gradient=self._is_gradient,
+            among_millions=self._tail > 1,
+            autocast=self._autocast,
+        )
+
+        def pick(replayed: Tensor | None) -> Tensor | None:
+            is_alike = replayed is not None and replayed.shape == self._shape
+            return (
+                elements(replayed).view(self._rows, -1)[rows] if replayed is not None and is_alike else None
+            )
+
+        return part, pick
 
     def _scale(self, difference: Tensor) -> float:
         """How much of a difference lies along eager's tensor, as a share of that."""
@@ -246,6 +298,11 @@ class TensorComparison:
                 return allowance.masked_fill_(self._spread[part] > 0, math.inf)
             room = SAFETY * self._tail
             allowance.add_(self._spread[part], alpha=room).add_(room * self._typical_spread)
+        if self._autocast and not self.is_discrete:
+            # A value cast up from half precision may lie one step of that away, whatever replays show.
+            eager = self.eager[part]
+            step = _finite_size(eager.to(self._work)).mul_(torch.finfo(self._autocast).eps)
+            torch.maximum(allowance, step.mul_(eager.to(self._autocast) == eager), out=allowance)
         return allowance
 
     def error(self, part: slice = slice(None)) -> Tensor:
@@ -273,6 +330,8 @@ class TensorComparison:
         return distance
 
     def excess(self, excused: Tensor | None = None) -> Excess:
+        if excused is None and are_equal(self.eager, self.got):
+            return Excess(allowance=float(self.allowance(slice(1))))
         worst, count, squares = Excess(), 0, 0.0
         for start in range(0, len(self.eager), _CHUNK):
             part = slice(start, start + _CHUNK)

@@ -3,18 +3,20 @@
 import math
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
 from torch import Tensor
 
-from gradgauge.oracle.allowance import TensorComparison, elements
+from gradgauge.oracle.allowance import TensorComparison, elements, has_values
 from gradgauge.oracle.reference import Answer
+from gradgauge.steps.call import Call
 from gradgauge.steps.observation import Item
 
 GROSS = 0.25
 _SOUND = GROSS / 8  # eager's own error, below which a gross one is not rounding's doing
+_COARSE = 0.01
 _REPLAYS = 3
 _FOR_FURTHER_REPLAYS = 2  # a real doubt gets more replays than these, which widen the allowance a little
 _ATTEMPTS = 3
@@ -32,6 +34,9 @@ class Basis:
         unsure: For a tensor that some call could not judge, why.
         noise: Those of them that are zero within rounding, though not exactly.
         is_stream: Each call has new values, so each may judge what the earlier ones could not.
+        first_call: The plain call with which a case's cells start, if this cell does.
+        at_first_call: For each tensor, its smallest error there and whether it is noise. That depends on
+            eager alone, so one cell measures it for all.
         astray: The tensors that passed a call though they lay grossly far from eager's.
     """
 
@@ -40,10 +45,21 @@ class Basis:
     noise: set[str] = field(default_factory=set)
     is_stream: bool = False
     astray: set[str] = field(default_factory=set)
+    first_call: Call | None = None
+    at_first_call: dict[str, tuple[float, bool]] = field(default_factory=dict)
+    _has_begun: bool = False
+    _limits: dict[tuple[str, object], str] = field(default_factory=dict)
     _attempts: Counter[tuple[str, object]] = field(default_factory=Counter)
 
-    def add(self, name: str, error: float, autocast: object = None) -> None:
-        self.smallest[name, autocast] = min(error, self.smallest.get((name, autocast), math.inf))
+    def add(self, name: str, error: float, why: str, autocast: object = None) -> None:
+        """`why` says what keeps a smaller error from showing."""
+        if error < self.smallest.get((name, autocast), math.inf):
+            self.smallest[name, autocast], self._limits[name, autocast] = error, why
+
+    def _is_first_call(self, call: Call) -> bool:
+        """Most probes start with the same call, on the same values and under the same cotangents."""
+        is_first, self._has_begun = not self._has_begun, True
+        return is_first and replace(call, label="") == self.first_call
 
     def assess(self, answer: Answer, comparisons: Mapping[Item, TensorComparison]) -> int:
         """Take in tensors that have passed. Returns how many of those passes say something."""
@@ -51,10 +67,23 @@ class Basis:
         # A call with no replay has a narrow allowance, but an error would have brought replays on.
         fresh = {item for item, each in comparisons.items() if self._is_due(_name(item), answer, each.eager)}
         had_room = {item for item, each in comparisons.items() if each.spread}
-        for sample in range(_REPLAYS if fresh else 0):
+        is_first = self._is_first_call(call)
+        known = {item for item in fresh - had_room if is_first and _name(item) in self.at_first_call}
+        parts = {item: comparisons[item].thinned() for item in fresh - known}
+        for sample in range(_REPLAYS if parts else 0):
             replayed = answer.coarsely_rounded(sample).values
-            for item in fresh:
-                comparisons[item].add_rounding(replayed.get(item))
+            for item, (part, pick) in parts.items():
+                part.add_rounding(pick(replayed.get(item)))
+
+        def measured(item: Item) -> tuple[float, bool]:
+            if item in known:
+                return self.at_first_call[_name(item)]
+            part = parts[item][0] if item in parts else comparisons[item]
+            found = (error := part.smallest_error()), error > GROSS and part.is_noise()
+            if is_first and item not in had_room:
+                self.at_first_call[_name(item)] = found
+            return found
+
         exact = cache(answer.in_float64)
 
         def is_astray(item: Item, each: TensorComparison) -> bool:
@@ -67,18 +96,21 @@ class Basis:
 
         for item, each in comparisons.items():
             name = _name(item)
-            if each.eager.isnan().all():
+            if each.eager[0].isnan() and each.eager.isnan().all():
                 self.unsure[name] = _NAN
-            elif not each.eager.any():
+            elif not has_values(each.eager):
                 self.unsure.setdefault(name, _ZERO)
                 telling += 1
             elif item in fresh or item in had_room:
                 self._attempts[name, call.autocast] += item in fresh
-                if (error := each.smallest_error()) <= GROSS:
+                error, is_noise = measured(item)
+                if error <= GROSS:
                     if item in fresh:
-                        self.add(name, error * _FOR_FURTHER_REPLAYS, call.autocast)
+                        under = f" under {call.autocast[1]} autocast" if call.autocast else ""
+                        why = f"rounding{under} moves it that much"
+                        self.add(name, error * _FOR_FURTHER_REPLAYS, why, call.autocast)
                     telling += 1
-                elif each.is_noise() and name not in self.astray and not is_astray(item, each):
+                elif is_noise and name not in self.astray and not is_astray(item, each):
                     self.unsure.setdefault(name, _ZERO)
                     self.noise.add(name)
                     telling += 1
@@ -94,8 +126,9 @@ class Basis:
         """A tensor is measured once, and again at new values for as long as it cannot be judged."""
         key = name, answer.call.autocast
         is_allowed = self._attempts[key] < (_ATTEMPTS if answer.call.invented else 1)
-        is_allowed |= self.is_stream and name not in self.noise
-        return key not in self.smallest and is_allowed and bool(eager.any())
+        # Noise beside judged tensors is a true zero, as for the bias of attention's keys, and stays one.
+        is_allowed = self.is_stream or (is_allowed and not (name in self.noise and self.smallest))
+        return key not in self.smallest and is_allowed and has_values(eager)
 
     @property
     def judged(self) -> list[str]:
@@ -119,8 +152,21 @@ class Basis:
         power = math.floor(math.log10(worst))
         return next(step for digit in (1, 2, 5, 10) if (step := float(f"{digit}e{power}")) >= worst)
 
+    @property
+    def coarsest(self) -> str | None:
+        """The tensor that makes a pass coarse, and why."""
+        if (self.smallest_error or 0) < _COARSE:
+            return None
+        key = max(self.smallest, key=self.smallest.__getitem__)
+        return f"{key[0]}, since {self._limits[key]}"
+
     def as_evidence(self) -> dict[str, Any]:
-        found = {"judged": self.judged, "left_out": self.left_out, "smallest_error": self.smallest_error}
+        found = {
+            "judged": self.judged,
+            "left_out": self.left_out,
+            "smallest_error": self.smallest_error,
+            "coarsest": self.coarsest,
+        }
         return {key: value for key, value in found.items() if value}
 
 

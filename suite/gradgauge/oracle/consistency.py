@@ -1,5 +1,7 @@
 """What finite differences said of eager's own derivatives, as a finding."""
 
+import math
+
 from gradgauge.oracle.basis import Basis
 from gradgauge.oracle.finding import Fault, Finding
 from gradgauge.results import Verdict
@@ -21,13 +23,17 @@ def judge_slopes(seen: Observation, basis: Basis) -> Finding:
                 f"{item.label} gives a slope of {slope.claimed:.6g}, "
                 f"where finite differences give {slope.measured:.6g}"
             )
+            if not math.isfinite(slope.claimed):
+                sentence = (
+                    f"{item.label} holds {slope.claimed}, though it tends to {slope.measured:.6g} in size"
+                )
             refuted = (*(finding.fault.values if finding.fault else ()), item)
             finding.fault = Fault(
                 Verdict.WRONG if slope.claimed else Verdict.DROPPED, item, sentence, refuted
             )
         elif slope.outcome == "agrees":
             finding.gradients += 1
-            basis.add(item.label, slope.room)
+            basis.add(item.label, slope.room, "finite differences settle no closer")
         else:
             basis.unsure[item.label] = "finite differences do not settle there"
     return finding

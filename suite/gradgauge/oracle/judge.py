@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gradgauge.oracle import own_forward
-from gradgauge.oracle.allowance import Excess, TensorComparison, elements
+from gradgauge.oracle.allowance import Excess, TensorComparison, elements, has_nan
 from gradgauge.oracle.basis import Basis
 from gradgauge.oracle.finding import Fault, Finding, difference
 from gradgauge.oracle.reference import Answer
@@ -112,7 +112,7 @@ def _compare(
                 got,
                 is_gradient=item.kind is ValueKind.GRADIENT,
                 among_millions=is_large,
-                autocast=bool(answer.call.autocast),
+                autocast=answer.call.autocast and getattr(torch, answer.call.autocast[1]),
             )
             comparisons[item].recall(answer.spreads.pop(item, None))
 
@@ -162,8 +162,7 @@ def _is_zeros_for_none(item: Item, eager: Observation, seen: Observation) -> boo
 
 
 def _note_nans(item: Item, wanted: Tensor, finding: Finding) -> None:
-    values = elements(wanted)
-    if values.sum().isnan() and values.isnan().any():
+    if has_nan(elements(wanted)):
         finding.notes.append(f"Eager gives NaN in {item.label}; those values are not judged.")
 
 

@@ -15,7 +15,7 @@ from gradgauge.case.cloning import is_ordinary
 from gradgauge.compat import TorchDispatchMode
 from gradgauge.errors import is_user_file
 from gradgauge.objects import pytree
-from gradgauge.oracle.allowance import elements
+from gradgauge.oracle import allowance
 from gradgauge.oracle.reference import Reference
 from gradgauge.steps.call import Call
 from gradgauge.steps.derivatives import FORWARD_AND_BACKWARD
@@ -27,7 +27,7 @@ _GIVEN = "was already in an argument or a weight"
 
 
 def has_nan(value: Any) -> bool:
-    return isinstance(value, Tensor) and bool(elements(value).isnan().any())
+    return isinstance(value, Tensor) and allowance.has_nan(allowance.elements(value))
 
 
 class _Origins(TorchDispatchMode):

@@ -6,6 +6,7 @@ test on eager shows where that need not hold (a straight-through estimator) and 
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -21,9 +22,10 @@ from gradgauge.oracle.reference import Answer
 from gradgauge.results import Verdict
 from gradgauge.steps.call import Call
 from gradgauge.steps.derivatives import FORWARD_AND_GRAD, Forward
+from gradgauge.steps.frame import Cotangents
 from gradgauge.steps.interpreter import Interpreter, Variation
 from gradgauge.steps.observation import Item, Observation, ValueKind
-from gradgauge.steps.standalone import cotangent, seeded
+from gradgauge.steps.standalone import seeded
 
 _MOST_GROUPS = 4
 _LARGE = 1 << 20
@@ -68,16 +70,31 @@ def check(
     if visit == 1 and (fault := unlike_distribution(answer, run_backend)):
         return fault
     if visit in (1, 3) and answer.call.is_first_order:
-        return _unlike_slope(answer, run_backend, finding, basis)
+        with _finite_outputs_only(backend.cotangents, answer.seen, seen) as weights:
+            return _unlike_slope(answer, run_backend, weights, finding, basis)
     return None
 
 
-def _weighted_sum(seen: Observation, seed: int) -> tuple[float, float]:
+@contextmanager
+def _finite_outputs_only(shared: Cotangents, *sides: Observation) -> Iterator[Cotangents]:
+    """An infinite output has no slope, but a cotangent on it would still add to the gradient."""
+    before = dict(shared)
+    for (variable, name), weights in before.items():
+        for value in (side.values.get(Item(ValueKind.OUTPUT, name)) for side in sides):
+            if isinstance(value, Tensor) and value.layout == torch.strided and value.shape == weights.shape:
+                shared[variable, name] = shared[variable, name] * value.isfinite().to(weights.device)
+    try:
+        yield shared
+    finally:
+        shared.update(before)
+
+
+def _weighted_sum(seen: Observation, cotangents: Cotangents) -> tuple[float, float]:
     """What `FORWARD_AND_GRAD` differentiates, and how far rounding may move it."""
     total = rounding = 0.0
     for name in seen.differentiable:
         result = seen.values[Item(ValueKind.OUTPUT, name)]
-        weights = cotangent(seed, (Forward().to, name), result.shape, result.dtype).to(result.device)
+        weights = cotangents[Forward().to, name].to(result.device, result.dtype)
         terms = (elements(result).double() * elements(weights).double()).nan_to_num(0, 0, 0)
         total += float(terms.sum())
         rounding += float(terms.norm()) * torch.finfo(result.dtype).eps
@@ -99,7 +116,7 @@ class _Slope:
         return abs(self.claimed - self.measured)
 
 
-def _slopes(run: RunCall, call: Call, aims: dict[Item, Tensor]) -> Iterator[_Slope]:
+def _slopes(run: RunCall, call: Call, cotangents: Cotangents, aims: dict[Item, Tensor]) -> Iterator[_Slope]:
     seen = run(Variation(), call)
     items = list(aims)
     count = 1 if sum(aim.numel() for aim in aims.values()) > _LARGE else min(len(items), _MOST_GROUPS)
@@ -110,10 +127,16 @@ def _slopes(run: RunCall, call: Call, aims: dict[Item, Tensor]) -> Iterator[_Slo
         }
         # Along the gradient a wrong scale or mask shows most; along eager's, one that is missing.
         for towards in (gradients, aims):
-            yield _slope(run, call, gradients, {item: towards[item] for item in group})
+            yield _slope(run, call, cotangents, gradients, {item: towards[item] for item in group})
 
 
-def _slope(run: RunCall, call: Call, gradients: dict[Item, Tensor], towards: dict[Item, Tensor]) -> _Slope:
+def _slope(
+    run: RunCall,
+    call: Call,
+    cotangents: Cotangents,
+    gradients: dict[Item, Tensor],
+    towards: dict[Item, Tensor],
+) -> _Slope:
     epsilon = max(torch.finfo(gradient.dtype).eps for gradient in gradients.values())
     steps: dict[Item, Tensor] = {}
 
@@ -135,7 +158,7 @@ def _slope(run: RunCall, call: Call, gradients: dict[Item, Tensor], towards: dic
         ends = [run(Variation(adjust=partial(shift, distance=way * distance)), forward) for way in (1, -1)]
         if any(end.error for end in ends):
             return _Slope(next(iter(gradients)), 0.0, 0.0, math.inf, 0.0)
-        (ahead, noise), (behind, _) = (_weighted_sum(end, call.seed) for end in ends)
+        (ahead, noise), (behind, _) = (_weighted_sum(end, cotangents) for end in ends)
         estimates.append((ahead - behind) / (2 * distance))
         rounding = noise / distance
     terms = {
@@ -149,7 +172,9 @@ def _slope(run: RunCall, call: Call, gradients: dict[Item, Tensor], towards: dic
     )
 
 
-def _unlike_slope(answer: Answer, run_backend: RunCall, finding: Finding, basis: Basis) -> Fault | None:
+def _unlike_slope(
+    answer: Answer, run_backend: RunCall, weights: Cotangents, finding: Finding, basis: Basis
+) -> Fault | None:
     plain = replace(answer.call, steps=FORWARD_AND_GRAD)
     aims = {
         item: gradient.to_dense()
@@ -159,7 +184,7 @@ def _unlike_slope(answer: Answer, run_backend: RunCall, finding: Finding, basis:
     if not aims:
         return None
     for theirs, ours in zip(
-        _slopes(answer.replay, plain, aims), _slopes(run_backend, plain, aims), strict=True
+        _slopes(answer.replay, plain, weights, aims), _slopes(run_backend, plain, weights, aims), strict=True
     ):
         inherent = (theirs.gap + theirs.doubt) / theirs.scale if theirs.scale else math.inf
         if not (inherent < 1 / (2 * _MARGIN) and math.isfinite(ours.doubt)):
@@ -167,7 +192,12 @@ def _unlike_slope(answer: Answer, run_backend: RunCall, finding: Finding, basis:
         finding.gradients += 1
         if ours.scale:
             room = _MARGIN * (ours.doubt / ours.scale + inherent)
-            basis.add(ours.item.leaf or "", room, answer.call.autocast)
+            basis.add(
+                ours.item.leaf or "",
+                room,
+                "it is held only to the slope of a random forward",
+                answer.call.autocast,
+            )
         if not ours.gap <= _MARGIN * (ours.doubt + inherent * ours.scale):
             return Fault(
                 Verdict.WRONG,

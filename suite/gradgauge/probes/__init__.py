@@ -10,6 +10,7 @@ from typing import Any
 
 # What a call that names no probe runs. Released programs rely on this list.
 DEFAULT_PROBES = ("first_order", "second_order", "vmap_grad", "switch", "reshape", "reload")
+AUTOCAST_DTYPES = ("bfloat16", "float16")
 # These judge no compiler.
 EAGER_PROBES = ("consistency",)
 

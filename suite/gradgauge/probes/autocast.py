@@ -8,10 +8,10 @@ from gradgauge.steps.call import Series
 
 
 def series(context: ProbeContext) -> Iterator[Series]:
-    bfloat16, float16 = (
+    under = [
         replace(GIVEN, label=f"under {dtype} autocast", autocast=(context.prepared.device.type, dtype))
-        for dtype in ("bfloat16", "float16")
-    )
+        for dtype in context.autocast
+    ]
     # A state is called twice, since an executor may profile the first call and specialise the second.
-    yield Series([*context.warmed_up, bfloat16, bfloat16, GIVEN, float16, float16, GIVEN])
-    yield Series([*[bfloat16] * context.warmup, GIVEN, GIVEN], "after a warm-up under autocast")
+    yield Series([*context.warmed_up, *(call for each in under for call in (each, each, GIVEN))])
+    yield Series([*under[:1] * context.warmup, GIVEN, GIVEN], "after a warm-up under autocast")

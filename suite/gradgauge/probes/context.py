@@ -13,6 +13,7 @@ from gradgauge.objects.reach import Reach
 from gradgauge.oracle.allowance import elements
 from gradgauge.oracle.reference import Reference
 from gradgauge.oracle.rehearsal import rehearsed
+from gradgauge.probes import AUTOCAST_DTYPES
 from gradgauge.steps.call import Call
 from gradgauge.steps.derivatives import FORWARD_AND_BACKWARD
 from gradgauge.steps.observation import Observation, ValueKind
@@ -29,10 +30,11 @@ class NoAnswer(Exception):
 
 @dataclass(frozen=True)
 class ProbeContext:
-    """`warmup` is the number of calls to make before something changes."""
+    """`warmup` is the number of calls to make before something changes, and `autocast` the dtypes to try."""
 
     prepared: PreparedCase
     warmup: int
+    autocast: tuple[str, ...] = AUTOCAST_DTYPES
 
     @cached_property
     def _reference(self) -> Reference:

@@ -45,7 +45,7 @@ def series(context: ProbeContext) -> Iterator[Series]:
     if context.parameters:  # at their first values, half of an adapter's gradients are zero
         calls.append(Call("moving the weights", (MoveValues(context.parameters),)))
         calls.append(Call("with moved weights", FORWARD_AND_BACKWARD, invented=True))
-    yield Series(calls)
+    yield Series(calls, meets_cache=True)
 
 
 def _watched_calls(context: ProbeContext) -> Iterator[Call]:

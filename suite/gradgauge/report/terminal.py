@@ -122,10 +122,13 @@ def _timings(standings: Sequence[Standing], labels: Labels) -> Table:
     def row(standing: Standing) -> tuple[str, list[Text]]:
         timing = standing.timing
         wins = standing.objection is None and timing.speedup_interval[0] > 1 and timing.backend != BASELINE
-        speed = f"no win: {standing.objection}" if standing.objection else speedup(timing)
+        speed = (
+            f"{timing.speedup:.3g}x, no win: {standing.objection}" if standing.objection else speedup(timing)
+        )
         return labels.case(timing), [
             text(labels.backend(timing)),
             text(duration(timing.seconds)),
+            text(duration(timing.eager_seconds) if timing.eager_seconds else ""),
             text(speed, "green" if wins else "dim" if standing.objection else ""),
             text(f"{timing.compile_seconds:.1f} s" if timing.backend != BASELINE else ""),
             text(f"{timing.calls_to_repay:,}" if wins and timing.calls_to_repay else ""),
@@ -133,7 +136,8 @@ def _timings(standings: Sequence[Standing], labels: Labels) -> Table:
         ]
 
     return _under_headings(
-        _table("Timings", "step", "speed-up (95%)", "compile", "repaid at", "peak MiB"), map(row, standings)
+        _table("Timings", "step", "eager's", "speed-up (95%)", "compile", "repaid at", "peak MiB"),
+        map(row, standings),
     )
 
 
@@ -145,6 +149,10 @@ def _basis(cells: Sequence[Cell]) -> str:
     if errors:
         ends = dict.fromkeys(f"{100 * error:.3g}% ({probe})" for error, probe in (errors[0], errors[-1]))
         sentence += f" The smallest error that would have been caught is {' to '.join(ends)}."
+        coarsest = max(cells, key=lambda cell: cell.evidence.get("smallest_error", 0)).evidence.get(
+            "coarsest"
+        )
+        sentence += f" The coarsest is {coarsest}." if coarsest else ""
     for why, names in grouped(left_out, left_out.__getitem__).items():
         sentence += f" Left out: {names[0]}{f' and {len(names) - 1} more' * bool(names[1:])}, since {why}."
     return sentence

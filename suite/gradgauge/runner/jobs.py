@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gradgauge.catalog.sources import FileSource, locate
 from gradgauge.errors import Unavailable, UsageError, case_failure, summarise
@@ -13,6 +13,9 @@ from gradgauge.runner import worker
 from gradgauge.runner.outcome import CellOutcome, FaultLocation
 from gradgauge.runner.specs import BackendSpec, CaseSpec
 from gradgauge.util import machine
+
+if TYPE_CHECKING:
+    from gradgauge.case.prepared import PreparedCase
 
 # torch is imported inside each job, so that the parent process never waits for it.
 
@@ -71,6 +74,7 @@ def look_at(case: CaseSpec, backends: list[BackendSpec]) -> Readiness:
         built = [backend.build() for backend in backends]
         prepared = case.prepare()
         prepared.batch_dims()
+        _require_room(prepared, case.source.name)
         interpreter = (reference := Reference(prepared)).interpreter()
     except Unavailable as error:
         return Readiness(describe(case, case.device), [str(error)] * len(backends))
@@ -87,6 +91,21 @@ def look_at(case: CaseSpec, backends: list[BackendSpec]) -> Readiness:
     return Readiness(describe(case, str(prepared.device)), unavailable, nan_gradients(reference))
 
 
+def _require_room(prepared: "PreparedCase", name: str) -> None:
+    """A cell holds the case's weights, eager's and the backend's, and both sides' gradients."""
+    import torch
+
+    with prepared.original.installed():
+        tensors = [x for x in prepared.original.reach().tensors.values() if x.layout == torch.strided]
+    needed = sum(x.numel() * x.itemsize * (5 if x.requires_grad else 3) for x in tensors if not x.is_nested)
+    on_gpu = prepared.device.type == "cuda"
+    if needed > (limit := torch.cuda.mem_get_info(prepared.device)[1] if on_gpu else machine.memory_limit()):
+        raise UsageError(
+            f"{name} will not fit in memory. Judging it takes over {needed / 2**30:.3g} GiB, "
+            f"and {limit / 2**30:.3g} GiB are at hand. Give the case fewer layers; their width can stay."
+        )
+
+
 def judge_cell(
     case: CaseSpec,
     spec: BackendSpec,
@@ -94,6 +113,7 @@ def judge_cell(
     folder: Path | None,
     saved: bool = False,
     goes_on: bool = False,
+    at_first_call: Mapping[str, tuple[float, bool]] | None = None,
 ) -> CellOutcome | Saved:
     """`folder` carries a saved backend to the next process, where there is one."""
     from gradgauge import compat
@@ -104,18 +124,21 @@ def judge_cell(
     from gradgauge.runner.trial import try_probe
     from gradgauge.util import devices
 
+    worker.reuse_freed_memory()
     worker.announce("the case was being loaded")
     prepared, backend = with_hidden_leaves(case.prepare()), spec.build()
     worker.announce_eager("the calls that the probe chooses from")
     with devices.full_float32(prepared.device), compat.cold_graph_caches():
         try:
-            all_series = list(load_probe(probe)(ProbeContext(prepared, case.warmup)))
+            all_series = list(load_probe(probe)(ProbeContext(prepared, case.warmup, case.autocast)))
         except NoAnswer as reason:
             cause = f" ({summarise(reason.__cause__)})" if reason.__cause__ else ""
             return CellOutcome.unjudged(f"{reason}{cause}")
         if saved or not all_series[0].reloads:
             loaded = folder if saved else None
-            return try_probe(prepared, backend, case.seed, all_series, loaded, goes_on).outcome()
+            return try_probe(
+                prepared, backend, case.seed, all_series, loaded, goes_on, at_first_call
+            ).outcome()
         worker.announce("the backend was being compiled and saved")
         try:
             if folder is None:
@@ -135,12 +158,16 @@ def judge_cell(
 def time_step(
     case: CaseSpec, spec: BackendSpec, seconds: float, stretches: int, first_compile: float
 ) -> list[dict[str, Any]]:
+    from gradgauge import compat
     from gradgauge.oracle.hidden_leaves import with_hidden_leaves
     from gradgauge.runner.timed_step import measure
 
     worker.announce("the step was being timed")
     try:
-        return [measure(with_hidden_leaves(case.prepare()), spec.build(), seconds, stretches, first_compile)]
+        prepared, backend = with_hidden_leaves(case.prepare()), spec.build()
+        autocast = (prepared.device.type, case.autocast[0]) if len(case.autocast) == 1 else None
+        with compat.cold_graph_caches():
+            return [measure(prepared, backend, seconds, stretches, first_compile, autocast)]
     except Exception as error:  # a silent fault on an earlier call can hide this one from the cell
         raise UsageError(f"The step raised {summarise(error).rstrip('.')}.") from error
 

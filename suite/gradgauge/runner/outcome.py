@@ -58,6 +58,7 @@ class CellOutcome:
     Attributes:
         findings: The further fields of the cell.
         other_draws: The backend draws other random numbers than eager.
+        at_first_call: That of the `Basis`, for the case's other cells.
     """
 
     verdict: Verdict
@@ -65,6 +66,7 @@ class CellOutcome:
     findings: Mapping[str, Any] = field(default_factory=dict)
     location: FaultLocation | None = None
     other_draws: bool = False
+    at_first_call: Mapping[str, tuple[float, bool]] = field(default_factory=dict)
 
     def _with_evidence(self, **more: Any) -> "CellOutcome":
         evidence = {**self.findings.get("evidence", {}), **more}
@@ -75,15 +77,17 @@ class CellOutcome:
         if not self.verdict.is_silent_fault:
             return self
         last = CellFault(failure.verdict, failure.detail).as_evidence()
-        return self._with_evidence(faults=[*self.findings["evidence"]["faults"], last])
+        return self._with_evidence(faults=[*self.findings["evidence"].get("faults", ()), last])
 
-    def beside_nan(self, sentence: str | None) -> "CellOutcome":
+    def beside_nan(self, sentence: str | None, doubts_eager: bool) -> "CellOutcome":
         """Agreeing with a gradient that holds NaN is no pass."""
         if sentence is None:
             return self
         marked = self._with_evidence(**{NAN: sentence})
         if self.verdict not in (Verdict.OK, Verdict.INCONCLUSIVE):
             return marked
+        if doubts_eager:
+            return replace(marked, verdict=Verdict.WRONG, detail=sentence)
         rest = "The other values agree." if self.verdict is Verdict.OK else self.detail
         return replace(marked, verdict=Verdict.INCONCLUSIVE, detail=f"{sentence} {rest}")
 

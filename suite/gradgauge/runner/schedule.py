@@ -1,7 +1,7 @@
 """Running pairings: cells side by side, then timings one at a time."""
 
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from gradgauge.errors import UsageError
+from gradgauge.probes import EAGER_PROBES
 from gradgauge.results import Cell, Measurement, Results, Row, Timing, Verdict
+from gradgauge.results.rows import BASELINE
 from gradgauge.runner import jobs
 from gradgauge.runner.jobs import Readiness, Saved
 from gradgauge.runner.locks import timing_turn
@@ -37,6 +39,9 @@ class Listener:
     def failed(self, sentence: str) -> None:
         """A timing or a study could not be taken."""
 
+    def answered(self, so_far: Results) -> None:
+        """Each backend's first cell and its timing are known, and more cells follow."""
+
 
 # Work for a thread. It returns what the scheduling thread should then do, which may be more work.
 Task = Callable[[], Callable[[], Iterable["Task"]]]
@@ -49,6 +54,7 @@ class Schedule:
     Attributes:
         workers: How many cells run at once; with 0, all run on the calling thread.
         earlier: Rows that need not be found again.
+        answers_early: The timings follow each backend's first cell, and not its last.
     """
 
     executor: Executor
@@ -56,9 +62,12 @@ class Schedule:
     timing_seconds: float = 1.0
     listener: Listener = field(default_factory=Listener)
     earlier: Results | None = None
+    answers_early: bool = False
+    _later: list[Task] = field(default_factory=list)
     _ready: list[tuple[Pairing, dict[str, Any]]] = field(default_factory=list)
 
     _nans: dict[int, str | None] = field(default_factory=dict)  # by the id of the case
+    _at_first_call: dict[int, Mapping[str, tuple[float, bool]]] = field(default_factory=dict)  # likewise
     _pairings: Sequence[Pairing] = ()
     _environment: dict[str, Any] = field(default_factory=dict)
     _found: dict[tuple[str, ...], list[Row]] = field(default_factory=dict)  # by pair, like `_earlier`
@@ -88,6 +97,9 @@ class Schedule:
             order = {id(pairing): index for index, pairing in enumerate(pairings)}
             for pairing, environment in sorted(self._ready, key=lambda entry: order[id(entry[0])]):
                 self._measure(pairing, environment)
+            if self._later:
+                self.listener.answered(self.results)
+                self._drain(self._later)
         except BaseException:
             self.executor.stop()
             raise
@@ -166,16 +178,28 @@ class Schedule:
         self, pairing: Pairing, environment: dict[str, Any], probe: str, waiting: Sequence[str] = ()
     ) -> Callable[[], Iterable[Task]]:
         judge = partial(
-            judge_in_worker, self.executor, pairing.case, pairing.backend, probe, is_isolated=self.workers > 0
+            judge_in_worker,
+            self.executor,
+            pairing.case,
+            pairing.backend,
+            probe,
+            is_isolated=self.workers > 0,
+            at_first_call=self._at_first_call.get(id(pairing.case)),
         )
         outcome = judge(goes_on=probe in pairing.past_faults)
         if probe in pairing.past_faults and outcome.verdict in (Verdict.CRASH, Verdict.TIMEOUT):
             outcome = judge().ending_in(outcome)  # a silent fault before that would be lost with the process
-        outcome = outcome.beside_nan(self._nans.get(id(pairing.case)))
+        outcome = outcome.beside_nan(
+            self._nans.get(id(pairing.case)), probe in EAGER_PROBES and pairing.backend.name == BASELINE
+        )
 
         def then() -> Iterable[Task]:
             self._add(_title(pairing, probe), environment, [_cell(pairing, environment, probe, outcome)])
-            return [partial(self._judge, pairing, environment, later) for later in waiting]
+            if outcome.at_first_call:
+                self._at_first_call.setdefault(id(pairing.case), outcome.at_first_call)
+            rest: list[Task] = [partial(self._judge, pairing, environment, later) for later in waiting]
+            self._later += rest if self.answers_early else []
+            return [] if self.answers_early else rest
 
         return then
 
@@ -217,12 +241,19 @@ def judge_in_worker(
     *,
     is_isolated: bool = True,
     goes_on: bool = False,
+    at_first_call: Mapping[str, tuple[float, bool]] | None = None,
 ) -> CellOutcome:
     """Judge one cell. A backend that is saved goes on in a second process."""
     title = f"{case.source.name} {backend.name} {probe}"
     with tempfile.TemporaryDirectory(prefix="gradgauge-") as folder:
         job = partial(
-            jobs.judge_cell, case, backend, probe, Path(folder) if is_isolated else None, goes_on=goes_on
+            jobs.judge_cell,
+            case,
+            backend,
+            probe,
+            Path(folder) if is_isolated else None,
+            goes_on=goes_on,
+            at_first_call=at_first_call,
         )
         reply = executor.run(title, job)
         if isinstance(reply, Returned) and isinstance(reply.value, Saved):

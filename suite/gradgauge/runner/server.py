@@ -22,6 +22,7 @@ import psutil
 from gradgauge.probes import PROBES
 from gradgauge.runner import worker
 from gradgauge.runner.worker import Failed, Outcome, WorkerRequest
+from gradgauge.util import machine
 
 _PRELOADED = (
     "torch._dynamo",
@@ -36,7 +37,6 @@ _PRELOADED = (
 )
 _POLL_SECONDS = 0.1
 _LOG_BYTES_PER_JOB = 1 << 20
-_MEMORY_SHARE = 0.9
 
 
 class _Supervisor:
@@ -47,7 +47,7 @@ class _Supervisor:
         self._stage = worker.Stage("it was starting")
         self._printed = bytearray()
         self._dropped = 0
-        self._memory_limit = _memory_limit()
+        self._memory_limit = machine.memory_limit()
         self._messages, to_server = Pipe(duplex=False)
         self._output, output = os.pipe()
         self._pid = os.fork()
@@ -125,12 +125,6 @@ class _Supervisor:
                 )
 
 
-def _memory_limit() -> float:
-    if gibibytes := os.environ.get("GRADGAUGE_MEMORY_GIB"):
-        return float(gibibytes) * 2**30
-    return _MEMORY_SHARE * psutil.virtual_memory().available + psutil.Process().memory_info().rss
-
-
 def _death(status: int) -> str:
     code = os.waitstatus_to_exitcode(status)
     if code >= 0:
@@ -177,6 +171,7 @@ def _fork_workers(caller: Connection) -> None:
             import_module(module)
         if caller.poll():
             return
+    import_module("gradgauge.compat").share_vector_checks()
     gc.freeze()  # or a worker's first collection would copy every page
     with suppress(EOFError, OSError):
         caller.send("ready")

@@ -1,13 +1,14 @@
 """What to run, as plain values that can be sent to a worker."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from gradgauge.catalog import Catalog
 from gradgauge.catalog.sources import Source, locate
 from gradgauge.catalog.uses import Use
 from gradgauge.errors import UsageError, summarise
+from gradgauge.probes import AUTOCAST_DTYPES
 from gradgauge.results.rows import BASELINE
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ class CaseSpec:
     Attributes:
         labels: The params that only name what `source` already holds, such as its size.
         notes: Added to each of its cells.
+        autocast: The dtypes that the probe of that name tries. Under a single one, the step is timed too.
     """
 
     source: Source
@@ -35,6 +37,7 @@ class CaseSpec:
     warmup: int = DEFAULT_WARMUP
     labels: Mapping[str, Any] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    autocast: tuple[str, ...] = AUTOCAST_DTYPES
 
     def prepare(self) -> "PreparedCase":
         import torch
@@ -112,12 +115,15 @@ class Pairing:
         case = self.case
         dtype = {"dtype": case.dtype} if case.dtype else {}
         params = {**case.labels, **dtype, "seed": case.seed, "device": device}
+        if len(case.autocast) == 1:
+            params["autocast"] = case.autocast[0]
         if self.backend.options:
             params["options"] = dict(self.backend.options)
         return {"scenario": case.source.name, "backend": self.backend.name, "params": params}
 
 
 def pairings_for(use: Use, case: CaseSpec, backends: Sequence[BackendSpec], timed: bool) -> list[Pairing]:
+    case = replace(case, autocast=use.autocast)
     pairings = [Pairing(case, backend, use.probes_for(backend.name), timed) for backend in backends]
     alone = use.eager_alone([backend.name for backend in backends])
     return [*([Pairing(case, BackendSpec.named(BASELINE), alone, timed=False)] if alone else []), *pairings]

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -87,17 +87,27 @@ class TimedStep:
 
 
 def measure(
-    prepared: PreparedCase, backend: Backend, seconds: float, stretches: int, first_compile: float
+    prepared: PreparedCase,
+    backend: Backend,
+    seconds: float,
+    stretches: int,
+    first_compile: float,
+    autocast: tuple[str, str] | None = None,
 ) -> dict[str, Any]:
     """The fields of a timing. `first_compile` is what compiling took before it had filled the caches."""
     with devices.one_precision(prepared.device, backend.uses_tf32()) as tf32:
-        return {**_against_eager(prepared, backend, seconds, stretches, first_compile), "tf32": tf32}
+        return {
+            **_against_eager(
+                prepared, backend, seconds, stretches, first_compile, replace(GIVEN, autocast=autocast)
+            ),
+            "tf32": tf32,
+        }
 
 
 def _against_eager(
-    prepared: PreparedCase, backend: Backend, seconds: float, stretches: int, first_compile: float
+    prepared: PreparedCase, backend: Backend, seconds: float, stretches: int, first_compile: float, call: Call
 ) -> dict[str, Any]:
-    baseline, contender = TimedStep.of(prepared, Eager()), TimedStep.of(prepared, backend)
+    baseline, contender = TimedStep.of(prepared, Eager(), call), TimedStep.of(prepared, backend, call)
     # Where a weight happens to lie in memory is worth up to a percent, so both sides use the same ones.
     baseline.interpreter.model_copy.share_equal_weights(contender.interpreter.model_copy)
     result = race(baseline, contender, seconds, stretches)

@@ -111,10 +111,14 @@ def _sway(pairs: list[tuple[float, float]]) -> float:
 
 
 def _summary(pairs: list[tuple[float, float]]) -> Race:
+    speedup, interval = _median_ratio(pairs)
+    # Each side's own median may come from another round, and their ratio would then contradict the speed-up.
+    seconds = median(ours for _, ours in pairs)
     return Race(
-        *_median_ratio(pairs),
-        baseline_seconds=median(theirs for theirs, _ in pairs),
-        contender_seconds=median(ours for _, ours in pairs),
+        speedup,
+        interval,
+        baseline_seconds=seconds * speedup,
+        contender_seconds=seconds,
         rounds=len(pairs),
         sway=_sway(pairs),
     )

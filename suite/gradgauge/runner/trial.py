@@ -1,6 +1,6 @@
 """One probe, put to eager and to one backend."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -22,6 +22,7 @@ from gradgauge.runner.outcome import FaultLocation
 from gradgauge.runner.verdict_builder import VerdictBuilder
 from gradgauge.steps.call import Call, Series
 from gradgauge.steps.changes import is_refusal_of_write
+from gradgauge.steps.derivatives import FORWARD_AND_BACKWARD
 from gradgauge.steps.observation import Item, Observation, ValueKind
 from gradgauge.util.devices import require_usable, sticky_error
 
@@ -35,11 +36,15 @@ def try_probe(
     all_series: list[Series],
     saved: Path | None = None,
     goes_on: bool = False,
+    at_first_call: Mapping[str, tuple[float, bool]] | None = None,
 ) -> VerdictBuilder:
     """Unless it `goes_on`, it ends at the first silent fault, which no later one could outrank."""
     builder = VerdictBuilder(
         goes_on, unjudged_leaf=prepared.has_unjudged_leaf, doubts_eager=all_series[0].doubts_eager
     )
+    if not (all_series[0].transform or all_series[0].doubts_eager):
+        builder.basis.first_call = Call("", FORWARD_AND_BACKWARD, seed=_seed_of(seed, 0))
+        builder.basis.at_first_call = dict(at_first_call or {})
 
     def run(backend: Backend, in_own_blocks: bool = False) -> None:
         for index, series in enumerate(all_series):
@@ -60,8 +65,26 @@ def try_probe(
     # Compiling the whole would inline those blocks, and hide what goes wrong at their edges.
     if (regional := backend.on_own_blocks()) and _compiles_itself(prepared):
         run(regional, in_own_blocks=True)
+    if all_series[-1].meets_cache and not builder.faults and (cached := backend.from_users_cache()):
+        _try_users_cache(prepared, cached, seed, builder)
     require_usable(prepared.device)  # a replay that asserted has excused nothing
     return builder
+
+
+def _try_users_cache(prepared: PreparedCase, cached: Backend, seed: int, builder: VerdictBuilder) -> None:
+    """The cell has compiled afresh, and the user's script will not if the cache has its graphs."""
+    series = Series([Call("backward()", FORWARD_AND_BACKWARD)], "as torch's compile cache serves it")
+    own = VerdictBuilder(basis=builder.basis)
+    _SeriesRun(prepared, cached, series, FaultLocation(0, 0), None, own).run(seed)
+    remedy = (
+        "Compiled afresh it is right, so the cache is stale. "
+        "Delete the folder aotautograd in Inductor's cache, or set TORCHINDUCTOR_AUTOGRAD_CACHE=0."
+    )
+    builder.faults += [replace(fault, sentence=f"{fault.sentence} {remedy}") for fault in own.silent]
+
+
+def _seed_of(seed: int, call: int) -> int:
+    return 1000 * seed + call
 
 
 def _compiles_itself(prepared: PreparedCase) -> bool:
@@ -137,7 +160,7 @@ class _SeriesRun:
         blocks = "with only the case's own compiled blocks" * self._start.in_own_blocks
         for number, call in enumerate(self._series.calls):
             title = ", ".join(filter(None, (call.label, self._series.label, blocks)))
-            yield _Turn(replace(call, seed=1000 * seed + number), title, replace(self._start, call=number))
+            yield _Turn(replace(call, seed=_seed_of(seed, number)), title, replace(self._start, call=number))
 
     def _shows_afresh(self, turns: list[_Turn]) -> bool:
         """Without the calls that raised: a forward that stops half-way leaves the model's state broken."""

@@ -132,7 +132,8 @@ class VerdictBuilder:
     def _rests_on(self) -> str:
         judged, left_out, error = len(self.basis.judged), len(self.basis.left_out), self.basis.smallest_error
         caught = f"; an error of {100 * error:.3g}% in any would have been caught" if error else ""
-        return f"Tensors judged: {judged}{f', left out: {left_out}' if left_out else ''}{caught}."
+        coarse = f" The coarsest is {self.basis.coarsest}." if self.basis.coarsest else ""
+        return f"Tensors judged: {judged}{f', left out: {left_out}' if left_out else ''}{caught}.{coarse}"
 
     def _left_out(self) -> Iterator[str]:
         left_out = self.basis.left_out
@@ -158,7 +159,9 @@ class VerdictBuilder:
             "call_seconds": tuple(self.call_seconds),
             "compile_seconds": self.compile_seconds,
         }
-        return replace(decided, findings=findings, other_draws=self.other_draws)
+        return replace(
+            decided, findings=findings, other_draws=self.other_draws, at_first_call=self.basis.at_first_call
+        )
 
 
 def _closeness(tensor: TensorError) -> float:

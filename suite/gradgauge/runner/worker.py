@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import platform
 import signal
 import sys
 import traceback
@@ -16,6 +17,7 @@ import cloudpickle
 
 from gradgauge.errors import UsageError, summarise
 
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -122,6 +124,13 @@ def log_error(error: BaseException) -> None:
 def _prctl(option: int, value: int) -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+
+
+def reuse_freed_memory() -> None:
+    """glibc returns each large block to the kernel, so each copy of a model faults every page in."""
+    if _to_server is not None and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def adopt_orphans() -> None:

@@ -77,6 +77,7 @@ class Series:
         reloads: The calls go to a copy that was saved, and loaded in another process.
         caveat: What these calls leave out, for the cell's notes.
         doubts_eager: They hold eager against itself, so they fit no other backend, and an error is a refusal.
+        meets_cache: The graphs that the user's compile cache holds for the case are judged too.
     """
 
     calls: Sequence[Call]
@@ -85,3 +86,4 @@ class Series:
     reloads: bool = False
     caveat: str | None = None
     doubts_eager: bool = False
+    meets_cache: bool = False

@@ -78,3 +78,12 @@ def environment(device: str, home: Path) -> dict[str, Any]:
     if local := [package.name for package in used if package.is_local]:
         found["local_packages"] = local
     return found
+
+
+def memory_limit() -> float:
+    """The bytes that one cell may take."""
+    import psutil
+
+    if gibibytes := os.environ.get("GRADGAUGE_MEMORY_GIB"):
+        return float(gibibytes) * 2**30
+    return 0.9 * psutil.virtual_memory().available + psutil.Process().memory_info().rss

@@ -16,6 +16,18 @@ def inductor_writes_its_sources_into_its_cache() -> None:
     assert path.startswith(str(compat.compiler_cache()))
 
 
+@contract("dynamo")
+def each_graph_cache_names_its_folder_in_one_place() -> None:
+    from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
+    from torch._inductor.codecache import FxGraphCache
+
+    for kind, folder in ((AOTAutogradCache, "aotautograd"), (FxGraphCache, "fxgraph")):
+        users = str(compat.compiler_cache() / folder)
+        assert kind._get_tmp_dir_for_key("key").startswith(users)
+        with compat.cold_graph_caches():
+            assert not kind._get_tmp_dir_for_key("key").startswith(users)
+
+
 @contract("inductor_engine")
 def the_partitioner_saves_what_it_must() -> None:
     def joint(primals_1: Tensor, tangents_1: Tensor) -> list[Tensor]:

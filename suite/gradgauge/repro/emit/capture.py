@@ -39,7 +39,7 @@ def capture(
     prepared, backend = case.prepare(), backend_spec.build()
     backend = (eager_draws and backend.with_eager_draws()) or backend
     backend = (own_blocks and backend.on_own_blocks()) or backend
-    context = ProbeContext(prepared, case.warmup)
+    context = ProbeContext(prepared, case.warmup, case.autocast)
     all_series = list(load_probe(probe)(context))
     context.try_eager(Call("first look"))  # runs every import inside the case's functions
     bundle = Bundle(script.RESERVED)
