@@ -185,7 +185,8 @@ def _pad_backward(draw, name):
 def _attention(draw, name):
     length = draw.pick(1, 3, 5, attention.QUERY_BLOCK + 3)
     sources, heads, causal = draw.int(1, 5), draw.int(1, 2), draw.flag()
-    query = draw.tensor([2, heads * draw.int(1, 2), length, 4])
+    most_groups = 1 if torch.__version__ < "2.9" else 2  # the kernel in torch 2.8 lacks grouped queries
+    query = draw.tensor([2, heads * draw.int(1, most_groups), length, 4])
     key, value = draw.tensor([2, heads, sources, 4]), draw.tensor([2, heads, sources, 4])
     # Many rows come out masked throughout.
     mask = draw.tensor(draw.pick([length, sources], [2, 1, 1, sources]), (0.0, 0.5, -math.inf, -math.inf))
