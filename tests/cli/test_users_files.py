@@ -66,3 +66,11 @@ def test_a_worker_does_not_use_a_compile_cache_that_others_can_write_to(tmp_path
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     used = Isolation(60).run("cache", lambda: os.environ["TORCHINDUCTOR_CACHE_DIR"]).value
     assert used != str(tmp_path) and os.stat(used).st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize("suffix", [".png", ".svg", ".pdf"])
+def test_partition_replaces_its_own_picture_and_no_other(check, tmp_path, suffix):
+    words = ["partition", "model.py", "--engine", "onnxruntime", "--plot", f"map{suffix}"]
+    assert [main(words), main(words)] == [0, 0]
+    (picture := tmp_path / f"map{suffix}").write_text("mine")
+    assert main(words) == 2 and picture.read_text() == "mine"

@@ -14,8 +14,10 @@ from gradgauge.catalog import listed
 from gradgauge.cli import arguments as shared
 from gradgauge.errors import UsageError
 from gradgauge.util.files import replace_file
+from gradgauge.util.own_files import refuse_users_file
 
 _PICTURES = (".png", ".svg", ".pdf")
+_MAKER = "gradgauge partition"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -80,6 +82,8 @@ def main(arguments: argparse.Namespace) -> int:
         raise UsageError(
             f"Cannot draw to {picture}. Name a {' or '.join(_PICTURES)} file in a folder that exists."
         )
+    if picture:
+        refuse_users_file(picture, _MAKER)
     options = {
         "partitioner": arguments.partitioner,
         "torch_executed_ops": listed(arguments.torch_executed_ops),
@@ -98,7 +102,9 @@ def main(arguments: argparse.Namespace) -> int:
     if picture:
         from gradgauge.report.partition_map import partition_map
 
-        partition_map(document).savefig(drawn := io.BytesIO(), format=picture.suffix[1:].lower(), dpi=150)
+        partition_map(document).savefig(
+            drawn := io.BytesIO(), format=picture.suffix[1:].lower(), dpi=150, metadata={"Creator": _MAKER}
+        )
         try:
             replace_file(picture, drawn.getvalue())
         except OSError as error:

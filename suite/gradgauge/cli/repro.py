@@ -31,7 +31,7 @@ def _prepare(output: Path, case: CaseSpec) -> None:
         raise UsageError(f"{output} is a folder. Give a file name, such as {output / 'repro.py'}.")
     if isinstance(case.source, FileSource) and output.exists() and output.samefile(case.source.path):
         raise UsageError(f"{output} is the case file itself. Give --output another name.")
-    refuse_users_file(output, b"# Exits 1 ")
+    refuse_users_file(output, "# Exits 1 if the two differ, and 0 if they do not.")
     output.parent.mkdir(parents=True, exist_ok=True)
 
 

@@ -11,6 +11,8 @@ from gradgauge.history import branch, driver
 from gradgauge.history.archive import newest_regressions, read_archive
 from gradgauge.history.table import known_fault_table
 from gradgauge.matrix import expected
+from gradgauge.util.files import replace_file
+from gradgauge.util.own_files import refuse_users_file
 
 
 def _run(arguments: argparse.Namespace, for_asv: list[str]) -> int:
@@ -47,7 +49,9 @@ def _publish(arguments: argparse.Namespace, for_asv: list[str]) -> int:
     runs, faults = read_archive(folder), known_faults()
     if any(cell.scenario in faults for run in runs for cell in run.cells):
         table = folder.parent / "known_faults.md"
-        table.write_text(known_fault_table(runs, faults), encoding="utf-8")
+        text = known_fault_table(runs, faults)
+        refuse_users_file(table, text.partition("\n")[0])
+        replace_file(table, text.encode())
         print(f"Table: {table}")
     status = driver.asv("publish", *for_asv)
     if not status:

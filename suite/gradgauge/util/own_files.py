@@ -17,12 +17,10 @@ def free_stem(stem: str, is_free: Callable[[str], bool]) -> str:
     return next(filter(is_free, itertools.chain((stem, f"{stem}-gradgauge"), numbered)))
 
 
-def refuse_users_file(path: Path, mark: bytes) -> None:
-    """For a file that the user names as an output. One of gradgauge's own has `mark` near its start."""
-    if path.is_file():
-        with path.open("rb") as file:
-            if (start := file.read(1024)) and mark not in start:
-                raise UsageError(f"{path} exists, and gradgauge did not write it. Name another file.")
+def refuse_users_file(path: Path, mark: str) -> None:
+    """For an output whose name is not ours to choose. One of gradgauge's own holds `mark`."""
+    if path.is_file() and (content := path.read_bytes()) and mark.encode() not in content:
+        raise UsageError(f"{path} exists, and gradgauge did not write it. Move it, or name another file.")
 
 
 def _entry(name: str, content: bytes) -> str:
