@@ -11,4 +11,4 @@ def fn(x: Tensor, shift: Tensor) -> Tensor:
 
 def case() -> tuple:
     torch.manual_seed(0)
-    return fn, (torch.randn(5, 7), torch.randn(5, 1, requires_grad=True))
+    return fn, (torch.randn(5, 7, requires_grad=True), torch.randn(5, 1, requires_grad=True))
