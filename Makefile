@@ -1,14 +1,15 @@
 # `run`, `test` and `history` each set up .venv for themselves, at the versions in constraints.txt.
+# Its torch stays on a release that has TorchScript.
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 TEST_EXTRAS := dev,history,onnx,sweep
 ifeq ($(shell uname -sm),Linux x86_64)
-TEST_EXTRAS := $(TEST_EXTRAS),tensorrt-rtx
+TENSORRT := torch-tensorrt-rtx
 endif
 
-.PHONY: run test history gpu-wheels gpu
+.PHONY: run test contracts history gpu-wheels gpu
 
 run: .venv/for-run
 	$(BIN)/gradgauge run $(ARGS)
@@ -18,7 +19,13 @@ test: .venv/for-test
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --durations 40 $(ARGS)
+
+# Under the newest torch, or under TORCH=2.15, in an environment that uv keeps apart from .venv.
+contracts: .venv/for-run
+	PYTHONPATH=suite $(BIN)/uv run --quiet --no-project --isolated --python $(BIN)/python \
+		--with "torch$(if $(TORCH),==$(TORCH).*)" --with numpy --with onnxscript --with setuptools \
+		python -m gradgauge.compat.contracts
 
 history: .venv/for-test
 	$(BIN)/python -m gradgauge.history run $(ARGS)
@@ -37,5 +44,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/for-test: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable ".[$(TEST_EXTRAS)]"
+	$(INSTALL) --editable ".[$(TEST_EXTRAS)]" $(TENSORRT)
 	touch $@ .venv/for-run

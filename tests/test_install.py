@@ -24,6 +24,10 @@ def test_a_wheel_holds_every_file_and_runs_outside_the_checkout(tmp_path):
     install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation"]
     subprocess.run([*install, "--target", site, source], check=True, capture_output=True)
     assert wanted - files(site / "gradgauge") == set()
+    (metadata,) = site.glob("*.dist-info/METADATA")
+    assert re.findall(r"^Requires-Dist: (torch\b(?!_).*)", metadata.read_text(), re.MULTILINE) == [
+        "torch>=2.8"
+    ]
 
     program = "import sys, gradgauge.cli; print(gradgauge.__file__); sys.exit(gradgauge.cli.main())"
     run = subprocess.run(
@@ -49,5 +53,6 @@ def test_a_wheel_holds_every_file_and_runs_outside_the_checkout(tmp_path):
 
 def test_the_github_workflow_installs_every_extra_that_make_test_does():
     """Without one, its tests are skipped and the job still passes."""
-    extras = re.findall(r"^TEST_EXTRAS := (?:\S+\),)?(.+)", (ROOT / "Makefile").read_text(), re.MULTILINE)
-    assert f'".[{",".join(extras)}]"' in (ROOT / ".github/workflows/tests.yml").read_text()
+    given = dict(re.findall(r"^(\w+) := (.+)", (ROOT / "Makefile").read_text(), re.MULTILINE))
+    wanted = f'".[{given["TEST_EXTRAS"]}]" {given["TENSORRT"]}'
+    assert wanted in (ROOT / ".github/workflows/tests.yml").read_text()

@@ -27,8 +27,8 @@ jobs:
           python-version: ${{ matrix.python }}
           cache: pip
       - name: Install
-        # With tensorrt-rtx the tests build TensorRT engines, and with torch's Triton they compile GPU kernels.
-        run: python -m pip install torch==2.13.0 --editable ".[dev,history,onnx,sweep,tensorrt-rtx]"
+        # With Torch-TensorRT the tests build TensorRT engines, and with torch's Triton they compile GPU kernels.
+        run: python -m pip install torch==2.13.0 --editable ".[dev,history,onnx,sweep]" torch-tensorrt-rtx
       - name: TensorRT builds here
         # Without the library those tests would be skipped, and the job would still pass.
         run: gradgauge partition forces --build
@@ -41,18 +41,18 @@ jobs:
         if: matrix.python == '3.13'
         run: mypy
       - name: Tests
-        run: pytest --numprocesses 2
+        run: pytest --numprocesses 2 --durations 40
       - name: Verdicts under asv
         run: python -m gradgauge.history check
 
   other-releases:
-    # The compiler rests on torch's internals, so the oldest and the newest supported release get its tests too.
+    # gradgauge rests on torch's internals, so the oldest, a middle and the newest recorded release get the tests too.
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 90
     strategy:
       fail-fast: false
       matrix:
-        torch: ["2.8.0", "2.14.1"]
+        torch: ["2.8.0", "2.11.0", "2.16.0"]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -60,6 +60,6 @@ jobs:
           python-version: "3.11"
           cache: pip
       - name: Install
-        run: python -m pip install torch==${{ matrix.torch }} --editable ".[dev,onnx]"
+        run: python -m pip install torch==${{ matrix.torch }} --editable ".[dev,history,onnx,sweep]"
       - name: Tests
-        run: pytest --numprocesses 2 tests/joint tests/hybrid tests/backends tests/oracle tests/probes
+        run: pytest --numprocesses 2 --durations 40 -rs

@@ -7,13 +7,13 @@ from gradgauge.errors import Unavailable, known_remedy, summarise
 
 
 @contextmanager
-def importing(package: str) -> Iterator[None]:
+def importing(package: str, install: str = '"gradgauge[models]"') -> Iterator[None]:
     """A library that is missing, or that does not load under this torch, makes its model `unavailable`."""
     try:
         yield
     except Exception as error:
         own = None if isinstance(error, ModuleNotFoundError) else known_remedy(error)
-        remedy = own or 'Install it with: pip install "gradgauge[models]"'
+        remedy = own or f"Install it with: pip install {install}"
         raise Unavailable(
             f"{package} cannot be imported ({summarise(error).rstrip('.')}). {remedy}"
         ) from error

@@ -12,7 +12,8 @@ from gradgauge.scenarios.potential import molecule
 class Forces(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        with importing("torchani"):
+        # TorchANI pins torch. Naming this one makes pip choose a TorchANI that suits it.
+        with importing("torchani", f"torchani torch=={torch.__version__.partition('+')[0]}"):
             from torchani.arch import simple_ani
 
         self.ani = simple_ani(("H", "C"), "wb97x-631gd", self_energies="zero").requires_grad_()
