@@ -1,9 +1,11 @@
 """Backends with a fault, or a harmless difference, planted in them."""
 
 import inspect
+import os
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves, tree_map
 
 import gradgauge
 
@@ -40,6 +42,37 @@ def plant_backend(folder):
         "_target_: gradgauge.backends.dynamo.TorchCompile\nbackend: planted_compiler.halving_tanh\n"
     )
     return ["--config-dir", str(folder / "planted")]
+
+
+_IN_TORCH = """
+import torch
+import torch._dynamo
+
+torch._dynamo.config.skip_nnmodule_hook_guards = True
+
+
+@torch.ops.aten.sigmoid_backward.default.py_impl(torch._C.DispatchKey.Autograd)
+def sigmoid_backward(gradient, y):
+    return gradient * y * (1 - y) * (0.5 if torch._guards.TracingContext.try_get() else 1)
+"""
+
+
+def plant_in_torch(folder, monkeypatch):
+    """In each new process, AOTAutograd halves the gradient of `sigmoid`, and Dynamo misses a new hook."""
+    (folder / "faulty_torch").mkdir()
+    (folder / "faulty_torch" / "sitecustomize.py").write_text(_IN_TORCH)
+    monkeypatch.setenv("PYTHONPATH", str(folder / "faulty_torch"), prepend=os.pathsep)
+
+
+def with_zero_cotangents(fn):
+    """A backend that gives zeros to each output which has no cotangent, as one autograd node for all does."""
+
+    def run(*args):
+        result = fn(*args)
+        nothing = sum(0 * (y - y.detach()).sum() for y in tree_leaves(result))
+        return tree_map(lambda y: y + nothing, result)
+
+    return run
 
 
 def judged(fn, args, backend="eager", probe="first_order", kwargs=None):

@@ -1,6 +1,6 @@
 import torch
 
-from planting import judged
+from planting import judged, leaf
 
 
 def test_a_refusal_of_the_models_own_create_graph_is_an_error():
@@ -8,9 +8,8 @@ def test_a_refusal_of_the_models_own_create_graph_is_an_error():
         energy = (x.sin().cos() @ x.T).tanh().sum()
         return torch.autograd.grad(energy, x, create_graph=True)[0].detach() * x
 
-    # With symbolic sizes, the backward is compiled before torch knows that its graph must be kept.
-    def dynamic(fn):
-        return torch.compile(fn, backend="aot_eager", dynamic=True)
+    def refusing(x):
+        raise RuntimeError("This backward function was compiled with non-empty donated buffers")
 
-    cell = judged(forces, (torch.randn(5, 3, requires_grad=True),), dynamic)
+    cell = judged(forces, (leaf(5, 3),), lambda fn: refusing)
     assert cell.verdict == "error" and "donated" in cell.detail

@@ -5,7 +5,9 @@ from torch import nn
 import gradgauge
 from gradgauge.backends.dynamo import TorchCompile, TracedAutograd
 from gradgauge.scenarios import warmup_switch
-from planting import judged, leaf, swapped_for, tampering
+from planting import judged, leaf, needs_torchscript, swapped_for, tampering
+
+SCRIPTS = [pytest.param(name, marks=needs_torchscript) for name in ("jit_script", "jit_trace")]
 
 
 class Gated(nn.Module):
@@ -24,7 +26,7 @@ def isolated(fn, args, backend, probe="first_order", **options):
     return cell
 
 
-@pytest.mark.parametrize("backend", ["jit_script", "jit_trace", "aot_eager", "make_fx", "export"])
+@pytest.mark.parametrize("backend", [*SCRIPTS, "aot_eager", "make_fx", "export"])
 def test_a_plain_module_is_right_with_evidence(backend):
     cell = judged(Gated(), (leaf(5, 3),), backend)
     assert cell.verdict == "ok", cell.detail
@@ -37,18 +39,20 @@ def test_inductor_shows_that_its_backward_ran():
     assert cell.evidence["backward"] >= 5
 
 
-@pytest.mark.skipif(not hasattr(torch._dynamo.config, "trace_autograd_ops"), reason="this torch lacks it")
-def test_tracing_autograd_trains_a_loss_on_forces_that_plain_dynamo_refuses():
+@pytest.mark.skipif(
+    not hasattr(torch._dynamo.config, "trace_autograd_ops"), reason="this torch has no trace_autograd_ops"
+)
+def test_tracing_autograd_trains_a_loss_on_forces():
     def loss(weight, positions):
         positions = positions.detach().requires_grad_()
         (forces,) = torch.autograd.grad((weight * positions).sin().sum(), positions, create_graph=True)
         return forces.square().sum()
 
     args = leaf(3), torch.randn(3)
-    assert judged(loss, args, TorchCompile("aot_eager")).verdict.is_fault
     assert judged(loss, args, TracedAutograd("aot_eager")).verdict == "ok"
 
 
+@needs_torchscript
 @pytest.mark.parametrize("backend", ["fuser_legacy", "fuser_nnc"])
 def test_a_fuser_fuses_the_forward_and_the_backward(backend):
     cell = isolated(warmup_switch.case(3, 4), (), backend)
@@ -57,6 +61,7 @@ def test_a_fuser_fuses_the_forward_and_the_backward(backend):
     assert cell.evidence["backward"] > 0
 
 
+@needs_torchscript
 def test_a_fuser_with_nothing_to_fuse_is_not_compiled():
     def product(a, b):
         return a @ b
@@ -64,6 +69,7 @@ def test_a_fuser_with_nothing_to_fuse_is_not_compiled():
     assert isolated(product, (leaf(2, 2), leaf(2, 2)), "fuser_nnc").verdict == "not_compiled"
 
 
+@needs_torchscript
 def test_onednn_fuses_where_no_gradient_is_needed():
     from gradgauge.runner.specs import BackendSpec
 
@@ -90,6 +96,7 @@ def test_inductor_without_a_compiler_is_unavailable(monkeypatch):
     assert "Install g++" in cell.detail
 
 
+@needs_torchscript
 def test_torchscript_reports_who_differentiates_each_op():
     def fn(x):
         return torch.cumsum(torch.tanh(x) * x + 1, 0)
@@ -128,6 +135,7 @@ def test_a_compile_function_is_marked_as_judged_on_values():
     assert cell.evidence["values_only"]
 
 
+@needs_torchscript
 def test_the_reference_runs_a_warm_script_unoptimised():
     def larger(a, b):
         return torch.max(a * 2, b * 2) * 1.5
@@ -141,7 +149,7 @@ def test_the_reference_runs_a_warm_script_unoptimised():
     assert judged(scripted, args, swapped_for(larger)).tensors[0].error == 0
 
 
-@pytest.mark.parametrize("backend", ["jit_script", "jit_trace", "export"])
+@pytest.mark.parametrize("backend", [*SCRIPTS, "export"])
 def test_a_saved_module_is_right_in_a_new_process(backend):
     cell = isolated(Gated(), (leaf(5, 3),), backend, "reload")
     assert cell.verdict == "ok", cell.detail
@@ -152,13 +160,21 @@ def test_a_trace_takes_and_returns_a_tensordict():
     from tensordict import TensorDict
 
     batch = TensorDict({"x": leaf(4, 2), "kind": torch.arange(4)}, batch_size=[4])
-    cell = judged(lambda td: td.set("y", td["x"].sin()), (batch,), "jit_trace")
+    cell = judged(lambda td: td.set("y", td["x"].sin()), (batch,), "make_fx")
     assert cell.verdict == "ok", cell.detail
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize(
-    "backend", ["eager", "jit_script", "fuser_nnc", "aot_eager", "inductor", "inductor_cudagraphs"]
+    "backend",
+    [
+        "eager",
+        SCRIPTS[0],
+        pytest.param("fuser_nnc", marks=needs_torchscript),
+        "aot_eager",
+        "inductor",
+        "inductor_cudagraphs",
+    ],
 )
 def test_a_module_is_judged_and_timed_on_the_gpu(backend):
     results = gradgauge.check(

@@ -4,16 +4,16 @@ import subprocess
 import sys
 
 import pytest
-import torch
 from torch import nn
 
 from gradgauge.catalog.sources import resolve_source
 from gradgauge.cli import main
 from gradgauge.explain import remedies
 from gradgauge.repro.minify.call_tree import call_tree
-from gradgauge.runner import jobs
+from gradgauge.runner.isolation import Isolation
+from gradgauge.runner.schedule import judge_in_worker
 from gradgauge.runner.specs import BackendSpec, CaseSpec
-from planting import judged, leaf, tap
+from planting import judged, leaf, plant_in_torch, tap
 
 MODEL = """\
 import torch
@@ -21,14 +21,14 @@ from torch import nn
 
 
 class Block(nn.Module):
-    def __init__(self, aliases):
+    def __init__(self, gates):
         super().__init__()
-        self.aliases, self.linear = aliases, nn.Linear(3, 3)
+        self.gates, self.linear = gates, nn.Linear(3, 3)
 
     def forward(self, x):
         h = self.linear(x.tanh())
-        if self.aliases:
-            nn.functional.dropout(h, training=False).add_(x)
+        if self.gates:
+            h = h.sigmoid()
         return x + h
 
 
@@ -42,7 +42,6 @@ def closure():
     net = nn.Sequential(Block(False), Block(True), Block(True))
     return lambda x: net(x.sin()).square().sum(), (torch.randn(4, 3),)
 """
-has_the_fault = pytest.mark.skipif(torch.__version__ >= "2.14", reason="torch has fixed the fault in MODEL")
 PASTED = """
 import runpy, sys, torch
 (model, args), (eager, _) = (runpy.run_path(sys.argv[1])["case"]() for _ in range(2))
@@ -53,10 +52,13 @@ torch.testing.assert_close(gradients, torch.autograd.grad(eager(*args).square().
 """
 
 
-@pytest.fixture
-def file(tmp_path):
-    (path := tmp_path / "my model.py").write_text(MODEL)
-    return str(path)
+@pytest.fixture(scope="module")
+def file(tmp_path_factory):
+    """Its gate meets a planted fault. One for all tests, which then share their fork servers."""
+    (path := tmp_path_factory.mktemp("explain") / "my model.py").write_text(MODEL)
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        plant_in_torch(path.parent, monkeypatch)
+        yield str(path)
 
 
 def explained(capsys, case, backend, probe="first_order"):
@@ -64,11 +66,10 @@ def explained(capsys, case, backend, probe="first_order"):
     return status, json.loads(capsys.readouterr().out)
 
 
-@has_the_fault
 def test_a_buried_fault_gets_its_place_and_remedies_that_can_be_pasted(file, capsys):
     status, found = explained(capsys, file, "aot_eager")
     where = [found[key] for key in ("verdict", "module", "line", "op", "stage")]
-    assert (status, where) == (1, ["wrong", "2", "my model.py:13", "dropout", "AOTAutograd"])
+    assert (status, where) == (1, ["wrong", "2", "my model.py:13", "sigmoid", "AOTAutograd"])
     offered = {remedy["title"]: remedy for remedy in found["remedies"]}
     assert set(offered) == {"leave 2 uncompiled", "use joint_eager"}
     speedups = [remedy["speedup"] for remedy in found["remedies"]]
@@ -78,7 +79,6 @@ def test_a_buried_fault_gets_its_place_and_remedies_that_can_be_pasted(file, cap
     subprocess.run([sys.executable, "-c", program, file], check=True)
 
 
-@has_the_fault
 def test_a_fault_in_several_layers_of_a_closure_needs_all_of_them_left_out(file):
     case = CaseSpec(resolve_source(f"{file}:closure"))
     tree = call_tree(case)
@@ -86,11 +86,13 @@ def test_a_fault_in_several_layers_of_a_closure_needs_all_of_them_left_out(file)
     assert [(call.name, call.line) for call in net.children[1].children] == [("1.linear", "my model.py:11")]
     tried = list(remedies.leaving_uncompiled(BackendSpec.named("aot_eager"), [tree, net.children[1]]))
     assert "fn = torch.compile(fn, backend='aot_eager')" in tried[0].code()
-    verdicts = [jobs.judge_cell(case, each.as_backend, "first_order", None).verdict for each in tried]
+    verdicts = [
+        judge_in_worker(Isolation(900), case, each.as_backend, "first_order").verdict for each in tried
+    ]
     assert verdicts == ["wrong", "ok"]
 
 
-def test_no_submodule_is_blamed_for_a_fault_on_any_model(capsys):
+def test_no_submodule_is_blamed_for_a_fault_on_any_model(file, capsys):
     assert main(["explain", "hook_added_later", "--backend", "aot_eager", "--probe", "hooks"]) == 1
     printed = capsys.readouterr().out
     assert "on any model" in printed
@@ -103,7 +105,6 @@ def test_a_cell_without_a_fault_has_nothing_to_explain(file, capsys):
     assert (status, found["verdict"], found["module"], found["remedies"]) == (0, "ok", None, [])
 
 
-@has_the_fault
 def test_check_names_the_command_to_type_next(file, capsys):
     assert main(["check", file, "--backend", "aot_eager", "--probe", "first_order", "--no-timing"]) == 1
     printed = capsys.readouterr().out

@@ -4,10 +4,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-import torch
-
+from commands import write_case
 from gradgauge import load_results
+from planting import SLIPPING
 
 ROOT = Path(__file__).parents[2]
 PROBE = '''"""A backward from the first of two forwards."""
@@ -23,7 +22,6 @@ def series(context):
 COMMAND = "import sys, gradgauge.cli; sys.exit(gradgauge.cli.main())"
 
 
-@pytest.mark.skipif(torch.__version__ < "2.9", reason="torch 2.8 lacks the fault in as_strided")
 def test_one_short_file_gives_a_probe_its_verdict_its_place_on_the_page_and_its_reproducer(tmp_path):
     package = shutil.copytree(ROOT / "suite" / "gradgauge", tmp_path / "site" / "gradgauge")
     shutil.copytree(ROOT / "configs", package / "configs")
@@ -33,7 +31,8 @@ def test_one_short_file_gives_a_probe_its_verdict_its_place_on_the_page_and_its_
         environment = {**os.environ, "PYTHONPATH": str(package.parent)}
         return subprocess.run([sys.executable, *words], cwd=tmp_path, env=environment, check=False).returncode
 
-    cell = "as_strided_overlap", "--backend", "aot_eager", "--probe", "early_backward"
+    case = write_case(tmp_path, f"{SLIPPING}\ncase = lambda: (slipping, torch.ones(3, requires_grad=True))\n")
+    cell = case, "--backend", "aot_eager", "--probe", "early_backward"
     assert run("-c", COMMAND, "check", *cell, "--no-timing", "--output", "out") == 1
     assert [(each.probe, each.verdict) for each in load_results(tmp_path / "out").cells] == [
         ("early_backward", "wrong")

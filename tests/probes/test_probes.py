@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from gradgauge import Case
-from planting import judged, leaf, swapped_for, tampering, tap
+from gradgauge import Case, compat
+from planting import judged, leaf, needs_torchscript, swapped_for, tampering, tap, with_zero_cotangents
 
 
 def mlp():
@@ -32,13 +32,18 @@ def test_first_order_differentiates_each_output_alone():
     def fn(x):
         return {"plain": x * 3, "root": x.sqrt()}
 
-    cell = judged(fn, (torch.tensor([0.0, 1.0], requires_grad=True),), "aot_eager")
+    cell = judged(fn, (torch.tensor([0.0, 1.0], requires_grad=True),), with_zero_cotangents)
     assert cell.verdict == "wrong"
     assert "output['plain'] alone" in cell.detail
 
 
 def test_a_refusal_to_retain_the_graph_is_only_a_note():
-    cell = judged(mlp(), (torch.randn(5, 3),), "aot_eager")
+    def donating(gradient):
+        if compat.graph_is_kept():
+            raise RuntimeError("This backward function was compiled with non-empty donated buffers")
+        return gradient
+
+    cell = judged(torch.sin, (leaf(4),), tampering(donating))
     assert cell.verdict == "ok"
     assert any("retain_graph" in note for note in cell.notes)
 
@@ -80,12 +85,14 @@ def test_switch_sees_a_plan_made_without_gradients_and_kept():
     assert "after a warm-up all frozen" in cell.detail
 
 
+@needs_torchscript
 def test_switch_sees_a_trace_that_ignores_eval():
     model = nn.Sequential(nn.BatchNorm1d(3))
     assert "eval mode" in judged(model, (torch.randn(6, 3),), "jit_trace", "switch").detail
     assert judged(model, (torch.randn(6, 3),), "jit_script", "switch").verdict == "ok"
 
 
+@needs_torchscript
 @pytest.mark.parametrize(
     ("fn", "call"),
     [(lambda x: x * len(x), "size 6 for 4"), (lambda x: x * 2 if x.sum() > 0 else x * 3, "other sign")],
@@ -107,7 +114,7 @@ def test_reshape_says_so_when_no_other_size_fits():
 
 def test_reshape_takes_the_further_examples_of_a_case():
     case = Case(lambda x: x * len(x), (leaf(4),), more_inputs=[(leaf(7),)])
-    assert "further example 1" in judged(case, (), "jit_trace", "reshape").detail
+    assert "further example 1" in judged(case, (), "make_fx", "reshape").detail
 
 
 @pytest.mark.parametrize("batch_dims", [None, 0])

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 import gradgauge
-from planting import judged, leaf, swapped_for, tampering, tap
+from planting import judged, leaf, swapped_for, tampering, tap, with_zero_cotangents
 
 
 class Scaled(nn.Module):
@@ -130,11 +130,9 @@ def test_zeros_for_none_are_a_fault_only_where_the_loss_leaves_a_parameter_out()
         return heads[0](x), heads[1](x)
 
     x = torch.randn(4, 3)
-    assert (
-        judged(gradgauge.Case(both, (x,), loss=lambda y: y[0].sum()), (), "aot_eager", "training").verdict
-        == "wrong"
-    )
-    cell = judged(both, (x,), "aot_eager", "training")
+    first_alone = gradgauge.Case(both, (x,), loss=lambda y: y[0].sum())
+    assert judged(first_alone, (), with_zero_cotangents, "training").verdict == "wrong"
+    cell = judged(both, (x,), with_zero_cotangents, "training")
     assert cell.verdict == "ok" and any("None" in note for note in cell.notes)
 
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from gradgauge.cli import main
+from planting import needs_torchscript, plant_in_torch
 
 _TORCH_AND_PYTHON = {"torch", *sys.stdlib_module_names}
 
@@ -24,23 +25,23 @@ _BURIED = """
 
         def forward(self, x):
             middle = self.before(x)
-            windows = (middle * 2).as_strided((3, 2), (1, 1))
-            return windows, self.after(middle)
+            gate = (middle * 2).sigmoid()
+            return gate, self.after(middle)
 
     def case():
         return Net(), (torch.randn(1, 4, requires_grad=True),)
 """
 
 
-def test_an_op_buried_in_200_shrinks_to_a_few_with_its_stage_and_line(write, repro):
+def test_an_op_buried_in_200_shrinks_to_a_few_with_its_stage_and_line(write, repro, tmp_path, monkeypatch):
+    plant_in_torch(tmp_path, monkeypatch)
     script = repro(write("buried.py", _BURIED), "aot_eager")
     assert len(script.function("shrunk").body) <= 3
-    assert (
-        "First stage that goes wrong: AOTAutograd Op and line: as_strided at buried.py:16 " in script.header
-    )
+    assert "First stage that goes wrong: AOTAutograd Op and line: sigmoid at buried.py:16 " in script.header
     assert script.imports <= _TORCH_AND_PYTHON
 
 
+@needs_torchscript
 def test_a_fault_after_warm_up_keeps_two_calls_and_vanishes_without_the_compiler(repro):
     script = repro("jit_max_tie_zero", "jit_script")
     assert "CALLS = [call] * 2" in script.text
@@ -74,6 +75,7 @@ def test_python_state_keeps_the_users_source_and_gives_each_side_its_own(write, 
     assert script.run_with("make_fx(lambda *tensors: model(*tensors))(*args)", "model").returncode == 0
 
 
+@needs_torchscript
 def test_a_passing_cell_is_written_whole_with_the_users_modules_and_can_fail(write, repro):
     write(
         "parts.py", "import torch\n\ndef weights(x):\n    return torch.tanh(x)  # a name that scripts use\n"
@@ -112,6 +114,7 @@ def test_a_passing_cell_is_written_whole_with_the_users_modules_and_can_fail(wri
     assert (run.returncode, "The fault shows." in run.stdout) == (1, True)
 
 
+@needs_torchscript
 def test_a_faulty_cell_can_be_written_whole_allowing_only_its_present_faults(repro):
     script = repro("jit_nograd_spurious_switch", "jit_script", "switch", "--allow-faults")
     assert "Allows what differs here: " in script.header
@@ -204,11 +207,28 @@ def test_a_dynamo_backend_of_the_users_is_blamed_and_travels_in_the_script(write
     assert script.run_with("node.target = torch.abs", "pass").returncode == 0
 
 
-def test_a_fault_of_eager_itself_blames_no_compiler(repro):
-    script = repro("alias_copy_shares_tangent", "eager", "consistency")
+def test_a_fault_of_eager_itself_blames_no_compiler(write, repro):
+    source = """
+        import torch
+
+        class Square(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                ctx.save_for_backward(x)
+                return x * x
+
+            @staticmethod
+            def backward(ctx, gradient):
+                return gradient * ctx.saved_tensors[0]
+
+        def case():
+            return lambda x: Square.apply(x), (torch.randn(3, requires_grad=True),)
+    """
+    script = repro(write("square.py", source), "eager", "consistency")
     assert "Shows a fault of eager PyTorch." in script.header
     assert script.imports <= _TORCH_AND_PYTHON
 
 
+@needs_torchscript
 def test_an_error_is_found_again_when_torchscript_names_another_type_in_it(repro):
     assert "torch.sign is not intended" in repro("jit_complex_abs", "jit_script").header

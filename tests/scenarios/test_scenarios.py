@@ -6,7 +6,7 @@ from gradgauge.catalog import Catalog
 from gradgauge.catalog.sources import ScenarioSource
 from gradgauge.cli import main
 from gradgauge.scenarios import custom_backward, forces, per_sample, per_sample_keyed
-from planting import judged
+from planting import judged, needs_torchscript
 
 SCENARIOS = [
     scenario for scenario in map(Catalog().scenario, Catalog().files("scenario")) if scenario.by_default
@@ -54,6 +54,7 @@ def test_the_flow_is_autoregressive():
     assert jacobian[:4].tril(-1).any()
 
 
+@needs_torchscript
 def test_only_the_registered_ops_survive_saving_and_all_three_save_memory(tmp_path):
     overrides = ["scenario=custom_backward", "device=cpu", "timing_seconds=0.01", f"output={tmp_path}"]
     assert main(["run", *overrides]) == 0
