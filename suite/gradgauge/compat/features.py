@@ -22,7 +22,7 @@ from gradgauge.errors import Unsupported
 from gradgauge.util.files import replace_file
 
 RECORDED = ("2.8.0", "2.11.0", "2.13.0", "2.15.0", "2.16.0")
-"""The releases under which every contract holds. `make contracts TORCH=VERSION` tries another."""
+"""The releases under which every contract holds. `make contracts TORCH=2.N` tries another."""
 
 FEATURES = {
     "check": "Judging gradients",

@@ -23,6 +23,24 @@ def a_dispatch_mode_sees_each_op_of_both_passes() -> None:
     assert {aten.sin.default, aten.cos.default} <= set(seen)
 
 
+@contract("watch")
+def a_mode_can_see_the_ops_that_a_kernel_calls() -> None:
+    seen = []
+
+    class Entering(compat.TorchDispatchMode):
+        def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            seen.append(op)
+            if op is not aten.rand_like.default:
+                return op(*args, **(kwargs or {}))
+            with self:
+                return compat.run_cpu_kernel(op, args, kwargs or {})
+
+    x = torch.ones(3)
+    with Entering():
+        torch.rand_like(x)
+    assert aten.uniform_.default in seen
+
+
 @contract("check", "compile", "hybrid")
 def an_op_has_a_schema_that_marks_its_writes() -> None:
     assert isinstance(aten.add_.Tensor, compat.OpOverload)

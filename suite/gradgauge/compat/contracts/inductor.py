@@ -56,10 +56,13 @@ def inductor_takes_one_graph_without_aot_autograd() -> None:
 
 @contract("aot_inductor")
 def aot_inductor_checks_its_inputs_under_a_variable() -> None:
-    """An exported package has `getenv` defined away around these checks."""
+    """An exported package has both names defined away around these checks."""
     from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 
-    assert "getenv(" in inspect.getsource(CppWrapperCpu.generate_input_output_runtime_checks)
+    source = inspect.getsource(CppWrapperCpu.generate_input_output_runtime_checks)
+    assert "getenv(" in source and "__check_inputs_outputs" in source
+    takes("torch._inductor.graph.GraphLowering.codegen")
+    takes("torch.fx.experimental.symbolic_shapes.ShapeEnv.suppress_guards")
     takes("torch._inductor.aoti_compile_and_package", "package_path", "inductor_configs")
     takes("torch._inductor.aoti_load_package")
 
