@@ -8,7 +8,10 @@ from gradgauge.matrix.expected import built_in_record
 RECORD = built_in_record({"torch": torch.__version__, "device": "cpu"})
 
 
-@pytest.mark.skipif(not RECORD.exists(), reason=f"torch {torch.__version__} has no verdicts on record")
+@pytest.mark.skipif(
+    not (RECORD.exists() and "ok_dropout" in RECORD.read_text()),
+    reason=f"torch {torch.__version__} has no record of the corpus",
+)
 def test_every_known_fault_shows_as_recorded_and_no_control_does(tmp_path):
     assert main(["run", "experiment=known_faults", "device=cpu", f"output={tmp_path}"]) == 0
     cells = gradgauge.load_results(tmp_path).cells

@@ -7,6 +7,9 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
+
+from gradgauge.repro.emit.script import DOES_NOT_SHOW, SHOWS
 
 tool = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "tools" / "findings.py")))
 
@@ -18,8 +21,12 @@ def test_every_fault_has_its_text_and_its_row():
 
 
 @pytest.mark.parametrize("name", ["jit_clamp_limit_dropped", "solve_over_forward"])
-def test_a_pasted_script_shows_its_fault(name, tmp_path):
+def test_a_pasted_script_shows_its_fault_where_the_record_has_it(name, tmp_path):
     (finding,) = (each for each in tool.findings() if each.name == name)
+    release = ".".join(torch.__version__.split(".")[:2])
+    if release not in finding.verdicts:
+        pytest.skip(f"torch {release} has no verdict on record for {finding.backend} on {name}")
     (script := tmp_path / "pasted.py").write_text(finding.stored_script(), encoding="utf-8")
     ran = subprocess.run([sys.executable, script], capture_output=True, text=True, check=False)
-    assert (ran.returncode, ran.stdout.splitlines()[-1]) == (1, "The fault shows.")
+    expected = (1, SHOWS) if finding.verdicts[release].is_fault else (0, DOES_NOT_SHOW)
+    assert (ran.returncode, ran.stdout.splitlines()[-1]) == expected

@@ -21,7 +21,7 @@ from gradgauge.results import Verdict
 from gradgauge.runner.isolation import share_cores
 
 FOLDER = Path(__file__).parents[1] / "results" / "findings"
-RELEASES = ("2.8", "2.13", "2.14")
+RELEASES = ("2.8", "2.13", "2.14", "2.15", "2.16")
 SHRUNK_UNDER = "2.13"
 _SCRIPT = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 _STAGE = re.compile(r"^# First stage that goes wrong: (.*(?:\n#     .*)*)", re.MULTILINE)

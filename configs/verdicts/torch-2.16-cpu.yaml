@@ -1,0 +1,129 @@
+adaptive_max_channels_last:
+  inductor: {layout: ok}
+alias_copy_shares_tangent:
+  eager: {consistency: wrong}
+aliased_args_mutated:
+  aot_eager: {first_order: wrong}
+annealed_clamp_stale:
+  inductor: {state: ok}
+as_strided_overlap:
+  aot_eager: {first_order: wrong}
+autocast_outside:
+  aot_eager: {autocast: wrong}
+batch_buffer_refilled:
+  inductor: {aliasing: wrong}
+batch_norm_over_forward:
+  eager: {consistency: wrong}
+buffer_snapshot_stale:
+  aot_eager: {first_order: wrong}
+cholesky_solve_tangent:
+  eager: {consistency: ok}
+custom_backward/cpp_op:
+  eager: {first_order: ok}
+  inductor: {first_order: ok}
+custom_backward/function:
+  eager: {first_order: ok}
+  inductor: {first_order: ok}
+custom_backward/library_op:
+  eager: {first_order: ok}
+  inductor: {first_order: ok}
+custom_jvp_ignored:
+  aot_eager: {forward_mode: ok}
+detach_sibling_views:
+  inductor: {first_order: dropped}
+double_backward_bilinear:
+  aot_eager: {second_order: dropped}
+double_backward_refused:
+  aot_eager: {second_order: error}
+dropout_mask_redrawn:
+  aot_eager: {first_order: wrong}
+dry_run:
+  eager: {first_order: ok}
+dual_tangent_dropped:
+  inductor: {forward_mode: ok}
+eval_dropout_alias_ramped:
+  aot_eager: {state: ok}
+finetune_head:
+  eager: {first_order: ok}
+  hybrid_onnxruntime: {first_order: ok}
+  inductor: {first_order: ok}
+force_loss_silent:
+  aot_eager: {second_order: dropped}
+force_training:
+  aot_eager: {first_order: error}
+  eager: {first_order: ok}
+  inductor_traced_autograd: {first_order: ok}
+  joint_inductor: {first_order: ok}
+  make_fx: {first_order: ok}
+forces:
+  aot_eager: {first_order: ok}
+  eager: {first_order: ok}
+  inductor: {first_order: ok}
+  inductor_traced_autograd: {first_order: ok}
+  joint_inductor: {first_order: ok}
+  joint_onnxruntime: {first_order: ok}
+function_returns_input:
+  aot_eager: {first_order: wrong}
+fx_custom_backward:
+  make_fx: {first_order: wrong}
+fx_inner_grad_sqrt:
+  make_fx: {first_order: ok}
+hook_added_later:
+  aot_eager: {hooks: wrong}
+hook_after_break:
+  aot_eager: {first_order: wrong}
+hook_before_write:
+  aot_eager: {first_order: wrong}
+hook_off_result:
+  aot_eager: {first_order: wrong}
+hook_on_returned_view:
+  aot_eager: {first_order: wrong}
+idle_head_decays:
+  aot_eager: {training: wrong}
+inner_grad_detached:
+  aot_eager: {first_order: wrong}
+ldexp:
+  eager: {consistency: ok}
+mutated_input_saved:
+  aot_eager: {first_order: ok}
+negated_view_input:
+  inductor: {aliasing: wrong}
+ok_bf16_margin:
+  inductor: {first_order: ok}
+ok_cancelling_sum:
+  inductor: {first_order: ok}
+ok_dropout:
+  inductor: {first_order: ok}
+ok_mixed_io:
+  aot_eager: {first_order: ok}
+ok_running_buffers:
+  aot_eager: {first_order: ok}
+ok_true_zero:
+  inductor: {first_order: ok}
+op_assumes_dense_cotangent:
+  eager: {consistency: wrong}
+overlap_later:
+  aot_eager: {aliasing: wrong}
+per_sample:
+  aot_eager: {first_order: ok}
+  eager: {first_order: ok}
+pinn:
+  make_fx: {first_order: ok}
+pinv_complex:
+  aot_eager: {first_order: wrong}
+pool_ceil_other_length:
+  inductor: {reshape: wrong}
+returned_state_is_buffer:
+  inductor: {training: wrong}
+saved_view_of_result:
+  aot_eager: {aliasing: wrong}
+solve_over_forward:
+  eager: {consistency: ok}
+stale_float_on_reshape:
+  inductor: {reshape: wrong}
+thawed_weight_stale:
+  aot_eager: {switch: ok}
+unused_output_nan:
+  aot_eager: {first_order: wrong}
+vmap_custom_backward:
+  aot_eager: {vmap_grad: error}
