@@ -1,0 +1,2 @@
+_target_: gradgauge.backends.compiled_autograd.CompiledAutograd
+backend: inductor
