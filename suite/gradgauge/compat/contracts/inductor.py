@@ -1,5 +1,8 @@
 import importlib.util
 import inspect
+import os
+import tempfile
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -26,6 +29,35 @@ def each_graph_cache_names_its_folder_in_one_place() -> None:
         assert kind._get_tmp_dir_for_key("key").startswith(users)
         with compat.cold_graph_caches():
             assert not kind._get_tmp_dir_for_key("key").startswith(users)
+
+
+@contract()
+def a_cached_graph_is_a_folder_that_its_cache_names() -> None:
+    cache = compat.private("torch._functorch._aot_autograd.autograd_cache.AOTAutogradCache")
+    with tempfile.TemporaryDirectory(prefix="gradgauge-") as folder:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
+        assert not compat.has_cached_graphs()
+        os.makedirs(users := cache._get_tmp_dir_for_key("known"))
+        assert compat.has_cached_graphs()
+        with compat.cold_graph_caches(), compat.only_users_graphs():
+            copied = cache._get_tmp_dir_for_key("known")
+            assert copied != users and os.path.isdir(copied)
+            with suppress(compat.NotCached):
+                raise AssertionError(f"{cache._get_tmp_dir_for_key('unknown')} was not refused")
+
+
+@contract()
+def the_check_of_an_instruction_set_can_be_remembered() -> None:
+    takes("torch._inductor.cpu_vec_isa.VecISA.check_build", "code")
+    kind, checked = compat.private("torch._inductor.cpu_vec_isa.VecISA"), list[str]()
+
+    def check(_: object, code: str) -> bool:
+        checked.append(code)
+        return True
+
+    kind.check_build = check
+    compat.share_vector_checks()
+    assert kind.check_build(None, "code") and kind.check_build(None, "code") and checked == ["code"]
 
 
 @contract("inductor_engine")
