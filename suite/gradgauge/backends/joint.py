@@ -63,7 +63,7 @@ class Joint(Backend):
     def recipe(self) -> Recipe:
         def through(stage: str, *earlier: Recipe, **options: Any) -> Recipe:
             call = f"joint.compile(model{keywords(**options, dynamic=self.dynamic)})"
-            imports = ("from gradgauge import compat, joint",)
+            imports = ("from gradgauge import joint",)
             save = "program.prepare(*args, **kwargs)\nprogram.save(path)"
             return Recipe(stage, call, imports, save=save, load="joint.load(path)", earlier=earlier)
 
