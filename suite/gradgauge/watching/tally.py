@@ -153,7 +153,10 @@ class Tally:
         for thread in self.daemons if self._counts[True].calls else ():
             if thread.is_alive() and thread is not threading.current_thread():
                 self.obstacles[f"the thread {thread.name} was still running when the script ended"] = None
-        self.save()
+        if (
+            not self._session.saves or self._session.ledger().output.folder.is_dir()
+        ):  # it may have been temporary
+            self.save()
 
     def save(self) -> None:
         if not (self.name and (self._session.saves or self.builder.silent)):

@@ -74,7 +74,8 @@ class Watched:
             coverage.has_open_tensors or (coverage.has_backward and not tally.builder.agreed)
         )
         is_due, number = schedule.advance(args, kwargs, is_open), schedule.count.calls
-        if with_grad and (thread := threading.current_thread()).daemon:
+        # Autograd's own threads, on which a checkpoint repeats its forward, are daemons too.
+        if with_grad and (thread := threading.current_thread()).daemon and compat.backward_pass() == -1:
             tally.daemons.add(thread)
         recordings: list[Recording] = []
 
