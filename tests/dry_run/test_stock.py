@@ -11,7 +11,7 @@ import gradgauge
 from gradgauge.engines.segmented.nodes import is_op, op_name
 from gradgauge.engines.tensorrt import TensorRTEngine, stand_ins
 
-pytestmark = pytest.mark.skipif(not find_spec("torch_tensorrt"), reason="needs the tensorrt-rtx extra")
+pytestmark = pytest.mark.skipif(not find_spec("torch_tensorrt"), reason="needs torch-tensorrt-rtx")
 
 
 class Branches(nn.Module):

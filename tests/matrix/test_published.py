@@ -6,6 +6,8 @@ from gradgauge.matrix.composition import compose_settings
 from gradgauge.matrix.plan import plan
 from gradgauge.results import Verdict
 
+NOT_PUBLISHED = ("compiled_autograd", "precompile")  # as the manual says
+
 
 @pytest.fixture(scope="module")
 def matrix(request):
@@ -18,6 +20,7 @@ def test_the_committed_matrix_holds_every_cell_of_the_experiment(matrix):
         (p.case.source.name, p.case.labels.get("variant"), p.backend.name, probe)
         for p in pairings
         for probe in p.probes
+        if p.backend.name not in NOT_PUBLISHED
     }
     assert {(c.scenario, c.params.get("variant"), c.backend, c.probe) for c in matrix.cells} == planned
 

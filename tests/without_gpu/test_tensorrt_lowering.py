@@ -23,7 +23,7 @@ from gradgauge.engines.tensorrt import TensorRTEngine
 from planting import leaf
 from tensorrt_on_cpu import tensorrt_on_cpu
 
-pytestmark = pytest.mark.skipif(not find_spec("torch_tensorrt"), reason="needs the tensorrt-rtx extra")
+pytestmark = pytest.mark.skipif(not find_spec("torch_tensorrt"), reason="needs torch-tensorrt-rtx")
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from gradgauge import compat
 from gradgauge.case import Case
 from gradgauge.dry_run.example import Example, ExampleRun
 from gradgauge.dry_run.recording import Recording
@@ -40,6 +41,7 @@ def partition(
         build: Also build every engine segment.
         options: `min_block_size`, `partitioner`, `torch_executed_ops`, and the engine's settings.
     """
+    compat.require("partition")
     engine, route = resolve("engine", engine, ENGINES), resolve("route", route, ROUTES)
     example = Example(fn if isinstance(fn, Case) else Case(fn, args, kwargs or {}))
     ours = find_engine(engine, **options)

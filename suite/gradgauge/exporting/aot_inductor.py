@@ -37,6 +37,7 @@ class _ReadingItsSizes(nn.Module):
 
 
 def write(exported: ExportedGraph, engine: InductorEngine, metadata: Mapping[str, str]) -> Written:
+    compat.require("aot_inductor")
     if why := engine.unavailable(torch.device("cpu")):  # the wrapper is C++ on a GPU too
         raise UsageError(why)
     try:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from gradgauge import compat
 from gradgauge.compat import strict_dynamo_guards
 from gradgauge.engines import Engine, find_engine
 from gradgauge.engines.segmented.blocks import Block, Piece, cut_out
@@ -31,6 +32,7 @@ class Hybrid:
         if not callable(fn):
             raise UsageError(f"Hybrid takes a module or a function, not {type(fn).__name__}.")
         self.engine = find_engine(engine, **options)
+        compat.require("hybrid", *compat.features_of_engine(self.engine.name))
         self.graphs = 0
         self._frozen: list[Frozen] = []
 

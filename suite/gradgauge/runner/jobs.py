@@ -1,11 +1,12 @@
 """The work that is done inside a worker."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gradgauge.catalog.sources import FileSource, locate
+from gradgauge.catalog.sources import FileSource, ScenarioSource, locate
 from gradgauge.errors import Unavailable, UsageError, case_failure, summarise
 from gradgauge.probes import load_probe
 from gradgauge.results import Verdict
@@ -13,6 +14,7 @@ from gradgauge.runner import worker
 from gradgauge.runner.outcome import CellOutcome, FaultLocation
 from gradgauge.runner.specs import BackendSpec, CaseSpec
 from gradgauge.util import machine
+from gradgauge.util.machine import without_home
 
 if TYPE_CHECKING:
     from gradgauge.case.prepared import PreparedCase
@@ -87,8 +89,21 @@ def look_at(case: CaseSpec, backends: list[BackendSpec]) -> Readiness:
     worker.announce_eager("the case")
     if failure := interpreter.run(Call("first look")).error:
         raise case_failure(f"In plain PyTorch, {case.source.name}", failure) from failure
-    unavailable = [backend.unavailable(prepared.device) for backend in built]
+    reasons = (backend.unavailable(prepared.device) for backend in built)
+    unavailable = [reason and _about(case, reason) for reason in reasons]
     return Readiness(describe(case, str(prepared.device)), unavailable, nan_gradients(reference))
+
+
+def _about(case: CaseSpec, reason: str) -> str:
+    """A backend knows nothing of the case, and names the command that runs it elsewhere with `FILE`."""
+    if isinstance(case.source, FileSource):
+        return reason.replace("check FILE", f"check {shlex.quote(without_home(case.source.typed))}")
+    if isinstance(case.source, ScenarioSource):
+        name = shlex.quote(case.source.name)
+        return reason.replace("check FILE", f"check {name}").replace(
+            "run torch=", f"run scenario={name} torch="
+        )
+    return reason
 
 
 def _require_room(prepared: "PreparedCase", name: str) -> None:
@@ -98,8 +113,7 @@ def _require_room(prepared: "PreparedCase", name: str) -> None:
     with prepared.original.installed():
         tensors = [x for x in prepared.original.reach().tensors.values() if x.layout == torch.strided]
     needed = sum(x.numel() * x.itemsize * (5 if x.requires_grad else 3) for x in tensors if not x.is_nested)
-    on_gpu = prepared.device.type == "cuda"
-    if needed > (limit := torch.cuda.mem_get_info(prepared.device)[1] if on_gpu else machine.memory_limit()):
+    if prepared.device.type == "cpu" and needed > (limit := machine.memory_limit()):
         raise UsageError(
             f"{name} will not fit in memory. Judging it takes over {needed / 2**30:.3g} GiB, "
             f"and {limit / 2**30:.3g} GiB are at hand. Give the case fewer layers; their width can stay."

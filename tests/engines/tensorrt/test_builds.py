@@ -15,7 +15,7 @@ from gradgauge.errors import UsageError
 from gradgauge.hybrid import Hybrid
 from gradgauge.scenarios import finetune_head, force_training, forces
 
-pytestmark = pytest.mark.skipif(not find_spec("torch_tensorrt"), reason="needs the tensorrt-rtx extra")
+pytestmark = pytest.mark.skipif(not find_spec("torch_tensorrt"), reason="needs torch-tensorrt-rtx")
 
 
 def frozen_forces():

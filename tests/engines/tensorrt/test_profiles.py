@@ -16,7 +16,7 @@ from gradgauge.scenarios.potential import molecule
 from planting import leaf
 from tensorrt_on_cpu import tensorrt_on_cpu
 
-pytestmark = pytest.mark.skipif(not find_spec("torch_tensorrt"), reason="needs the tensorrt-rtx extra")
+pytestmark = pytest.mark.skipif(not find_spec("torch_tensorrt"), reason="needs torch-tensorrt-rtx")
 
 
 @pytest.fixture

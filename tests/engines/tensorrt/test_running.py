@@ -12,7 +12,7 @@ from gradgauge import compat
 from gradgauge.engines.tensorrt import TensorRTEngine
 from gradgauge.engines.tensorrt.engine import internals
 
-pytestmark = pytest.mark.skipif(not find_spec("tensorrt_rtx"), reason="needs the tensorrt-rtx extra")
+pytestmark = pytest.mark.skipif(not find_spec("tensorrt_rtx"), reason="needs torch-tensorrt-rtx")
 
 
 @pytest.fixture
@@ -67,4 +67,4 @@ def test_tensorrt_for_rtx_names_the_other_extra_on_a_card_that_it_lacks(monkeypa
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: card)
     reason = TensorRTEngine().unavailable(torch.device("cuda"))
-    assert reason is None if runs else card in reason and '"gradgauge[tensorrt]"' in reason
+    assert reason is None if runs else card in reason and "pip install torch-tensorrt torch==" in reason

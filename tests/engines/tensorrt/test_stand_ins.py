@@ -9,7 +9,7 @@ import torch
 from gradgauge.engines.tensorrt import TensorRTEngine, stand_ins
 from gradgauge.errors import UsageError
 
-installed = pytest.mark.skipif(not find_spec("torch_tensorrt"), reason="needs the tensorrt-rtx extra")
+installed = pytest.mark.skipif(not find_spec("torch_tensorrt"), reason="needs torch-tensorrt-rtx")
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU answers for itself")
 
 
@@ -46,7 +46,7 @@ def test_the_engine_is_unavailable_without_a_gpu_and_says_why():
 def test_a_missing_extra_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch_tensorrt", None)
     with (
-        pytest.raises(UsageError, match=r'pip install "gradgauge\[tensorrt-rtx\]"'),
+        pytest.raises(UsageError, match="pip install torch-tensorrt-rtx torch=="),
         TensorRTEngine().library(),
     ):
         pass

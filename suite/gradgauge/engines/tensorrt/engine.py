@@ -65,7 +65,8 @@ def _unsupported_by_rtx(device: torch.device) -> str | None:
     return (
         f"TensorRT for RTX cannot run on the {torch.cuda.get_device_name(device)}, whose compute capability "
         f"is {capability[0]}.{capability[1]}. Change to standard TensorRT: "
-        'pip uninstall torch-tensorrt-rtx tensorrt-rtx && pip install "gradgauge[tensorrt]"'
+        "pip uninstall torch-tensorrt-rtx tensorrt-rtx && pip install torch-tensorrt "
+        f"torch=={torch.__version__.partition('+')[0]}"
     )
 
 

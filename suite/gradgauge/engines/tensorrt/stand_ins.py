@@ -22,7 +22,8 @@ import torch
 from gradgauge.errors import UsageError, summarise
 
 _INSTALL = (
-    'Install it with: pip install "gradgauge[tensorrt-rtx]" (or "gradgauge[tensorrt]" for standard TensorRT)'
+    f"Install it with: pip install torch-tensorrt-rtx torch=={torch.__version__.partition('+')[0]} "
+    "(or torch-tensorrt, for standard TensorRT)"
 )
 # Any data-centre card will do: the answer only tells Torch-TensorRT that this is not a Jetson.
 _CAPABILITY = (9, 0)

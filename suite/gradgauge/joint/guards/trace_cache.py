@@ -118,6 +118,7 @@ class TraceCache:
     """`dynamic` is as for `compile`. `argument_slots` has every set of changing arguments that a key uses."""
 
     def __init__(self, fn: Callable[..., Any], build_cache: BuildCache, dynamic: bool | None) -> None:
+        compat.require("compile", *compat.features_of_engine(build_cache.engine.name))
         self.fn = fn
         self.build_cache = build_cache
         self.dynamic = dynamic
