@@ -12,7 +12,7 @@ from torch import nn
 
 import gradgauge
 from gradgauge.errors import UsageError
-from planting import leaf, tampering
+from planting import leaf, needs_torchscript, tampering
 
 FIRST = ["first_order"]
 SCALE = torch.tensor(2.0, requires_grad=True)
@@ -71,6 +71,7 @@ def test_a_non_leaf_argument_stays_one_in_the_worker():
     assert cell.verdict == "ok"
 
 
+@needs_torchscript
 def test_scripted_parts_move_to_the_worker():
     def double(x):
         return x * 2
@@ -129,7 +130,7 @@ def test_a_script_without_a_main_guard_can_check_its_own_classes(tmp_path):
             def forward(self, x):
                 return act(x)
         model = torch.nn.Sequential(torch.nn.Linear(2, 2), Block())
-        backends = ["aot_eager", "jit_script"]
+        backends = ["aot_eager", "jit_script" if hasattr(torch.jit, "script") else "make_fx"]
         results = gradgauge.check(model, torch.ones(3, 2), backends=backends, probes="first_order")
         print(*[cell.verdict for cell in results.cells])
         """)

@@ -221,7 +221,7 @@ def test_a_full_disk_is_named_and_spoils_nothing(folder, capsys):
 def test_two_runs_can_share_an_output_folder(folder):
     runs = [
         subprocess.Popen(command(folder, backend), stdout=subprocess.DEVNULL)
-        for backend in ("eager", "jit_trace")
+        for backend in ("eager", "make_fx")
     ]
     assert [run.wait() for run in runs] == [0, 0]
-    assert {cell.backend for cell in gradgauge.load_results(folder / "out").cells} == {"eager", "jit_trace"}
+    assert {cell.backend for cell in gradgauge.load_results(folder / "out").cells} == {"eager", "make_fx"}

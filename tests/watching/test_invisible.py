@@ -75,10 +75,10 @@ CHILDREN = """
         train(slipping)
 
     if __name__ == "__main__":
-        train(torch.cos, 7)
-        if not (child := os.fork()):
-            train(slipping)
+        if not (child := os.fork()):  # a CUDA build allows no backward in a child that is forked after one
+            in_child("forked")
             sys.exit(0)
+        train(torch.cos, 7)
         print(os.waitpid(child, 0)[1])
         (spawned := multiprocessing.get_context("spawn").Process(target=in_child, args=["spawned"])).start()
         spawned.join()
@@ -110,7 +110,7 @@ def test_children_and_threads_are_watched_and_keep_their_own_status(tmp_path):
     done = run("train.py")
     assert (done.returncode, done.stdout, done.stderr.count("Results:")) == (1, "0\n", 1), done.stderr
     cells = {cell.scenario: cell for cell in gradgauge.load_results("outputs/watch").cells}
-    verdicts = {"MainThread": "ok", "MainThread_2": "wrong", "spawned": "wrong", "daemon": "inconclusive"}
+    verdicts = {"MainThread": "ok", "forked": "wrong", "spawned": "wrong", "daemon": "inconclusive"}
     assert {name: cell.verdict for name, cell in cells.items()} == {**verdicts, "late": "ok"}
     assert cells["MainThread"].detail.endswith("Checked 2 of 7 steps.")
     assert "the thread daemon was still running" in cells["daemon"].detail

@@ -131,7 +131,7 @@ class Tally:
             lack = (
                 "no step that was checked had a gradient"
                 if self.coverage.has_backward
-                else "it gives no tensor"
+                else "no call gave a tensor"
             )
             return (
                 Verdict.INCONCLUSIVE,

@@ -22,6 +22,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from gradgauge import compat
 from gradgauge.engines import Engine, find_engine
 from gradgauge.errors import UsageError, summarise
 from gradgauge.joint.autograd.disk import source_digest
@@ -117,6 +118,7 @@ def save(trace_cache: TraceCache, path: str | os.PathLike[str]) -> None:
 
 def load(path: str | os.PathLike[str]) -> Loaded:
     """Read what a compiled function's `save` wrote. The file holds code: load only one that you trust."""
+    compat.require("compile")
     try:
         with zipfile.ZipFile(Path(path).expanduser()) as files:
             return _opened({name: files.read(name) for name in files.namelist()})
