@@ -30,6 +30,12 @@ def halving_tanh(graph, inputs):
     return graph.forward
 
 
+def halving_a_last_tanh(graph, inputs):
+    """Wrong only at a graph's edge."""
+    *_, last, _ = graph.graph.nodes
+    return halving_tanh(graph, inputs) if last.target == "tanh" else graph.forward
+
+
 # For a case file or a script, after its `import torch`.
 SLIPPING, HALVING_TANH = inspect.getsource(slipping), inspect.getsource(halving_tanh)
 

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from gradgauge.backends.dynamo import TorchCompile
 from planting import judged, leaf, swapped_for, tampering, tap
 
 
@@ -137,19 +138,18 @@ def test_a_gradient_in_another_result_is_judged():
     assert judged(fn, (leaf(3),), backend).verdict == "wrong"
 
 
-@pytest.mark.skipif(torch.__version__ < "2.9", reason="torch 2.8 lacks the fault in as_strided")
 @pytest.mark.parametrize("in_place", [False, True])
 def test_the_reference_is_eager_though_the_model_holds_a_compiled_block(in_place):
-    class Overlapping(Wave):
+    class Squashing(Wave):
         def forward(self, x):
-            return (x * self.w).as_strided((2, 2), (1, 1))  # AOTAutograd gets this wrong as a graph's result
+            return (x * self.w).tanh()
 
-    model = nn.Sequential(Overlapping(), nn.Linear(2, 2))
+    model = nn.Sequential(Squashing(), nn.Linear(3, 2))
     if in_place:
         model[0].compile(backend="aot_eager")
     else:
         model[0] = torch.compile(model[0], backend="aot_eager")
-    cell = judged(model, (torch.randn(3),), "aot_eager")
+    cell = judged(model, (torch.randn(3),), TorchCompile("planting.halving_a_last_tanh"))
     assert cell.verdict == "wrong" and "own compiled blocks" in cell.detail
 
 
