@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from torch._inductor import config
 
 from gradgauge import load_results
 from gradgauge.cli import main
@@ -26,6 +27,9 @@ def test_a_watched_fault_outlives_a_new_run_in_its_folder(tmp_path):
     assert (kept.key, kept.verdict, kept.detail) == (old.key, "wrong", old.detail)
 
 
+@pytest.mark.skipif(
+    not hasattr(config, "deterministic"), reason="this torch lacks a setting that the file sets"
+)
 def test_a_case_file_shows_its_fault_and_the_file_that_accepted_it_still_does(capsys):
     """Only the folder that the case file puts on the import path was changed, to a relative one."""
     words = ["check", str(STORED / "Net_step_1.py"), "--backend", "aot_eager", "--probe", "first_order"]

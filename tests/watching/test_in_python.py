@@ -117,6 +117,7 @@ def test_training_goes_on_bit_for_bit_and_passes(compile_, step):
     assert all(5 in cell.evidence["steps"] and cell.evidence["judged"] for cell in cells())
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="torch 2.8's Inductor lacks the later way of drawing")
 def test_eager_is_given_the_numbers_that_inductor_draws():
     def noisy(x):
         return nn.functional.dropout(x.t(), 0.1) * torch.randn_like(x.t())

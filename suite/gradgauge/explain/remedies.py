@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -112,7 +113,9 @@ def other_ways(backend: BackendSpec, probe: str, tree: ModuleCall) -> Iterator[R
     if _is_dynamo(backend):
         settings = [setting for setting, probes in _DYNAMO_SETTINGS.items() if probe in probes]
         for setting in [*settings, *_INDUCTOR_SETTINGS * (backend.config.get("backend") == "inductor")]:
-            yield remedy(f"set {setting.split()[0].rpartition('.')[2]}", backend, before=setting)
+            config, _, name = setting.split()[0].rpartition(".")
+            if hasattr(import_module(config), name):  # an older torch may lack it
+                yield remedy(f"set {name}", backend, before=setting)
         for dynamic in {False, True} - {backend.options.get("dynamic")}:
             yield remedy(
                 f"dynamic={dynamic}", replace(backend, options={**backend.options, "dynamic": dynamic})

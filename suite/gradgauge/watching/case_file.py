@@ -55,7 +55,9 @@ def case():
     _file = __file__.removesuffix(".py") + ".pt"
     (_given, _globals), _variables, _, _settings, _dtype = torch.load(_file, weights_only=False)
     torch.set_default_dtype(_dtype)
-    _variables += [(home, *setting) for home, some in _settings.items() for setting in some.items()]
+    for _module, _some in _settings.items():  # another release of torch may lack one
+        _config = importlib.import_module(_module)
+        _variables += [(_module, *each) for each in _some.items() if hasattr(_config, each[0])]
     for _module, _name, _value in _variables:
         setattr(importlib.import_module(_module), _name, _value)
 {assigned}    return Case(**_given)
