@@ -73,7 +73,9 @@ def test_a_package_gives_forces_without_gradgauge_and_refuses_other_strides(pote
     done = subprocess.run(
         [sys.executable, "-c", LOADING_WITHOUT_GRADGAUGE, package, examples], capture_output=True
     )
-    assert b"RuntimeError: input_handles[0]: unmatched stride" in done.stderr, done.stderr.decode()
+    # torch 2.11 prints the cause, and then raises an error that does not repeat it.
+    assert b"input_handles[0]: unmatched stride" in done.stderr, done.stderr.decode()
+    assert b"RuntimeError: " in done.stderr
 
 
 def test_an_onnx_file_gives_forces_at_other_sizes(potential, tmp_path):
