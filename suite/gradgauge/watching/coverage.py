@@ -25,7 +25,7 @@ class Coverage:
         self._leaves: dict[int, str] = {}
         self._missed: set[str] = set()
         self._weight_states: set[float] = set()
-        self.has_backward = self.has_open_tensors = False
+        self.has_backward = False
 
     def add_check(
         self, gradients: Iterable[str], leaves: Mapping[int, str], weights: Iterable[Tensor]
@@ -34,14 +34,16 @@ class Coverage:
         self._wanted |= dict.fromkeys(gradients)
         settled = {*self._basis.judged, *self._basis.noise}
         self._wanted = {name: None for name in self._wanted if name not in settled}
-        self._leaves = {
-            key: name for key, name in leaves.items() if name in self._wanted.keys() - self._basis.vague
-        }
-        self.has_open_tensors = bool(self._wanted)
+        zeros = self._wanted.keys() - self._basis.vague
+        self._leaves = {key: name for key, name in leaves.items() if name in zeros}
         if self._wanted and len(self._weight_states) < _WEIGHT_STATES:
             self._weight_states.add(
                 sum(float(x.detach().to_dense().abs().sum(dtype=torch.float64)) for x in weights)
             )
+
+    @property
+    def has_open_tensors(self) -> bool:
+        return bool(self._wanted)
 
     @property
     def unjudged(self) -> list[str]:
