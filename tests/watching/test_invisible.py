@@ -193,3 +193,34 @@ def test_a_thread_and_a_signal_handler_see_the_real_model_during_a_check():
     finally:
         stop.set(), thread.join(), signal.signal(signal.SIGUSR1, outer)
     assert set(seen) == {real}
+
+
+SETTINGS, TICKS = {"gain": 1.0, "ticks": []}, 0
+
+
+class ReadsGlobals(nn.Linear):
+    seen = []  # noqa: RUF012
+
+    def forward(self, x):
+        if not torch.compiler.is_dynamo_compiling():
+            time.sleep(0.02 + 0 * (TICKS + len(self.seen)))
+        return super().forward(x) * SETTINGS["gain"]
+
+
+def test_a_threads_writes_to_what_a_method_reads_outlast_a_check():
+    stop, turns = threading.Event(), []
+
+    def tick():
+        global TICKS
+        while not stop.wait(0.001):
+            TICKS += 1
+            SETTINGS["ticks"].append(None), ReadsGlobals.seen.append(None), turns.append(None)
+
+    model = gradgauge.watch(torch.compile(ReadsGlobals(2, 2), backend="eager"), output="out")
+    (thread := threading.Thread(target=tick)).start()
+    try:
+        model(torch.randn(3, 2)).sum().backward()
+    finally:
+        stop.set(), thread.join()
+    assert TICKS == len(SETTINGS["ticks"]) == len(ReadsGlobals.seen) == len(turns) > 10
+    assert gradgauge.load_results("out").cells[0].verdict == "ok"

@@ -12,8 +12,11 @@ from torch import Tensor, nn
 
 from gradgauge import compat
 from gradgauge.case.cloning import Clones, Convert, is_alike
+from gradgauge.objects import threads
 from gradgauge.objects.holders import Fields
 from gradgauge.objects.reach import Reach, reach
+from gradgauge.objects.snapshot import Snapshot
+from gradgauge.objects.twins import Twins
 from gradgauge.objects.walk import Edge
 
 
@@ -30,6 +33,7 @@ class ModelCopy:
             binds its own data and `.grad` to it.
         ranks: By `id`, the place that each member of a set had in the original.
         uncopied: Objects that refuse to be copied. They are the user's own, so the walk stays out of them.
+        attributes: Those of classes, where other threads must not see this copy's.
     """
 
     fn: Callable[..., Any]
@@ -40,19 +44,28 @@ class ModelCopy:
     ranks: dict[int, int] = field(default_factory=dict)
     uncopied: Sequence[Any] = ()
     reference: Callable[..., Any] | None = None
+    attributes: Sequence[threads.PerThread] = ()
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         """Bind this model copy's closure variables and globals. It may only be called or walked inside."""
-        outer = [(variable, variable.get()) for variable, _ in self.bindings]
-        for variable, value in self.bindings:
-            variable.set(value)
-        try:
-            yield
-        finally:
-            self.bindings = [(variable, variable.get()) for variable, _ in self.bindings]
-            for variable, value in reversed(outer):
+        with threads.installed(self.attributes):
+            outer = [(variable, variable.get()) for variable, _ in self.bindings]
+            for variable, value in self.bindings:
                 variable.set(value)
+            try:
+                yield
+            finally:
+                self.bindings = [(variable, variable.get()) for variable, _ in self.bindings]
+                for variable, value in reversed(outer):
+                    variable.set(value)
+
+    def twin(self) -> "ModelCopy":
+        """An original's tensors, with functions and variables that no other thread uses."""
+        parts = self.fn, self.loss, self.guests, self.reference
+        twins = Twins(Snapshot(parts))
+        fn, loss, guests, reference = twins.of(parts)
+        return ModelCopy(fn, loss, guests, reference=reference, attributes=twins.attributes)
 
     @contextmanager
     def rewinding(self) -> Iterator[None]:
@@ -121,7 +134,9 @@ class ModelCopy:
             for module in found.modules.values():
                 compat.compile_alike(module, memo.get(id(module), module))
             ranks = {id(memo.get(id(each), each)): rank for rank, each in enumerate(found.unordered)}
-            return ModelCopy(fn, loss, guests, bindings, self.hidden, ranks, shared, reference)
+            return ModelCopy(
+                fn, loss, guests, bindings, self.hidden, ranks, shared, reference, self.attributes
+            )
 
 
 def copy_or_share(thing: Any, memo: dict[int, Any] | None = None) -> Any:

@@ -2,6 +2,7 @@
 
 import mmap
 import pickle
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -74,3 +75,10 @@ def share_vector_checks() -> None:
             return key in passed
 
         VecISA.check_build = remembered  # type: ignore[method-assign,assignment]
+
+
+def compiler_threads() -> set[int | None]:
+    """The idents of the pool in which Inductor calls its compilers, which outlives every build."""
+    module = sys.modules.get("torch._inductor.async_compile")
+    pool = module and module.AsyncCompile.pool
+    return {thread.ident for thread in pool()._threads} if pool and pool.cache_info().currsize else set()

@@ -2,13 +2,15 @@
 
 import types
 from array import array
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
+
+from gradgauge.objects.threads import own_attributes
 
 Items = list[tuple[Any, Any]]
 CONTAINERS = (dict, list, deque, set)
@@ -49,8 +51,17 @@ class ClassFields(Fields):
     """Attributes of a class, as it stores them: descriptors stay unbound."""
 
     def values(self) -> list[Any]:
-        stored = vars(self.owner)
-        return [stored.get(name, Absent) for name in self.names]
+        stored, own = vars(self.owner), own_attributes()
+        return [
+            own[self.owner, name].own if (self.owner, name) in own else stored.get(name, Absent)
+            for name in self.names
+        ]
+
+    def set(self, name: str, value: Any) -> None:
+        if attribute := own_attributes().get((self.owner, name)):
+            attribute.own = value
+        else:
+            super().set(name, value)
 
 
 class Polled(Fields):
@@ -130,6 +141,41 @@ def assign(holder: Any, new: Iterable[tuple[Any, Any]]) -> None:
             base.__setitem__(holder, key, value)
     else:
         (base.update if base is set else base.extend)(holder, [value for _, value in new])
+
+
+def update(holder: Any, old: Items, new: Items) -> None:
+    """As `assign`, but an entry that is as in `old` is not written: another thread may have changed it."""
+    keys = [key for key, _ in old]
+    if not isinstance(holder, dict | Fields) or not all(map(_is_same, keys, (key for key, _ in new))):
+        return assign(holder, new)
+    for key in keys[len(new) :]:
+        _base(holder).pop(holder, key, None)
+    put = holder.set if isinstance(holder, Fields) else partial(_base(holder).__setitem__, holder)
+    for place, (key, value) in enumerate(new):
+        if place >= len(old) or not _is_same(value, old[place][1]):
+            put(key, value)
+
+
+def _is_same(this: Any, that: Any) -> bool:
+    return this is that or (type(this) is type(that) and type(this) in (str, int) and this == that)
+
+
+def allocation(thing: Any) -> tuple[Any, tuple[Any, ...]]:
+    """The built-in type that makes an empty object like this one, and what its `__init__` must be given."""
+    bases = (OrderedDict, defaultdict, *CONTAINERS, types.SimpleNamespace, object)
+    base = next(base for base in bases if isinstance(thing, base))
+    return base, (thing.default_factory,) if base is defaultdict else (
+        (),
+        thing.maxlen,
+    ) if base is deque else ()
+
+
+def allocated(kind: Any, base: Any, arguments: tuple[Any, ...]) -> Any:
+    """Raises `TypeError` for a type that is written in C."""
+    thing = base.__new__(kind)
+    if arguments:
+        base.__init__(thing, *arguments)
+    return thing
 
 
 @cache

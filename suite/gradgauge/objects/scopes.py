@@ -89,3 +89,9 @@ def of_class(kind: type, all_methods: bool = False) -> Iterator[Any]:
 
 def is_worth_following(kind: type) -> bool:
     return not is_settled(kind.__module__)
+
+
+def imports_users_module(code: types.CodeType) -> bool:
+    return any(
+        is_users(sys.modules[name]) for name in mentioned_names(code, "IMPORT_NAME") if name in sys.modules
+    )

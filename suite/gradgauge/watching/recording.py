@@ -13,11 +13,11 @@ from gradgauge.case import Case, Inputs
 from gradgauge.case.cloning import is_alike
 from gradgauge.case.prepared import PreparedCase, prepare
 from gradgauge.errors import Unfit
+from gradgauge.objects.generators import Generators, host_state
+from gradgauge.objects.threads import others_run_user_code
 from gradgauge.steps.interpreter import Interpreter
 from gradgauge.steps.observation import Observation
 from gradgauge.util.devices import generator_state
-from gradgauge.watching.generators import Generators, host_state
-from gradgauge.watching.hiding import detached
 from gradgauge.watching.tap import Flow, Tap, edge_of
 
 _PARALLEL = ("torch.distributed.", "torch.nn.parallel.")
@@ -55,7 +55,7 @@ class Recording:
     """
 
     def __init__(self, fn: Callable[..., Any], inputs: Inputs, with_grad: bool) -> None:
-        self.with_grad, fn = with_grad, detached(fn)
+        self.with_grad = with_grad
         found = prepare(Case(fn, inputs.args, inputs.kwargs))
         reached = found.original.reach()
         for thing in (*reached.modules.values(), *reached.tensors.values()):
@@ -65,7 +65,9 @@ class Recording:
                     "Compile the module inside it"
                 )
         own_inputs = found.arguments_for(found.original, found.inputs, lambda tensor: tensor)
-        self.prepared: PreparedCase = replace(found, original=found.original.copy(), inputs=own_inputs)
+        # A replay binds the function's variables to copies, which another thread would then train or read.
+        original = found.original.twin() if others_run_user_code() else found.original
+        self.prepared: PreparedCase = replace(found, original=original.copy(), inputs=own_inputs)
         self._now: Callable[[], dict[str, Tensor]] | None = lambda: {
             **Interpreter(found, found.original, fn).state(),
             **found.named_tensors(inputs),

@@ -10,6 +10,7 @@ import torch
 from gradgauge.case.cloning import Convert
 from gradgauge.compat import TorchDispatchMode
 from gradgauge.errors import Unfit, summarise
+from gradgauge.objects.generators import DrawingFrom, host_state, is_same_state
 from gradgauge.oracle.allowance import elements
 from gradgauge.oracle.basis import Basis
 from gradgauge.oracle.finding import Finding
@@ -22,8 +23,7 @@ from gradgauge.steps.frame import Frame
 from gradgauge.steps.interpreter import Interpreter, Variation, really_eager
 from gradgauge.steps.observation import Observation, ValueKind
 from gradgauge.watching.draws import AS_INDUCTOR
-from gradgauge.watching.generators import DrawingFrom, host_state, is_same_state
-from gradgauge.watching.hiding import on_this_thread
+from gradgauge.watching.hiding import unseen
 from gradgauge.watching.recording import Recording, grads_of, is_same
 
 _LEFT_GRAD = ".grad that the call leaves"
@@ -126,7 +126,7 @@ def run_aside(recording: Recording, call: Call, around: AbstractContextManager[o
     """One call of a probe's kind on the recorded copy, from the seed that a worker would give it."""
     generators = recording.generators
     interpreter = replace(Reference(recording.prepared).interpreter(), seed=generators.seed)
-    with on_this_thread(generators.stand_ins()), DrawingFrom(generators), _Fence(recording.live):
+    with unseen(generators.stand_ins()), DrawingFrom(generators), _Fence(recording.live):
         return interpreter.run(call, Variation(around=lambda: around))
 
 
@@ -144,7 +144,7 @@ class Replayer:
         self._draws_have_agreed = False
 
     def judge(self, recording: Recording, call: Call) -> Finding:
-        with on_this_thread(recording.generators.stand_ins()):
+        with unseen(recording.generators.stand_ins()):
             return self._judge(recording, call)
 
     def _judge(self, recording: Recording, call: Call) -> Finding:

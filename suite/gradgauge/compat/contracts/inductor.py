@@ -113,3 +113,10 @@ def the_onnx_exporter_translates_one_graph() -> None:
     takes(f"{exporter}._core.TorchTensor", "name")
     takes(f"{exporter}._ir_passes.add_opset_imports")
     takes(f"{exporter}._registration.ONNXRegistry.from_torchlib")
+
+
+@contract("compile", "watch")
+def inductors_threads_can_be_told_from_the_users() -> None:
+    from torch._inductor.async_compile import AsyncCompile
+
+    assert AsyncCompile.pool.cache_info() and isinstance(compat.compiler_threads(), set)

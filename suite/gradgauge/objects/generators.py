@@ -1,8 +1,10 @@
-"""Random generators of a replay's own. Other threads draw from the global ones."""
+"""Random generators of one thread's own. Other threads draw from the global ones."""
 
 import copy
 import random
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,10 +15,11 @@ from torch import Tensor
 from gradgauge import compat
 from gradgauge.compat import TorchDispatchMode
 from gradgauge.objects import pytree
+from gradgauge.objects.threads import on_this_thread, others_run_user_code
 
 _PYTHON: Any = random.random.__self__  # type: ignore[attr-defined]
 _NUMPY: Any = np.random.rand.__self__  # type: ignore[attr-defined]
-# torch's own functions, which stay what they are while a replay stands in for them.
+# torch's own functions, which stay what they are while a thread has stand-ins for them.
 _CPU = torch.default_generator
 _GET_GPU, _SET_GPU = torch.cuda.get_rng_state, torch.cuda.set_rng_state
 
@@ -114,7 +117,8 @@ class DrawingFrom(TorchDispatchMode):
         names = [argument.name for argument in compat.schema(op).arguments]
         if "generator" in names:
             is_given = names.index("generator") < len(args) or kwargs.get("generator") is not None
-            return op(*args, **(kwargs if is_given else {**kwargs, "generator": own.cpu}))
+            with compat.no_function_modes():  # which TorchScript has not left, as Python's calls have
+                return op(*args, **(kwargs if is_given else {**kwargs, "generator": own.cpu}))
         if types or device.type != "cpu":
             return op(*args, **kwargs)
         with self:  # such as `rand_like` or a custom op, whose kernel calls an op that takes a generator
@@ -130,3 +134,36 @@ class DrawingFrom(TorchDispatchMode):
             self._own.gpus[gpu] = _GET_GPU(gpu)
             self._own.has_drawn |= not torch.equal(before, self._own.gpus[gpu])
             _SET_GPU(shared, gpu)
+
+
+_thread = threading.local()
+
+
+@contextmanager
+def unshared() -> Iterator[None]:
+    """Beside other threads, this one reads, seeds and rewinds copies of the global generators.
+
+    Rewinding the real ones would make the others draw the same numbers twice.
+    """
+    if getattr(_thread, "own", None) or not others_run_user_code():
+        yield
+        return
+    _thread.own = Generators()
+    try:
+        with on_this_thread(_thread.own.stand_ins()):
+            yield
+    finally:
+        _thread.own = None
+
+
+def drawing() -> AbstractContextManager[object]:
+    """Ops draw from the generators that `torch.get_rng_state` shows."""
+    return DrawingFrom(own) if (own := getattr(_thread, "own", None)) else nullcontext()
+
+
+@contextmanager
+def same_draws(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """The block leaves the random generators of these tensors' devices as it found them."""
+    gpus = sorted({tensor.device.index for tensor in tensors if tensor.is_cuda})
+    with unshared(), torch.random.fork_rng(gpus), drawing():
+        yield
