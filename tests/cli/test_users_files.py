@@ -55,8 +55,8 @@ def test_repro_refuses_to_replace_a_script_of_the_users(check, tmp_path, capsys)
 
 
 def test_a_hunt_starts_again_after_an_empty_bookmark(tmp_path, capsys):
-    (bookmark := tmp_path / ".next-aot_eager-0").touch()
-    words = ["hunt", "--backend", "aot_eager", "--probe", "first_order", "--programs", "1"]
+    (bookmark := tmp_path / ".next-joint_eager-0").touch()
+    words = ["hunt", "--backend", "joint_eager", "--probe", "first_order", "--programs", "1"]
     assert main([*words, "--output", str(tmp_path)]) in (0, 1)
     assert "is damaged" in capsys.readouterr().out and bookmark.read_text() == "1"
 
