@@ -57,3 +57,17 @@ def agrees():
         return compiled
 
     return check
+
+
+@pytest.fixture
+def in_eager():
+    """Makes a call that must run in eager, and say why."""
+
+    def call(compiled, *args, because):
+        before = compiled.stats.eager_runs
+        with pytest.warns(RuntimeWarning, match=f"in eager, because .*{because}"):
+            result = compiled(*args)
+        assert compiled.stats.eager_runs == before + 1
+        return result
+
+    return call

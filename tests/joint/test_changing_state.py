@@ -292,7 +292,7 @@ def test_an_iterator_that_is_not_used_does_no_harm():
     assert (next(model.batches), compiled.stats.forward_runs, compiled.stats.traces) == (0, 4, 2)
 
 
-def test_the_backstop_finds_a_change_that_no_guard_sees():
+def test_the_backstop_finds_a_change_of_what_was_assumed_constant():
     gain, calls, total = ctypes.c_double(2.0), [], torch.zeros(())
 
     def fn(x):
@@ -300,11 +300,10 @@ def test_the_backstop_finds_a_change_that_no_guard_sees():
         total.add_(1)
         return x * gain.value + torch.rand(())
 
-    compiled, x = compile(fn, "eager"), torch.ones(())
-    with pytest.warns(RuntimeWarning, match=r"cannot guard gain \(a c_double\)") as caught:
-        for _ in range(700):
-            compiled(x)
-    assert (len(caught), compiled.stats.verified) == (1, 4)
+    compiled, x = compile(fn, "eager", assume_constant=["gain"]), torch.ones(())
+    for _ in range(700):
+        compiled(x)
+    assert compiled.stats.verified == 4
     gain.value = 3.0
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -339,16 +338,30 @@ def test_the_backstop_also_compares_gradients_and_gives_up_on_restless_state(mon
         return Scaled.apply(x, 1.0) * 2
 
     compiled = compile(fn, "eager")
-    with pytest.warns(RuntimeWarning, match="the gradient of x") as caught:
+    with pytest.warns(RuntimeWarning, match="the gradient of x|keeps changing") as caught:
         for step in range(16):
             monkeypatch.setattr(sys, "gradgauge_gains", [step + 2.0], raising=False)
             seen = with_gradient(compiled)
     torch.testing.assert_close(seen, with_gradient(fn))
-    assert "in eager from now on" in str(caught[-1].message)
+    assert "the gradient of x" in str(caught[0].message) and "in eager from now on" in str(caught[-2].message)
 
 
-def test_reading_a_file_gives_a_warning_with_its_line(tmp_path):
-    (tmp_path / "gain").write_text("2")
-    compiled = compile(lambda x: x * float((tmp_path / "gain").read_text()), "eager")
-    with pytest.warns(RuntimeWarning, match=r"cannot guard read_text\(\) at test_changing_state.py:\d+"):
-        assert compiled(torch.ones(())) == 2
+def test_what_no_guard_can_watch_runs_in_eager_unless_it_is_declared_constant(tmp_path, in_eager):
+    file, gain, x = tmp_path / "gain", ctypes.c_double(), torch.ones(())
+    readers = {"read_text": lambda x: x * float(file.read_text()), "gain": lambda x: x * gain.value}
+    for name, fn in readers.items():
+        compiled, gain.value = compile(fn, "eager"), 2
+        file.write_text("2")
+        assert in_eager(compiled, x, because=rf"{name}.* at test_changing_state.py:\d+.*\['{name}'\]") == 2
+        gain.value = file.write_text("3") * 3
+        assert compiled(x) == 3
+        assert compile(fn, "eager", fullgraph=True, assume_constant=name)(x) == 3
+
+
+def test_a_file_is_written_once_by_the_call_that_falls_back(tmp_path, in_eager):
+    def fn(x):
+        with open(tmp_path / "log", "a") as log:
+            return x * log.write("ran")
+
+    in_eager(compile(fn, "eager"), torch.ones(()), because="open")
+    assert (tmp_path / "log").read_text() == "ran"

@@ -28,6 +28,37 @@ def test_a_compiled_module_stands_in_for_the_original():
     assert not torch.allclose(duplicate(x), compiled(x))
 
 
+class Solver(nn.Linear):
+    def predict(self, x):
+        return self(x) + self.forward(x)
+
+    def drift(self, x):
+        return x @ self.weight.T
+
+
+class Ensemble(Solver):
+    def predict(self, x):
+        return super().predict(x) / 2
+
+
+@pytest.mark.parametrize("is_hooked", [False, True])
+def test_a_method_that_calls_the_module_uses_the_graph(is_hooked):
+    model, x = Ensemble(3, 1), torch.randn(4, 3)
+    if is_hooked:
+        model.register_forward_hook(lambda module, args, y: y * 2)
+    compiled = compile(model, "eager", fullgraph=True)
+    torch.testing.assert_close(compiled.predict(x), model.predict(x))
+    assert isinstance(compiled, Solver) and compiled.stats.forward_runs == 2
+
+
+def test_a_wrapper_under_which_nothing_is_compiled_says_so():
+    drift = compile(Solver(3, 1), "eager").drift
+    with pytest.warns(RuntimeWarning, match="compiled nothing, since drift") as caught:
+        for _ in range(20):
+            drift(torch.ones(3))
+    assert len(caught) == 1
+
+
 def test_preparing_builds_a_call_without_making_it():
     model, x = nn.BatchNorm1d(2), torch.randn(4, 2)
     compiled = compile(model, "eager")
@@ -57,6 +88,7 @@ def test_a_method_can_be_decorated():
         ((nn.Linear,), {}, "instance"),
         ((torch.sin, "inductr"), {}, "Did you mean 'inductor'"),
         ((torch.sin,), {"dynamic": "yes"}, "True, False or None"),
+        ((torch.sin,), {"assume_constant": [3]}, "names that the warning has"),
         ((torch.sin,), {"fast": True}, "no setting 'fast'"),
     ],
 )
@@ -72,7 +104,17 @@ def test_an_engine_that_is_slightly_wrong_is_refused():
             return Built(lambda inputs: [y * 1.01 for y in run(inputs)])
 
     with pytest.raises(UsageError, match=r"test_compiled.py:\d+: .*differs from eager's"):
-        compile(lambda x: x.sin(), Skewed())(torch.randn(5))
+        compile(lambda x: x.sin(), Skewed(), fullgraph=True)(torch.randn(5))
+
+
+def test_a_wrong_index_that_the_sizes_decide_is_not_put_down_to_rounding():
+    class Shifted(EagerEngine):
+        def build(self, graph, inputs):
+            return Built(lambda inputs: [inputs[0][[0, 0, 0, 1]]])
+
+    halved = compile(lambda x: x[(torch.arange(4) * 0.5).long()], Shifted(), dynamic=False, fullgraph=True)
+    with pytest.raises(UsageError, match="differs from eager's"):
+        halved(torch.tensor([0.0, 1.0]))
 
 
 def test_an_engine_that_only_rounds_differently_is_accepted():

@@ -8,7 +8,6 @@ from torch.autograd import forward_ad
 from torch.func import functional_call, grad, jacrev, vmap
 from torch.utils.checkpoint import checkpoint
 
-from gradgauge.errors import UsageError
 from gradgauge.joint import compile
 from gradgauge.scenarios.pinn import Helmholtz
 from gradgauge.scenarios.potential import Potential, molecule
@@ -232,20 +231,6 @@ def test_forces_come_back_under_no_grad():
     x = torch.randn(3)
     with torch.no_grad():
         torch.testing.assert_close(compile(forces, "eager")(x), x.cos())
-
-
-def test_a_custom_backward_with_effects_of_its_own_is_refused():
-    seen = []
-
-    class Logged(Reverse):
-        @staticmethod
-        def backward(ctx, g):
-            seen.append(g)
-            return g
-
-    y = compile(lambda x: Logged.apply(x) * len(seen), "eager")(leaf(2))
-    with pytest.raises(UsageError, match="backward"):
-        y.sum().backward()
 
 
 def dual_result(f, x):

@@ -19,6 +19,7 @@ from gradgauge.errors import UsageError
 from gradgauge.joint import compile
 
 GAIN = 1.0
+OWN = torch.Generator()
 OFFSET = contextvars.ContextVar("offset", default=0)
 LOCAL = threading.local()
 SETTINGS = types.SimpleNamespace(powers=[1], table=np.ones(2))
@@ -299,13 +300,27 @@ def test_an_attribute_is_guarded_again_once_it_is_read():
         assert unread(torch.ones(()), lambda held: held.steps) == state.steps
 
 
-def test_endless_retracing_warns_with_its_cause():
+def test_endless_retracing_settles_in_eager_and_keeps_its_traces():
     compiled = compile(lambda x, rate: x * len(range(rate)), "eager")
     with pytest.warns(
         RuntimeWarning, match=r"rate changed, and Python needs its value at test_guards.py:\d+"
-    ):
-        for rate in range(12):
+    ) as caught:
+        for rate in (*range(24), 3):
             assert compiled(torch.ones(()), rate) == rate
+    assert (len(caught), compiled.stats.traces, compiled.stats.eager_runs) == (1, 16, 8)
+
+
+def test_a_solver_whose_every_call_takes_a_new_way_settles_in_eager():
+    def solve(y, errors):
+        for error in errors.unbind():
+            y = y * 1.1 if error < 1 else y / 2
+        return y
+
+    compiled = compile(solve, "eager", dynamic=False)
+    with pytest.warns(RuntimeWarning, match="the data took another way") as caught:
+        for errors in torch.rand(24, 7) * 2:
+            torch.testing.assert_close(compiled(torch.ones(2), errors), solve(torch.ones(2), errors))
+    assert (len(caught), compiled.stats.traces) == (1, 16)
 
 
 def assigns_data(x):
@@ -321,31 +336,60 @@ def assigns_data(x):
         (lambda x: x * random.random(), "Python or NumPy"),
         (lambda x: x + np.random.rand(), "Python or NumPy"),
         (lambda x: torch.from_numpy(x.numpy()), "real data"),
-        (lambda x: torch.rand(3, generator=torch.Generator()), "generator of its own"),
+        (lambda x: torch.rand(3, generator=OWN), "generator of its own"),
         (lambda x: torch.manual_seed(3) and torch.rand(3), "seeds"),
-        (lambda x: x * (time.perf_counter_ns() % 10007), "differs from eager"),
+        (lambda x: x * (time.perf_counter_ns() % 10007), "perf_counter_ns"),
         (assigns_data, r"\.data"),
     ],
 )
-def test_what_cannot_be_traced_is_refused_with_its_line(fn, cause):
-    line = fn.__code__.co_firstlineno + (fn is assigns_data)
-    x = torch.ones(3)
+def test_what_cannot_be_traced_runs_in_eager_with_its_line(fn, cause, in_eager):
+    line, x = fn.__code__.co_firstlineno + (fn is assigns_data), torch.ones(3)
     with pytest.raises(UsageError, match=rf"test_guards.py:{line}: .*{cause}"):
-        compile(fn, "eager")(x)
+        compile(fn, "eager", fullgraph=True)(x)
     assert type(x) is torch.Tensor and x.tolist() == [1, 1, 1]
+    found = []
+    for call in (fn, lambda x: in_eager(compile(fn, "eager"), x, because=f"{cause}.*test_guards.py:{line}")):
+        random.seed(0), np.random.seed(0), torch.manual_seed(0), OWN.manual_seed(0)
+        found.append(repr([call(x := torch.ones(3)), x, random.random(), np.random.rand(), torch.rand(())]))
+    assert found[0] == found[1] or "perf_counter" in cause
 
 
-def test_an_inner_gradient_through_the_callers_graph_is_refused():
+@pytest.mark.parametrize("options", [{}, {"allow_unused": True}, {"materialize_grads": True}])
+def test_a_gradient_through_the_callers_graph_is_eagers(options, in_eager):
+    def residual(u, t):
+        (slope,) = torch.autograd.grad(u, t, torch.ones_like(u), create_graph=True, **options)
+        return u if slope is None else slope + u
+
+    t = torch.rand(4, requires_grad=True)
+    found = in_eager(compile(residual, "eager"), t.sin(), t, because="differentiates in t|raises on copies")
+    torch.testing.assert_close(found, t.cos() + t.sin())
+
+
+def test_an_inner_gradient_runs_in_eager_only_while_its_inputs_are_related(in_eager):
     compiled = compile(lambda x, y: torch.autograd.grad((x * y).sum(), x, retain_graph=True)[0], "eager")
     x, other = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
-    assert compiled(x, other * 2).tolist() == [2, 2]
-    with pytest.raises(UsageError, match="differentiates in x"):
-        compiled(x, x * 2)
+    assert in_eager(compiled, x, x * 2, because="differentiates in x").tolist() == [4, 4]
+    assert compiled(x, other * 2).tolist() == [2, 2] and compiled.stats.forward_runs == 1
+
+
+@pytest.mark.filterwarnings("ignore:gradgauge")
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear"])
+@pytest.mark.parametrize("factor", [1.2, 2.2])
+def test_resizing_is_eagers_for_short_axes_too(mode, factor):
+    def resize(x):
+        return nn.functional.interpolate(x, scale_factor=(factor, 1.5), mode=mode)
+
+    compiled = compile(resize, "eager", dynamic=True)
+    for rows in (9, 4, 7):
+        x = torch.randn(1, 1, rows, 6)
+        torch.testing.assert_close(compiled(x), resize(x))
+    assert (compiled.stats.forward_runs, compiled.stats.eager_runs) == (2, 1)
 
 
 def test_the_functions_own_error_comes_through_and_leaves_the_model_whole():
     model = nn.Linear(2, 2)
     weight = model.weight
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
-        compile(model, "eager")(torch.ones(1, 3))
-    assert model.weight is weight
+        (compiled := compile(model, "eager"))(torch.ones(1, 3))
+    compiled(torch.ones(1, 2))
+    assert model.weight is weight and compiled.stats.forward_runs == 1

@@ -103,7 +103,7 @@ def test_a_strided_input_is_read_and_written_in_place():
 
 
 def test_writing_to_memory_that_two_inputs_share_is_refused():
-    compiled, x = compile(lambda a, b: a.add_(1) * b, "eager"), torch.ones(4)
+    compiled, x = compile(lambda a, b: a.add_(1) * b, "eager", fullgraph=True), torch.ones(4)
     compiled(x[:2], x[2:])
     with pytest.raises(UsageError, match="changes a in place, which shares memory with b"):
         compiled(x[:2], x[1:3])

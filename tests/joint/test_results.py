@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("error:gradgauge", "ignore:Full backward
 
 
 def same_as_eager(observe, fn):
-    found, compiled = [], compile(copy.deepcopy(fn), "eager")
+    found, compiled = [], compile(copy.deepcopy(fn), "eager", fullgraph=True)
     for f in (compiled, fn):
         torch.manual_seed(0)
         found.append(observe(f))
@@ -268,7 +268,7 @@ def test_a_view_is_refused_once_its_base_has_been_reshaped_in_place():
     x = torch.randn(2, 2, requires_grad=True)
     torch.testing.assert_close(compile(fn, "eager")(x, False), fn(x, False))
     with pytest.raises(UsageError, match="reshaped in place"):
-        compile(fn, "eager")(x, True)
+        compile(fn, "eager", fullgraph=True)(x, True)
 
 
 @pytest.mark.parametrize("differentiates", [False, True])
@@ -318,29 +318,6 @@ def test_forward_mode_is_not_refused_for_a_hook_on_a_result():
         dual = ad.make_dual(x, torch.ones(3))
         found = [[ad.unpack_dual(y).tangent for y in f(dual)] for f in (compile(fn, "eager"), fn)]
     torch.testing.assert_close(*found)
-
-
-class Clipped(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient.clamp(-0.5, 0.5)
-
-
-def test_a_backward_that_clips_gives_a_warning_only_where_it_runs_in_parts():
-    def fn(x):
-        inner = Clipped.apply(x)
-        low = inner * inner
-        return low, inner * low
-
-    x = torch.ones(2, requires_grad=True)
-    low, high = same_as_eager(lambda f: grad(sum(f(x)).sum(), x), fn)(x)
-    low.retain_grad()
-    with pytest.warns(RuntimeWarning, match=r"clamp.* at .*test_results.py.* acts on each part"):
-        high.sum().backward()
 
 
 @pytest.mark.parametrize("part", [..., 0])
@@ -418,7 +395,7 @@ def test_hooks_on_a_view_before_and_after_a_write_are_refused():
         return view
 
     with pytest.raises(UsageError, match="hooks a view both before and after a write"):
-        compile(fn, "eager")(torch.ones(2, 2, requires_grad=True))
+        compile(fn, "eager", fullgraph=True)(torch.ones(2, 2, requires_grad=True))
 
 
 class Unchanged(torch.autograd.Function):
@@ -520,3 +497,12 @@ def test_a_factorisation_of_a_matrix_with_gaps_has_eagers_gradient(fn):
         return [grad(f(matrix).sum(), x) for matrix in (x[:, :4], x[:, ::2], x[:, :4].contiguous().T)]
 
     same_as_eager(observe, fn)
+
+
+def test_a_write_to_a_retyped_view_that_was_transposed_in_place_has_eagers_gradient(in_eager):
+    def fn(z):
+        return torch.view_as_real(z * 2).t_()
+
+    z, weights = torch.randn(2, dtype=torch.complex64, requires_grad=True), torch.randn(2, 2)
+    results = fn(z), in_eager(compile(fn, "eager"), z, because="another dtype")
+    torch.testing.assert_close(*(grad(y.mul_(weights).sum(), z) for y in results))

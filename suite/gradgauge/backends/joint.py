@@ -29,6 +29,8 @@ class _Joined(Compiled):
             "graphs": stats.builds + stats.cache_hits,
             "in_torch": dict(stats.in_torch),
         }
+        if stats.eager_runs:  # the other calls must not make a pass of it
+            return Evidence(0, stats.backward_runs, facts, stats.last_refusal)
         return Evidence(stats.forward_runs, stats.backward_runs, facts)
 
     def save(self, folder: Path) -> None:

@@ -20,3 +20,14 @@ def global_module_hooks() -> tuple[Any, ...]:
 
 def initialise_lazy_module(module: Any, args: Any, kwargs: Any) -> None:
     module._infer_parameters(module, args, kwargs)
+
+
+def call_adds_to_forward(module: Any) -> bool:
+    """Whether calling the module does more than its `forward`."""
+    hooks = (
+        module._forward_hooks,
+        module._forward_pre_hooks,
+        module._backward_hooks,
+        module._backward_pre_hooks,
+    )
+    return any((*hooks, *global_module_hooks())) or type(module).__call__ is not torch.nn.Module.__call__

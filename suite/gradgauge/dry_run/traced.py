@@ -71,7 +71,7 @@ class JointRoute(TracedRoute):
     def __init__(self, example: Example, recording: Recording, eager: ExampleRun) -> None:
         super().__init__(example, recording)
         self._engine, self._trained = SplitOnlyEngine(recording), list(eager.leaves)
-        self.run = joint.compile(example.case.fn, engine=self._engine)
+        self.run = joint.compile(example.case.fn, engine=self._engine, fullgraph=True)
 
     @property
     def _traces(self) -> int:

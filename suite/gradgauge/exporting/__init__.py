@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -42,8 +43,9 @@ def export(trace_cache: TraceCache, path: str | os.PathLike[str], metadata: Mapp
     texts, (name, write) = _as_text(metadata or {}), _FORMATS[path.suffix.lower()]
     engine = _engine(name, trace_cache.build_cache.engine, example)
     plain = Modes(True, dict.fromkeys(example.modes.autocast), example.modes.default_dtype)
+    options = replace(trace_cache.options, dynamic=None)
     with torch.random.fork_rng([]), torch.inference_mode(False), plain.restored():
-        exported = graph.trace(trace_cache.fn, example, engine)
+        exported = graph.trace(trace_cache.fn, example, engine, options)
         written, caveats = _judged(exported, write(exported, engine, texts), engine, path)
     for caveat in caveats:
         warnings.warn(f"{path.name} {caveat}", RuntimeWarning, stacklevel=3)

@@ -22,10 +22,9 @@ from gradgauge.joint.autograd.executable import BuildCache
 from gradgauge.joint.frontend.output_spec import Filling
 from gradgauge.joint.frontend.substitute import CallInputs
 from gradgauge.joint.frontend.trace import GuardedTrace
-from gradgauge.joint.guards.changing import RunsInEager
 from gradgauge.joint.guards.last_call import Example, Modes
 from gradgauge.joint.guards.recompile import Shapes
-from gradgauge.joint.guards.trace_cache import TraceCache
+from gradgauge.joint.guards.trace_cache import Options, TraceCache
 from gradgauge.joint.ir.lines import located
 from gradgauge.joint.ir.sizes import laid_out
 from gradgauge.joint.ir.to_fx import Lowered, lower
@@ -115,19 +114,16 @@ class _Chosen(Shapes):
         return {(places[key], dim) for key, dim in self._by_id}
 
 
-def trace(fn: Callable[..., Any], example: Example, engine: Engine) -> ExportedGraph:
+def trace(fn: Callable[..., Any], example: Example, engine: Engine, options: Options) -> ExportedGraph:
     """Nothing that it returns requires grad, so the graph saves nothing for a backward."""
     given = pytree.tensors(example.arguments)
     tensors = [laid_out(x.detach(), None).requires_grad_(x.requires_grad) for x in given]
     skeleton = pytree.map_tensors(lambda _: torch.empty(0), example.arguments)
     function = FlatFunction(fn, skeleton, example.modes)
     copies = dict(zip(map(id, given), tensors, strict=True))
-    cache = TraceCache(function, BuildCache(engine), None)
+    cache = TraceCache(function, BuildCache(engine), options)
     cache.shapes = _Chosen({(id(copies[key]), dim) for key, dim in example.free})
-    try:
-        call, plan = cache.new_plan(tuple(tensors), {})
-    except RunsInEager as why:
-        raise UsageError(f"Cannot export: {why}. Move that step out of the function.") from None
+    call, plan = cache.new_plan(tuple(tensors), {})
     traced, first = plan.trace, len(call.state.tensors)
     _refuse_what_needs_python(traced)
 

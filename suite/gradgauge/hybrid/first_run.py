@@ -10,7 +10,8 @@ from torch.fx import GraphModule, Interpreter, Node
 from gradgauge.compat import tree_map
 from gradgauge.engines import Engine
 from gradgauge.errors import UsageError
-from gradgauge.joint.ir.agreement import Replay, same_draws
+from gradgauge.joint.ir.agreement import Replay
+from gradgauge.objects.generators import same_draws
 from gradgauge.objects.pytree import is_inexact
 
 

@@ -21,7 +21,7 @@ from gradgauge.engines.segmented.layout import is_dense
 from gradgauge.errors import summarise
 from gradgauge.hybrid.first_run import check_first_run
 from gradgauge.hybrid.weight_guard import WeightGuard
-from gradgauge.joint.ir.agreement import same_draws
+from gradgauge.objects.generators import same_draws
 
 
 @dataclass(frozen=True)

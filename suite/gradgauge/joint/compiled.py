@@ -4,19 +4,25 @@ import functools
 import inspect
 import os
 import types
-from collections.abc import Callable, Mapping
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
+from gradgauge import compat
 from gradgauge.engines import Engine, find_engine
 from gradgauge.errors import UsageError
 from gradgauge.joint.autograd.executable import BuildCache, Stats
 from gradgauge.joint.export import saving
 from gradgauge.joint.frontend import substitute
-from gradgauge.joint.guards.trace_cache import TraceCache
+from gradgauge.joint.guards.trace_cache import Options, TraceCache
+from gradgauge.objects import pytree
 from gradgauge.objects.walk import Wrapper
+
+_UNCOMPILED_CALLS = 8
 
 
 class CompiledCallable(Wrapper):
@@ -56,7 +62,7 @@ class CompiledCallable(Wrapper):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A copy is compiled afresh."""
         trace_cache = self._trace_cache
-        return functools.partial(compile, dynamic=trace_cache.dynamic), (
+        return functools.partial(compile, **vars(trace_cache.options)), (
             self.__wrapped__,
             trace_cache.build_cache.engine,
         )
@@ -77,12 +83,19 @@ class CompiledFunction(CompiledCallable):
 class CompiledModule(CompiledCallable, nn.Module):
     """Shares the original's attributes, so either may be trained, moved, hooked or loaded into."""
 
-    __slots__ = ("_original", "_trace_cache")
+    __slots__ = ("_bare_forward", "_original", "_trace_cache", "_uncompiled")
 
     def __init__(self, trace_cache: TraceCache, original: nn.Module) -> None:
         object.__setattr__(self, "_trace_cache", trace_cache)
         object.__setattr__(self, "_original", original)
+        object.__setattr__(self, "_uncompiled", Counter())
+        object.__setattr__(self, "_bare_forward", None)
         object.__setattr__(self, "__dict__", vars(original))
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """For trainers that ask for their own kind of module, and for `super()` in the original's methods."""
+        return type(self) if isinstance(self.__wrapped__, compat.ScriptModule) else type(self.__wrapped__)
 
     @property
     def __wrapped__(self) -> Any:
@@ -94,10 +107,26 @@ class CompiledModule(CompiledCallable, nn.Module):
 
     @property
     def forward(self) -> Any:  # type: ignore[override]
-        return self
+        """It leaves out the module's hooks, as the original's does."""
+        original, cache = self.__wrapped__, self._trace_cache
+        if not compat.call_adds_to_forward(original):
+            return self
+        if self._bare_forward is None or self._bare_forward.__wrapped__ != original.forward:
+            bare = CompiledFunction(TraceCache(original.forward, cache.build_cache, cache.options))
+            object.__setattr__(self, "_bare_forward", bare)
+        return self._bare_forward
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_original"), name)
+        """A method is bound to the compiled module, so that its `self(x)` is a compiled call."""
+        original = object.__getattribute__(self, "_original")
+        found = getattr(original, name)
+        if not (inspect.ismethod(found) and found.__self__ is original and isinstance(self, type(original))):
+            return found
+        method = found.__func__
+        return types.MethodType(method if self._has_run() else _counted(method), self)
+
+    def _has_run(self) -> bool:
+        return bool(self.stats.forward_runs or self.stats.eager_runs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self.__wrapped__, name, value)
@@ -120,6 +149,26 @@ class CompiledModule(CompiledCallable, nn.Module):
         return f"Compiled({self.__wrapped__!r})"
 
 
+def _counted(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Solvers call a method such as `f`, and may never call the module."""
+
+    @functools.wraps(method)
+    def counted(module: CompiledModule, *args: Any, **kwargs: Any) -> Any:
+        result = method(module, *args, **kwargs)
+        if not module._has_run() and pytree.tensors(result):
+            module._uncompiled[name := method.__name__] += 1
+            if module._uncompiled[name] == _UNCOMPILED_CALLS:
+                warnings.warn(
+                    f"gradgauge has compiled nothing, since {name} does not call the module. "
+                    f"Compile the method: module.{name} = gradgauge.compile(module.{name}).",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+        return result
+
+    return counted
+
+
 class CompiledParallel(CompiledModule):
     """DDP's own code runs on every call, around the compiled module."""
 
@@ -135,18 +184,26 @@ class CompiledParallel(CompiledModule):
 
 
 def compile(
-    fn: Callable[..., Any], engine: str | Engine = "inductor", *, dynamic: bool | None = None, **options: Any
+    fn: Callable[..., Any],
+    engine: str | Engine = "inductor",
+    *,
+    dynamic: bool | None = None,
+    fullgraph: bool = False,
+    assume_constant: Iterable[str] = (),
+    **options: Any,
 ) -> Any:
     """Compile a module or function together with its derivatives, of any order.
 
     Nothing is traced until the first call. A call that differs from those traced, in sizes, modes,
-    Python state or the branches that its data takes, is traced anew; what cannot be traced raises
-    `UsageError` with the line.
+    Python state or the branches that its data takes, is traced anew. What cannot be traced runs in
+    eager, with one warning that names the line.
 
     Args:
         fn: A module or function. It may call `autograd.grad`, `backward` and an optimiser.
         engine: `inductor`, `onnxruntime`, `tensorrt`, `eager`, or an `Engine`.
         dynamic: Whether arguments' sizes are symbolic. By default, those likely or seen to vary are.
+        fullgraph: Raise `UsageError` in place of running a call in eager.
+        assume_constant: Things that no guard can watch and that never change, as the warning names them.
         options: The engine's own.
 
     Returns:
@@ -157,11 +214,16 @@ def compile(
         raise UsageError(f"Cannot compile {fn!r}. Give a function, or an instance of a module.")
     if not isinstance(dynamic, bool | None):
         raise UsageError(f"dynamic is {dynamic!r}. Give True, False or None.")
+    is_list = isinstance(assume_constant, list | tuple | set)
+    names: tuple[Any, ...] = tuple(assume_constant) if is_list else (assume_constant,)
+    if not all(isinstance(name, str) for name in names):
+        raise UsageError(f"assume_constant is {assume_constant!r}. Give the names that the warning has.")
+    own = Options(dynamic, fullgraph, names)
     original = fn.__wrapped__ if isinstance(fn, CompiledCallable) else fn
     build_cache = BuildCache(find_engine(engine, **options))
     if isinstance(original, nn.parallel.DistributedDataParallel):
-        return CompiledParallel(TraceCache(original.module, build_cache, dynamic), original)
-    trace_cache = TraceCache(original, build_cache, dynamic)
+        return CompiledParallel(TraceCache(original.module, build_cache, own), original)
+    trace_cache = TraceCache(original, build_cache, own)
     return (
         CompiledModule(trace_cache, original)
         if isinstance(original, nn.Module)

@@ -68,7 +68,7 @@ def the_hooks_of_a_module_call_can_be_set_up_by_hand() -> None:
     hooks.setup_output_hook(module.forward(*hooks.setup_input_hook((leaf(),)))).sum().backward()
     assert seen == ["hook"] and not any(compat.global_module_hooks())
     nn.modules.module.register_module_forward_hook(print)
-    assert any(compat.global_module_hooks())
+    assert any(compat.global_module_hooks()) and compat.call_adds_to_forward(module)
 
 
 @contract()

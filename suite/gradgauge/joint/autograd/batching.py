@@ -10,10 +10,12 @@ from gradgauge import compat
 from gradgauge.engines.base import Decompositions
 from gradgauge.engines.symbols import Sizes
 from gradgauge.joint.autograd.executable import LOCK, Executable
+from gradgauge.joint.autograd.guard import GUARD
 from gradgauge.joint.ir.lines import as_refusal
 from gradgauge.joint.ir.program import Program
 from gradgauge.joint.ir.sizes import is_laid_out, laid_out
 from gradgauge.joint.record.recorder import Recorder
+from gradgauge.objects.generators import unshared
 
 
 @dataclass(frozen=True)
@@ -28,9 +30,9 @@ class BatchedProgram:
     ) -> tuple["BatchedProgram", list[int], Any]:
         """The job for these inputs, which of them it takes, and each output's batch dimension."""
         source = self.executable
-        key = (batch, tuple(self.sizes.items()))
+        key = (batch, tuple(size for size in self.sizes.items() if size[0] != GUARD))
         if key not in source.batched:
-            with LOCK, compat.isolated(), torch.no_grad(), compat.no_autocast():
+            with LOCK, compat.isolated(), unshared(), torch.no_grad(), compat.no_autocast():
                 try:
                     program, feed, out_dims = _rerecorded(
                         source.program, inputs, self.sizes, decompositions, batch

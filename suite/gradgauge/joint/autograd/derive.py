@@ -4,10 +4,9 @@ The fake autograd graph of the forward stays alive, so each further derivative i
 autograd, when first asked for, without running the user's forward again.
 """
 
-import warnings
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, ExitStack, suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -16,16 +15,21 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from gradgauge import compat
+from gradgauge.engines import find_engine
 from gradgauge.engines.symbols import Sizes, all_of
 from gradgauge.joint.autograd import partitioner
 from gradgauge.joint.autograd.executable import LOCK, BuildCache
 from gradgauge.joint.autograd.function import BackwardKey, GraphFunction
-from gradgauge.joint.ir.linearity import nonlinear_step
-from gradgauge.joint.ir.lines import as_refusal, located
+from gradgauge.joint.autograd.guard import Changes
+from gradgauge.joint.ir.linearity import nonlinear_steps
+from gradgauge.joint.ir.lines import Stopped, as_refusal
 from gradgauge.joint.ir.program import Scalar
 from gradgauge.joint.ir.sizes import Order, ShapeGuard, is_laid_out, laid_out, order_of
 from gradgauge.joint.record.hooks import MovedHook, unless_undefined
 from gradgauge.joint.record.recorder import Recorder
+from gradgauge.objects import holders
+from gradgauge.objects.generators import unshared
+from gradgauge.objects.swapping import showing
 
 Edge = tuple[Any, int]
 """A node of an autograd graph, and which of its outputs."""
@@ -109,9 +113,16 @@ def under(start: Iterable[Edge]) -> tuple[set[int], set[Edge]]:
     return leaves, edges
 
 
-@dataclass(frozen=True)
+@dataclass
 class Deriver:
-    """`scene` puts the function's state back as the forward left it, for backwards written in Python."""
+    """Traces and cuts the derivatives of one forward.
+
+    Attributes:
+        scene: Puts the function's state back as the forward left it, for backwards written in Python.
+        results: The edge of each of the forward's results that a higher derivative may pass, by its place.
+        python_backward: Whether the backward runs any of the model's Python code. torch's own is linear.
+        read_holders: Where the traced code finds what that code reads, by the holder's place in a call.
+    """
 
     recorder: Recorder
     build_cache: BuildCache
@@ -120,6 +131,9 @@ class Deriver:
     transformed: bool
     moved_hooks: Sequence[MovedHook]
     sizes: ShapeGuard = field(default_factory=ShapeGuard)
+    results: dict[int, Edge] = field(default_factory=dict)
+    python_backward: bool = False
+    read_holders: dict[int, Any] = field(default_factory=dict)
 
     def holds(self) -> str:
         return " and ".join([all_of(compat.assumptions(self.recorder.mode)), *self.recorder.found.guards])
@@ -230,10 +244,39 @@ class Deriver:
             )
         return partitioner.as_eager_saves(self.recorder.joint_graph, forward, backward.numbers, given)
 
-    def _derive(self, traced: TracedGraph, inherited: Sequence[int], request: BackwardKey) -> GraphFunction:
-        with LOCK, compat.isolated():
+    @contextmanager
+    def _changed_scene(self, changes: Changes) -> Iterator[None]:
+        with self.scene():
+            places, contents = [self.read_holders[place] for place in changes], []
+            for holder, now in zip(places, changes.values(), strict=True):
+                is_keyed = isinstance(holder, dict | holders.Fields)
+                contents.append(
+                    list({**dict(holders.items(holder)), **dict(now)}.items()) if is_keyed else now
+                )
+            with showing(places, contents):
+                yield
+
+    def _derive(
+        self,
+        traced: TracedGraph,
+        inherited: Sequence[int],
+        request: BackwardKey,
+        changes: Changes | None = None,
+    ) -> GraphFunction:
+        """With `changes` to the Python state, the backward is traced for one use, and is not built."""
+        deriver = self
+        if changes:
+            traced = replace(traced, backwards={})
+            deriver = replace(
+                self,
+                scene=partial(self._changed_scene, changes),
+                build_cache=BuildCache(find_engine("eager")),
+            )
+        with LOCK, compat.isolated(), unshared():
             try:
-                function = self.cut(self.backward(traced, request), inherited)
+                function = deriver.cut(backward := deriver.backward(traced, request), inherited)
+            except Stopped as stopped:
+                raise stopped.args[0] from None
             except Exception as error:
                 if "backward through the graph a second time" in str(error) or "not implemented" in str(
                     error
@@ -243,20 +286,15 @@ class Deriver:
             finally:
                 self.sizes.holds = self.holds()
             function.holds = "True" if self.sizes.holds == self.sizes.at_first else self.sizes.holds
-        if request.cuts:
-            self._warn_unless_linear(traced.backwards[request], request.cuts)
+        if self.python_backward:
+            function.nonlinear = nonlinear_steps(self.recorder.joint_graph, backward.numbers, backward.inputs)
+        if traced.answers is not None:
+            seeded = [
+                y for y, flag in zip(traced.outputs, request.cotangents, strict=True) if flag is not None
+            ]
+            passed = under(edges_of(seeded))[1] - {traced.reached[place].edge for place in request.cuts}
+            function.passed = [place for place, edge in self.results.items() if edge in passed]
         return function
-
-    def _warn_unless_linear(self, part: TracedGraph, cuts: Sequence[int]) -> None:
-        summed = [n for place, n in zip(part.answers or (), part.numbers, strict=True) if place not in cuts]
-        if step := nonlinear_step(self.recorder.joint_graph, summed, part.inputs):
-            warnings.warn(
-                f"gradgauge.compile runs this backward in parts, since the gradient of a result is watched. "
-                f"{step.op}{located(step.line)} then acts on each part and not on their sum, so the gradient "
-                "may differ from eager's. Keep that backward outside the compiled function.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
 
 
 def _without(number: int, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:

@@ -1,5 +1,6 @@
 """A program as an engine runs it: built when first needed, checked once, and kept on disk."""
 
+import copy
 import threading
 from collections import Counter
 from collections.abc import Sequence
@@ -18,10 +19,12 @@ from gradgauge.engines.symbols import Sizes, at, evaluate
 from gradgauge.errors import UsageError, summarise
 from gradgauge.joint.autograd import disk, inductor_cache
 from gradgauge.joint.ir.agreement import Replay
-from gradgauge.joint.ir.lines import located, refusal
+from gradgauge.joint.ir.lines import Refusal, located, refusal
 from gradgauge.joint.ir.program import Instruction, Program
 from gradgauge.joint.ir.sizes import is_laid_out, laid_out, mapped
 from gradgauge.joint.ir.to_fx import lower
+from gradgauge.objects.generators import unshared
+from gradgauge.objects.threads import others_run_user_code
 
 LOCK = threading.RLock()
 """Held while tracing or building: both change state that every thread shares."""
@@ -47,6 +50,7 @@ class Stats:
         last_retrace: Why the latest trace after the first was needed.
         verified: Calls that the backstop compared with the Python code.
         eager_runs: Calls that ran the Python code in place of a graph.
+        last_refusal: Why the latest of those did.
     """
 
     traces: int = 0
@@ -58,6 +62,7 @@ class Stats:
     last_retrace: str | None = None
     verified: int = 0
     eager_runs: int = 0
+    last_refusal: str | None = None
 
 
 class BuildCache:
@@ -110,6 +115,7 @@ class Executable:
         self.batched: dict[Any, Any] = {}
         self._symbols = list(map(str, program.symbols))
         self._variants: list[_Variant] = []
+        self._refusal: Refusal | None = None
         self._by_sizes: dict[tuple[int, ...], _Variant] = {}
 
     @property
@@ -127,8 +133,10 @@ class Executable:
         if variant is None and OP_BY_OP in sizes:
             return self._run_small(inputs, sizes)
         if variant is None and (variant := self._find(key, sizes)) is None:
-            with LOCK, compat.isolated(), torch.no_grad(), compat.no_autocast():
-                outputs = self._first_run([tensor.detach() for tensor in inputs], key, sizes)
+            # Another thread may step the weights between the engine's run and its check.
+            own = torch.clone if others_run_user_code() else lambda tensor: tensor
+            with LOCK, compat.isolated(), unshared(), torch.no_grad(), compat.no_autocast():
+                outputs = self._first_run([own(tensor.detach()) for tensor in inputs], key, sizes)
             return [y.clone() for y in outputs] if torch.is_inference_mode_enabled() else outputs
         if key and variant.symbolic:
             inputs[:0] = key  # type: ignore[assignment]
@@ -177,9 +185,15 @@ class Executable:
         if variant := self._built_for(sizes):
             outputs = self._mended(variant, self._run_once(variant, inputs, key))
             self._check(inputs, sizes, outputs)
+        elif self._refusal:
+            raise copy.copy(self._refusal)
         else:
-            with inductor_cache.repairing() if self.build_cache.is_inductor else nullcontext():
-                variant, outputs = self._new_variant(inputs, key, sizes)
+            try:
+                with inductor_cache.repairing() if self.build_cache.is_inductor else nullcontext():
+                    variant, outputs = self._new_variant(inputs, key, sizes)
+            except Refusal as error:
+                self._refusal = copy.copy(error)
+                raise
         self._remembered(key, variant)
         return outputs
 

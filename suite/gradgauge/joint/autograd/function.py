@@ -1,7 +1,7 @@
 """One graph as a node of PyTorch's autograd. Its backward is another, and so on for any order."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,6 +14,8 @@ from gradgauge.engines.symbols import Sizes, at, evaluate
 from gradgauge.errors import UsageError
 from gradgauge.joint.autograd.batching import BatchedProgram, BatchedRun
 from gradgauge.joint.autograd.executable import Executable
+from gradgauge.joint.autograd.guard import GUARD
+from gradgauge.joint.ir.linearity import Steps
 from gradgauge.joint.ir.program import Scalar, constant_at
 from gradgauge.joint.ir.sizes import is_laid_out, laid_out, mapped
 
@@ -90,6 +92,8 @@ class GraphFunction:
         results: The places in `wrt` of kept outputs that are no leaves. They are in no group.
         hooked: Those of the `results` that a module's backward hook watches.
         derive: Traces a backward; None once the function's source is gone.
+        nonlinear: A backward's steps that are not linear in its cotangents.
+        passed: The forward's results that a higher derivative passes inside this graph.
     """
 
     executable: Executable
@@ -103,7 +107,7 @@ class GraphFunction:
     aliases: Sequence[Alias] = ()
     transformed: bool = False
     holds: str = "True"
-    derive: Callable[[BackwardKey], "GraphFunction"] | None = None
+    derive: Callable[..., "GraphFunction"] | None = None
     backwards: dict[BackwardKey, "GraphFunction"] = field(default_factory=dict)
     borrowed: Counter[BackwardKey] = field(default_factory=Counter)
     stages: Sequence[Stage] = ()
@@ -112,6 +116,8 @@ class GraphFunction:
     results: Sequence[int] = ()
     hooked: Sequence[int] = ()
     has_scalars: bool = False
+    nonlinear: Steps = field(default_factory=Steps)
+    passed: Collection[int] = ()
 
     def __post_init__(self) -> None:
         self.has_scalars = any(isinstance(constant, Scalar) for constant in self.constants)
@@ -207,9 +213,13 @@ class GraphFunction:
         given = [place for place, flag in enumerate(request.cotangents) if flag is not None]
         if not given or not (any(request.groups) or request.cuts):
             return gradients
-        function = self.backward(request)
+        guard: Any = sizes.get(GUARD)
+        changes = guard and guard.changes()
+        function = self.derive(request, changes) if changes and self.derive else self.backward(request)
         if function is None:
             return self._summed(request, given, values, cotangents, sizes, versions)
+        if guard and (function.nonlinear or function.passed):
+            guard.require_exact(function.nonlinear, function.passed)
         if function.holds != "True" and not evaluate(function.holds, sizes):
             raise UsageError(
                 "This derivative holds only for other sizes or numbers than the forward's. "

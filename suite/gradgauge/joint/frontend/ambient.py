@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from gradgauge.objects import scopes
+from gradgauge.objects.twins import original_scope
 
 Reader = Callable[[], Any]
 _PLAIN = (bool, int, float, str, type(None))
@@ -68,7 +69,7 @@ class Ambient:
     def note_code(self, frame: Any) -> None:
         """For code that runs for the first time: the functions that it names, and the method that it is."""
         code, is_users = frame.f_code, scopes.is_users(frame.f_globals)
-        for scope, name in _bindings(code, frame.f_globals):
+        for scope, name in _bindings(code, original_scope(frame.f_globals)):
             self.readers[id(scope), name] = f"{scope.get('__name__')}.{name}", partial(scope.get, name)
         if not is_users and code.co_varnames[: code.co_argcount][:1] == ("self",):
             kind, name = type(frame.f_locals.get("self")), code.co_name

@@ -19,14 +19,19 @@ from gradgauge import compat
 from gradgauge.engines.symbols import Sizes, at, evaluate
 from gradgauge.errors import is_user_file
 from gradgauge.joint.frontend.output_spec import Computed, GraphOutput, Plain
-from gradgauge.joint.frontend.substitute import CallInputs, CallResult, StandIns, call_with_tensors
+from gradgauge.joint.frontend.substitute import (
+    CallInputs,
+    CallResult,
+    StandIns,
+    call_with_tensors,
+    substituting,
+)
 from gradgauge.joint.frontend.trace import TensorGuard
-from gradgauge.joint.ir.agreement import same_draws
 from gradgauge.joint.ir.lines import SourceLine, refusal
 from gradgauge.joint.ir.sizes import copy_with, laid_out
 from gradgauge.joint.record.interception import GradSpy
+from gradgauge.objects.generators import same_draws
 from gradgauge.objects.snapshot import token
-from gradgauge.objects.swapping import showing
 
 Context = Callable[[], AbstractContextManager[object]]
 
@@ -35,6 +40,7 @@ Context = Callable[[], AbstractContextManager[object]]
 class EagerRun:
     """`inputs` are the values before the call. The function got `copies`, whose sources are `leaves`."""
 
+    call: CallInputs
     inputs: list[Tensor]
     leaves: list[Tensor]
     copies: list[Tensor]
@@ -45,6 +51,12 @@ class EagerRun:
 
     def written(self) -> list[int]:
         return [n for n, now in enumerate(compat.versions(self.copies)) if now != self.versions[n]]
+
+    def gradients(self, outputs: list[Tensor], leaves: list[Tensor]) -> tuple[list[Tensor], Sequence[Any]]:
+        """Seeded cotangents, and the gradients that they give."""
+        cotangents = [_cotangent(y, seed) for seed, y in enumerate(outputs)]
+        with self.scene(), substituting(), same_draws(self.inputs), compat.no_autocast(), self.observed():
+            return cotangents, torch.autograd.grad(outputs, leaves, cotangents, allow_unused=True)
 
 
 class _Computed(torch.autograd.Function):
@@ -69,10 +81,14 @@ def run_in_eager(
     guards: Sequence[TensorGuard],
     stand_ins: StandIns,
     defers_hooks: bool,
-    observed: Context = nullcontext,
+    listening: Callable[[CallInputs], AbstractContextManager[object]] = nullcontext,
 ) -> EagerRun:
-    """An error from here is the function's own."""
+    """Any error but a refusal is the function's own, or comes from running it on copies."""
+    call = call.unshared()
+    observed = partial(listening, call)
     inputs = [compat.one_sample(tensor).detach() for tensor in call.tensors]
+    if call.twins:  # another thread may step the weights before the trace has been run on them
+        inputs = list(map(torch.clone, inputs))
 
     def once() -> EagerRun:
         leaves: list[Tensor] = []
@@ -86,29 +102,38 @@ def run_in_eager(
         versions, spy = compat.versions(copies), GradSpy(copies, call.grads is not None, defers_hooks)
         with same_draws(inputs):
             called = call_with_tensors(call, copies, spy, stand_ins, call.numbers(), observed())
-        scene = partial(showing, call.state.holders, called.left)
-        return EagerRun(inputs, leaves, copies, versions, called, scene, observed)
+        scene = partial(call.scene().showing, called.left)
+        return EagerRun(call, inputs, leaves, copies, versions, called, scene, observed)
 
-    before = _outside_draws(call)
-    eager_run = once()
-    if _outside_draws(call) != before:
-        cause = "it draws random numbers from Python or NumPy, which a graph would freeze"
-        raise refusal(
-            cause, "Draw them with torch, or outside the compiled function", _drawing_line(call, once)
-        )
+    before, rewind = _outside_draws(call), _rewinder(call)
+    try:
+        eager_run = once()
+        if _outside_draws(call) != before:
+            cause = "it draws random numbers from Python or NumPy, which a graph would freeze"
+            raise refusal(
+                cause, "Draw them with torch, or outside the compiled function", _drawing_line(call, once)
+            )
+    finally:
+        rewind()  # for the call in eager that follows a refusal
     return eager_run
 
 
-def _outside_draws(call: CallInputs) -> bytes:
-    states: list[Any] = [random.getstate(), np.random.get_state()]
-    for generator in (*call.state.generators, *call.arguments.generators):
-        if isinstance(generator, np.random.Generator):
-            states.append(generator.bit_generator.state)
+def _generators(call: CallInputs) -> Iterator[tuple[Callable[[], Any], Callable[[Any], Any]]]:
+    """How to get and to set the state of each generator that is not torch's."""
+    for x in (random, np.random, *call.state.generators, *call.arguments.generators):
+        if isinstance(x, np.random.Generator):
+            yield partial(getattr, x.bit_generator, "state"), partial(setattr, x.bit_generator, "state")
         else:
-            states.append(
-                generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
-            )
-    return pickle.dumps(states)
+            yield (x.getstate, x.setstate) if hasattr(x, "getstate") else (x.get_state, x.set_state)
+
+
+def _outside_draws(call: CallInputs) -> bytes:
+    return pickle.dumps([get() for get, _ in _generators(call)])
+
+
+def _rewinder(call: CallInputs) -> Callable[[], object]:
+    states = [(put, get()) for get, put in _generators(call)]
+    return lambda: [put(state) for put, state in states]
 
 
 def _drawing_line(call: CallInputs, once: Any) -> SourceLine | None:
@@ -168,7 +193,7 @@ def _is_same(this: Any, that: Any) -> bool:
     return token(this) == token(that)
 
 
-def cotangent(like: Tensor, seed: int) -> Tensor:
+def _cotangent(like: Tensor, seed: int) -> Tensor:
     draws = torch.rand(
         like.shape, generator=torch.Generator().manual_seed(seed), device="cpu", dtype=torch.float32
     )

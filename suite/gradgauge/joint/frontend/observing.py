@@ -6,8 +6,9 @@ attribute of a module that is looked up by a computed name.
 
 import gc
 import sys
+import threading
 import types
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
@@ -15,13 +16,16 @@ from typing import Any
 
 import torch
 
+from gradgauge import compat
 from gradgauge.errors import is_user_file
 from gradgauge.joint.frontend.ambient import ENVIRONMENT_LOOKUP, Ambient
-from gradgauge.joint.ir.lines import COMPILER_FOLDERS, SourceLine
+from gradgauge.joint.frontend.substitute import CallInputs
+from gradgauge.joint.ir.lines import COMPILER_FOLDERS, Refusal, SourceLine, Stopped, refusal
 from gradgauge.joint.record.conversions import Scope
 from gradgauge.objects import scopes
 from gradgauge.objects.introspection import mentioned_names, nested_codes
 from gradgauge.objects.snapshot import Snapshot
+from gradgauge.objects.twins import Twins, original_scope
 
 _TORCH = Path(torch.__file__).parent
 _OP_CALLS = (str(_TORCH / "_ops.py"), str(_TORCH / "_library"))
@@ -40,6 +44,7 @@ _MOST_SETTINGS = 64
 @cache
 def _is_model_code(file: str, module: str | None) -> bool:
     is_ours = file.startswith((*COMPILER_FOLDERS, "<eval_with_key"))
+    is_ours |= file == "<string>" and (module or "").startswith("gradgauge.")  # a dataclass's methods
     return not (is_ours or scopes.is_settled(module))
 
 
@@ -52,6 +57,15 @@ def _is_in_a_kernel(frame: Any) -> bool:
     while frame and not frame.f_code.co_filename.startswith(_OP_CALLS):
         frame = frame.f_back
     return frame is not None and frame.f_code.co_filename != _OP_AUTOGRAD
+
+
+def _line_of(frame: Any) -> SourceLine:
+    return SourceLine(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+
+
+def unguardable(use: str, name: str, line: SourceLine | None) -> Refusal:
+    remedy = f"Pass the value as an argument, or give assume_constant=[{name!r}] if it never changes"
+    return refusal(f"it {use}, which no guard can watch", remedy, line)
 
 
 def _is_setting(value: Any) -> bool:
@@ -84,14 +98,18 @@ class Observer:
     Attributes:
         functions: The user's functions that ran and that the walk does not reach.
         variables: For each module's globals, by id, the names in them that were read.
-        outside: The calls to a clock, a file and the like, each with its line.
+        in_backward: The code that the last backward ran, with the values that it was given.
         ambient: The libraries' functions, torch's switches and the environment variables that were used.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, assumed_constant: Collection[str]) -> None:
+        self._assumed_constant = assumed_constant
+        self._twins: Twins | None = None
+        self._pass = -1
+        self._constant_lines: set[SourceLine] = set()
         self.functions: list[types.FunctionType] = []
         self.variables: dict[int, tuple[dict[str, Any], dict[str, None]]] = {}
-        self.outside: dict[str, SourceLine] = {}
+        self.in_backward: list[tuple[types.CodeType, dict[str, Any], list[Any]]] = []
         self.ambient = Ambient()
         self.asks_for_grad_mode = False
         self._codes: dict[types.CodeType, dict[str, Any]] = {}
@@ -100,11 +118,13 @@ class Observer:
         self._attributes: dict[tuple[int, str], dict[str, Any]] = {}
 
     @contextmanager
-    def listening(self, state: Snapshot) -> Iterator[None]:
-        modules = [x for x in state.objects if type(x) is types.ModuleType]
+    def listening(self, call: CallInputs) -> Iterator[None]:
+        self._twins, self._pass = call.twins, compat.backward_pass()
+        modules = [x for x in call.state.objects if type(x) is types.ModuleType]
         modules += [x for x in list(sys.modules.values()) if type(x) is types.ModuleType and _is_users(x)]
         spied = self._spied_module()
         with ExitStack() as stack:
+            stack.callback(setattr, self, "_twins", None)
             for module in modules:
                 if type(module) is types.ModuleType and not scopes.is_settled(module.__name__):
                     stack.callback(setattr, module, "__class__", types.ModuleType)
@@ -117,17 +137,21 @@ class Observer:
             yield
 
     def _spied_module(self) -> Any:
+        thread = threading.get_ident()
+
         def read(module: Any, name: str) -> Any:
             scope, caller = types.ModuleType.__getattribute__(module, "__dict__"), sys._getframe(1)
-            if _runs_model_code(caller) and not _is_in_a_kernel(caller):
+            if threading.get_ident() == thread and _runs_model_code(caller) and not _is_in_a_kernel(caller):
                 for key in list(scope) if name == "__dict__" else [name]:
-                    self._attributes[id(scope), key] = scope
+                    self._attributes[id(original_scope(scope)), key] = original_scope(scope)
             return types.ModuleType.__getattribute__(module, name)
 
         return type("module", (types.ModuleType,), {"__getattribute__": read, "__slots__": ()})
 
     def _note(self, frame: Any, event: str, called: Any) -> None:
         code = frame.f_code
+        if event == "call" and _runs_model_code(frame):
+            self._note_model_code(frame)
         if event == "c_call":
             self._note_outside(getattr(called, "__qualname__", ""), frame)
             self.ambient.note_builtin(called, frame)
@@ -143,19 +167,23 @@ class Observer:
             elif not _runs_model_code(frame):
                 self._note_outside(code.co_name, frame.f_back)
             elif code.co_name != "<module>" and not _is_in_a_kernel(frame):
-                self._codes[code] = frame.f_globals
+                self._codes[code] = original_scope(frame.f_globals)
                 self.ambient.note_code(frame)
 
+    def _note_model_code(self, frame: Any) -> None:
+        if self._twins and self._twins.is_bypassed_by(frame) and not _is_in_a_kernel(frame):
+            cause = "another thread is running, and this function's state cannot be kept from it"
+            raise Stopped(refusal(cause, "Make the first call before other threads start", _line_of(frame)))
+        # A checkpoint's second forward is meant to repeat its first.
+        if compat.backward_pass() != self._pass and not (compat.is_recomputing() or _is_in_a_kernel(frame)):
+            self.in_backward.append((frame.f_code, frame.f_globals, list(frame.f_locals.values())))
+
     def _note_outside(self, name: str, frame: Any) -> None:
-        if (
-            name in _OUTSIDE
-            and frame
-            and is_user_file(frame.f_code.co_filename)
-            and not _is_in_a_kernel(frame)
-        ):
-            line = SourceLine(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
-            if line not in self.outside.values():
-                self.outside.setdefault(name, line)
+        is_users = name in _OUTSIDE and frame and is_user_file(frame.f_code.co_filename)
+        if is_users and not _is_in_a_kernel(frame) and (line := _line_of(frame)) not in self._constant_lines:
+            if name not in self._assumed_constant:
+                raise Stopped(unguardable(f"calls {name}()", name, line))
+            self._constant_lines.add(line)
 
     def scopes(self) -> list[Scope]:
         """The globals of the code that ran, and the names that it looks up there."""

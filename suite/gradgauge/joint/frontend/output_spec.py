@@ -4,8 +4,7 @@ import functools
 import itertools
 import types
 import weakref
-from collections import OrderedDict, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
@@ -16,6 +15,7 @@ from gradgauge.engines.symbols import SYMBOLIC, Sizes, at, evaluate, frozen
 from gradgauge.joint.ir.lines import refusal
 from gradgauge.joint.record.numbers import Number
 from gradgauge.objects import holders
+from gradgauge.objects.twins import original_scope
 from gradgauge.objects.walk import ATOMS, is_opaque
 
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType)
@@ -128,9 +128,7 @@ class Fresh(Template):
             thing = call.made[self.number] = {}
             thing.update(filled(self.contents[0], call))
             return thing
-        thing = call.made[self.number] = self.base.__new__(self.kind)
-        if self.base_arguments:
-            self.base.__init__(thing, *self.base_arguments)
+        thing = call.made[self.number] = holders.allocated(self.kind, self.base, self.base_arguments)
         for holder, entries in zip(holders.holders_of(thing), self.contents, strict=True):
             holders.assign(holder, filled(entries, call))
         return thing
@@ -162,18 +160,28 @@ def new_partial(function: Any, args: Any, keywords: Any) -> Any:
 
 def new_closure(like: Any, cells: Sequence[Any], defaults: Any, keyword_defaults: Any) -> Any:
     closure = tuple(x if type(x) is types.CellType else types.CellType(x) for x in cells)
-    function = types.FunctionType(like.__code__, like.__globals__, like.__name__, defaults, closure)
+    scope = original_scope(like.__globals__)
+    function = types.FunctionType(like.__code__, scope, like.__name__, defaults, closure)
     function.__kwdefaults__ = keyword_defaults
     return function
+
+
+def _holds_values(function: Any) -> bool:
+    return bool(function.__closure__ or function.__defaults__ or function.__kwdefaults__)
+
+
+def _is_twin(function: Any) -> bool:
+    scope = getattr(function, "__globals__", {})
+    return original_scope(scope) is not scope
 
 
 class TemplateBuilder:
     """Makes templates, and collects their tensors in `outputs`."""
 
     def __init__(
-        self, known: dict[int, tuple[int, int]], numbers: dict[int, Tensor], cells: Collection[int]
+        self, known: dict[int, tuple[int, int]], numbers: dict[int, Tensor], cells: Mapping[int, Any]
     ) -> None:
-        """All by id. `known` is as for `Known`, and `cells` are closure variables that outlast the call."""
+        """All by id. `known` is as for `Known`, and `cells` has the variables that outlast the call."""
         self._known, self._cells = known, cells
         self._count = itertools.count()
         self.outputs: list[Tensor] = []
@@ -209,14 +217,15 @@ class TemplateBuilder:
         if kind in ATOMS or isinstance(thing, (*SYMBOLIC, np.generic)):
             return Plain(frozen(thing))
         if kind is types.MethodType:
-            return self.call_of(kind, Contents(thing.__func__), thing.__self__)
+            return self.call_of(kind, self._method(thing.__func__), thing.__self__)
         if kind is types.BuiltinMethodType and id(thing.__self__) in {*self._known, *self._met}:
             return self.call_of(getattr, thing.__self__, thing.__name__)
         if kind is functools.partial:
             return self.call_of(new_partial, thing.func, thing.args, thing.keywords)
-        if kind is types.FunctionType and (thing.__closure__ or thing.__defaults__ or thing.__kwdefaults__):
+        if kind is types.FunctionType and (_is_twin(thing) or _holds_values(thing)):
             cells = tuple(
-                Contents(x) if id(x) in self._cells else x.cell_contents for x in thing.__closure__ or ()
+                Contents(self._cells[id(x)]) if id(x) in self._cells else x.cell_contents
+                for x in thing.__closure__ or ()
             )
             bare = new_closure(thing, (None,) * len(cells), None, None)
             return self.call_of(new_closure, Contents(bare), cells, thing.__defaults__, thing.__kwdefaults__)
@@ -224,19 +233,20 @@ class TemplateBuilder:
             return Plain(thing)
         return self._fresh(thing)
 
+    def _method(self, function: Any) -> Any:
+        return function if id(function) in self._known and _is_twin(function) else Contents(function)
+
     def _fresh(self, thing: Any) -> Fresh:
         kind, number = type(thing), next(self._count)
-        bases = (OrderedDict, defaultdict, *holders.CONTAINERS, types.SimpleNamespace, object)
-        base: Any = next(base for base in bases if isinstance(thing, base))
+        base, arguments = holders.allocation(thing)
         try:
-            base.__new__(kind)
+            holders.allocated(kind, base, arguments)
         except TypeError:
             cause = (
                 f"the function returns or stores a {kind.__name__}, which cannot be made anew for each call"
             )
             raise refusal(cause, "Return tensors, numbers, containers or plain objects") from None
-        arguments = {"defaultdict": lambda: (thing.default_factory,), "deque": lambda: ((), thing.maxlen)}
         self._kept.append(thing)
         self._met[id(thing)] = Again(number)
         contents = tuple(map(self.entries, holders.holders_of(thing)))
-        return Fresh(number, kind, base, arguments.get(base.__name__, tuple)(), contents)
+        return Fresh(number, kind, base, arguments, contents)

@@ -17,11 +17,13 @@ from gradgauge import compat
 from gradgauge.joint.frontend.aliasing import Lineage
 from gradgauge.joint.frontend.output_spec import Contents, Entries, Template, TemplateBuilder
 from gradgauge.joint.frontend.unread import Unread, WasRead, stands_for
+from gradgauge.joint.ir.lines import naming
 from gradgauge.joint.record.interception import GradSpy
-from gradgauge.joint.record.substitutes import patched, replaced
-from gradgauge.objects import holders, snapshot
+from gradgauge.joint.record.substitutes import patched
+from gradgauge.objects import holders, snapshot, threads
 from gradgauge.objects.snapshot import Slot, Snapshot, is_number
 from gradgauge.objects.swapping import differ, put, showing, with_stand_ins
+from gradgauge.objects.twins import Twins
 
 _thread = threading.local()
 
@@ -49,13 +51,26 @@ def begin_call() -> None:
 @contextmanager
 def _quiet_if_repeated() -> Iterator[None]:
     is_repeated, _thread.has_run = getattr(_thread, "has_run", False), True
-    outlets = [(builtins, "print", _nothing), (logging.Logger, "handle", _nothing)]
-    with replaced(outlets if is_repeated else (), is_substituting):
+    outlets = {(builtins, "print"): _nothing, (logging.Logger, "handle"): _nothing}
+    with threads.on_this_thread(outlets if is_repeated else {}):
         yield
 
 
 def _nothing(*_: Any, **__: Any) -> None:
     pass
+
+
+@dataclass(frozen=True)
+class Scene:
+    """The places of a function's state, without the arguments of the call that found them."""
+
+    places: Sequence[Any]
+    attributes: Sequence[threads.PerThread]
+
+    @contextmanager
+    def showing(self, contents: Sequence[holders.Items]) -> Iterator[None]:
+        with threads.installed(self.attributes), showing(self.places, contents):
+            yield
 
 
 @dataclass(slots=True)
@@ -66,14 +81,34 @@ class CallInputs:
     arguments: Snapshot
     tensors: list[Tensor]
     grads: list[Tensor | None] | None
+    twins: Twins | None = None
 
     @property
     def holders(self) -> list[Any]:
         return self.state.holders + self.arguments.holders
 
     @property
+    def holder_paths(self) -> list[snapshot.Path]:
+        return self.state.holder_paths + self.arguments.holder_paths
+
+    @property
     def slots(self) -> list[Slot]:
         return self.state.slots + self.arguments.slots
+
+    def unshared(self) -> "CallInputs":
+        """The call on which stand-ins can be put without another thread meeting them."""
+        if not threads.others_run_user_code():
+            return self
+        twins = Twins(self.state, self.arguments)
+        state, arguments = twins.snapshot(self.state), twins.snapshot(self.arguments)
+        return CallInputs(state, arguments, self.tensors, twins.of(self.grads), twins)
+
+    def own(self, place: Any) -> Any:
+        """A module's globals or a tensor's attributes, as the function sees them in this call."""
+        return self.twins.known(place) if self.twins else place
+
+    def scene(self) -> "Scene":
+        return Scene(self.state.holders, self.twins.attributes if self.twins else ())
 
     def detached(self) -> "CallInputs":
         return CallInputs(self.state, self.arguments, [tensor.detach() for tensor in self.tensors], None)
@@ -159,6 +194,18 @@ def call_with_tensors(
     around: AbstractContextManager[object] = nullcontext(),  # noqa: B008
 ) -> CallResult:
     """`numbers` stand in for the changing ones. `around` is entered for the function's call alone."""
+    with threads.installed(call.scene().attributes), naming(call.state.submodules()):
+        return _call_with_tensors(call, tensors, spy, stand_ins, numbers, around)
+
+
+def _call_with_tensors(
+    call: CallInputs,
+    tensors: Sequence[Tensor],
+    spy: GradSpy,
+    stand_ins: StandIns,
+    numbers: Mapping[str, Any],
+    around: AbstractContextManager[object],
+) -> CallResult:
     writes: list[tuple[Any, ...]] = []
     by_id: dict[int, Any] = {id(real): tensor for real, tensor in zip(call.tensors, tensors, strict=True)}
     for thing, _ in (*call.state.unguarded, *call.arguments.unguarded):
@@ -183,19 +230,21 @@ def call_with_tensors(
         shown[place] = put(shown[place], slot, stand_in)
     arrays = [*call.state.arrays, *call.arguments.arrays]
     with showing(places, shown), _restored(arrays) as contents:
-        attributes = _lend_attributes(call.tensors, tensors)
+        attributes = _lend_attributes([call.own(vars(x)) for x in call.tensors], tensors)
         for tensor, grad in zip(tensors, call.grads or (), strict=False):
             if grad is not None:
                 tensor.grad = grad
         ((args, kwargs),) = call.arguments.root
         histories = [tensor.grad_fn for tensor in tensors]
-        with substituting(), patched(spy.hooks, is_substituting), _quiet_if_repeated(), around, spy:
+        with substituting(), patched(spy.hooks), _quiet_if_repeated(), around, spy:
             result = call.state.root[0](*args, **kwargs)
         if stand_ins.reads:  # the function caught the exception
             raise WasRead
         if call.grads is not None:
             call.grads[:] = [tensor.grad if tensor.is_leaf else None for tensor in tensors[: len(call.grads)]]
-        cells = {id(holder.owner) for holder in places if isinstance(holder, holders.Fields)}
+        originals = call.twins.originals if call.twins else {}
+        owners = (holder.owner for holder in places if isinstance(holder, holders.Fields))
+        cells = {id(owner): originals.get(id(owner), owner) for owner in owners}
         builder = TemplateBuilder(known, getattr(spy, "numbers", {}), cells)
         template = builder.template_of(result)
         now = list(map(holders.items, places))
@@ -250,16 +299,18 @@ def _restored(arrays: Sequence[np.ndarray]) -> Iterator[list[np.ndarray]]:
                 np.copyto(array, old)
 
 
-def _lend_attributes(reals: Sequence[Tensor], tensors: Sequence[Tensor]) -> Callable[[], Iterator[Any]]:
+def _lend_attributes(
+    reals: Sequence[dict[str, Any]], tensors: Sequence[Tensor]
+) -> Callable[[], Iterator[Any]]:
     """Give each stand-in its tensor's attributes. The result lists calls that repeat changes to them."""
     for real, tensor in zip(reals, tensors, strict=True):
-        vars(tensor).update({**vars(real), **vars(tensor)})
+        vars(tensor).update({**real, **vars(tensor)})
     lent = [dict(vars(tensor)) for tensor in tensors]
 
     def changes() -> Iterator[Any]:
         for real, tensor, old in zip(reals, tensors, lent, strict=True):
             for name in dict.fromkeys([*old, *vars(tensor)]):
-                if name not in vars(real) and (name in old or compat.is_fake_attribute(name)):
+                if name not in real and (name in old or compat.is_fake_attribute(name)):
                     continue
                 if name not in vars(tensor):
                     yield delattr, tensor, name

@@ -3,7 +3,7 @@
 import ast
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any, Protocol
@@ -16,18 +16,21 @@ from gradgauge.engines.symbols import Size, Sizes, evaluate
 from gradgauge.joint.autograd import stages
 from gradgauge.joint.autograd.executable import OP_BY_OP
 from gradgauge.joint.autograd.function import GraphFunction
+from gradgauge.joint.autograd.guard import GUARD, BackwardGuard, StateRead
 from gradgauge.joint.frontend.aliasing import ViewOf
 from gradgauge.joint.frontend.ambient import AmbientGuard
 from gradgauge.joint.frontend.entanglement import refuse_overlap, refuse_related
 from gradgauge.joint.frontend.output_spec import Filling, GraphOutput, Tuple, filled
 from gradgauge.joint.frontend.substitute import CallEffects, CallInputs
-from gradgauge.joint.ir.agreement import generators, same_draws
-from gradgauge.joint.ir.lines import SourceLine, located, refusal
+from gradgauge.joint.ir.agreement import generators
+from gradgauge.joint.ir.lines import Refusal, SourceLine, located, refusal
 from gradgauge.joint.ir.program import Instruction, Program
 from gradgauge.joint.ir.prologue import DefinedSize, EagerPrologue
 from gradgauge.joint.ir.sizes import Gaps, Order, ShapeGuard, gaps_of, is_laid_out, laid_out, order_of
 from gradgauge.joint.record.hooks import unless_undefined
 from gradgauge.objects import holders
+from gradgauge.objects.generators import same_draws
+from gradgauge.objects.threads import others_run_user_code
 
 
 class OtherBranch(Exception):
@@ -154,6 +157,8 @@ class GuardedTrace:
         asks_about_autograd: Whether the code, under a transform, read the grad mode or a `requires_grad`.
         fixed_at: Where the code first depended on a symbolic size of each input, by name.
         hooked_then_written: Inputs that are hooked and written. On a view, a write replaces the node.
+        backward_reads: The state that Python code reads in the backward. None if it runs no such code.
+        saved_results: The outputs whose values the backward reads.
     """
 
     function: GraphFunction
@@ -181,6 +186,8 @@ class GuardedTrace:
     ambient: AmbientGuard | None = None
     asks_about_autograd: bool = False
     hooked_then_written: Sequence[int] = ()
+    backward_reads: Sequence[StateRead] | None = None
+    saved_results: Sequence[int] = ()
 
     def plan(
         self, tensors: Sequence[Tensor], guards: Sequence[TensorGuard], op_by_op: bool = False
@@ -202,10 +209,19 @@ class GuardedTrace:
         copied = [] if self.function.transformed else loose
         return BoundTrace(self, sizes, copied, self.shape_guard.holds, op_by_op)
 
-    def run(self, call: CallInputs, plan: BoundTrace) -> Any:
-        tensors, function = call.tensors, self.function
-        if (self.writes or self.differentiated or self.addressed) and not function.transformed:
+    def run(
+        self, call: CallInputs, plan: BoundTrace, give_up: Callable[[Refusal], None] | None = None
+    ) -> Any:
+        """`give_up` hears of a refusal that comes in the backward."""
+        tensors, function, effects, guard = call.tensors, self.function, self.effects, None
+        if (self.writes or self.addressed) and not function.transformed:
             self._refuse_entangled(tensors, plan)
+        if self.differentiated:
+            refuse_related(tensors, self.differentiated, self.reaching, self.names)
+        if give_up and (self.saved_results or self.backward_reads is not None):
+            guard = BackwardGuard(give_up)
+            plan = BoundTrace(self, {**plan.sizes, GUARD: guard}, plan.copied, plan.holds)  # type: ignore[dict-item]
+        before = [holders.items(call.holders[place]) for place, _ in effects.stores]
         if self.conditions or self.prologues or self.numbers or plan.op_by_op:
             values, sizes, outputs = self._attempt(call, plan)
         else:
@@ -229,10 +245,13 @@ class GuardedTrace:
                     tensors[write.input].copy_(outputs[write.output])
         for place in self.frozen:
             tensors[place].requires_grad_(False)
-        effects = self.effects
         result = effects.result.fill(filling)
         if effects.stores or effects.calls or effects.hooks:
-            self._store(call, filling)
+            self._store(call, filling, before)
+        if guard and self.backward_reads:
+            guard.note_state(self.backward_reads, call.holders)
+        if guard and self.saved_results:
+            guard.note_results({place: outputs[place] for place in self.saved_results})
         return result
 
     def is_current(self) -> bool:
@@ -308,8 +327,9 @@ class GuardedTrace:
             return values, sizes, outputs
         except (OtherBranch, RuntimeError, IndexError, ArithmeticError) as error:
             # An op may reject data that its branch was written to keep from it.
-            for generator, state in zip(drawing, states, strict=True):
-                generator.set_state(state)
+            if drawing and not others_run_user_code():  # who would draw the same numbers twice
+                for generator, state in zip(drawing, states, strict=True):
+                    generator.set_state(state)
             for place in self.thawed:
                 call.tensors[place].requires_grad_(False)
             if isinstance(error, OtherBranch):
@@ -363,10 +383,10 @@ class GuardedTrace:
             elif plain:
                 compat.copy_all(*zip(*plain, strict=True))
 
-    def _store(self, call: CallInputs, filling: Filling) -> None:
+    def _store(self, call: CallInputs, filling: Filling, before: Sequence[holders.Items]) -> None:
         places, grads = call.holders, list(call.grads or ())
-        for place, entries in self.effects.stores:
-            holders.assign(places[place], filled(entries, filling))
+        for (place, entries), held in zip(self.effects.stores, before, strict=True):
+            holders.update(places[place], held, filled(entries, filling))
         for tensor, old, new in zip(call.tensors, grads, call.grads or (), strict=False):
             if new is not old:
                 tensor.grad = new
@@ -386,5 +406,3 @@ class GuardedTrace:
         for place in self.addressed:
             if place in plan.copied or tensors[place].storage_offset():
                 raise refusal(f"as_strided addresses memory around {self.names[place]}", "Pass a clone")
-        if self.differentiated:
-            refuse_related(tensors, self.differentiated, self.reaching, self.names)

@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -16,10 +16,12 @@ from gradgauge import compat
 from gradgauge.compat import symbol_of
 from gradgauge.engines import find_engine
 from gradgauge.engines.symbols import Size, all_of, frozen
+from gradgauge.errors import Unfit
 from gradgauge.joint.autograd.derive import Deriver, GradLeaf, TracedGraph, edges_of, under
 from gradgauge.joint.autograd.executable import BuildCache
 from gradgauge.joint.frontend import aliasing, torchscript
 from gradgauge.joint.frontend.aliasing import Lineage
+from gradgauge.joint.frontend.backward_reads import state_read
 from gradgauge.joint.frontend.eager_run import EagerRun, Mismatch, not_a_leaf, run_in_eager
 from gradgauge.joint.frontend.observing import Observer
 from gradgauge.joint.frontend.output_spec import GraphOutput, parts_of
@@ -27,6 +29,7 @@ from gradgauge.joint.frontend.substitute import (
     CallEffects,
     CallInputs,
     CallResult,
+    Scene,
     StandIns,
     call_with_tensors,
     substituting,
@@ -40,7 +43,7 @@ from gradgauge.joint.frontend.trace import (
     Write,
 )
 from gradgauge.joint.frontend.verifying import Verifier
-from gradgauge.joint.ir.lines import Refusal, SourceLine, as_refusal, located, naming, refusal
+from gradgauge.joint.ir.lines import Refusal, SourceLine, Stopped, as_refusal, located, naming, refusal
 from gradgauge.joint.ir.prologue import EagerPrologue
 from gradgauge.joint.ir.sizes import order_of
 from gradgauge.joint.record.conversions import noted_comparisons, symbolic_conversions
@@ -49,7 +52,8 @@ from gradgauge.joint.record.interception import Interceptor, optimisers_unbatche
 from gradgauge.joint.record.numbers import Number
 from gradgauge.joint.record.recorder import Recorder
 from gradgauge.objects import holders
-from gradgauge.objects.swapping import differ, showing
+from gradgauge.objects.generators import unshared
+from gradgauge.objects.swapping import differ
 
 Dimensions = Collection[tuple[int, int]]
 _NEW_LEAVES = 2  # the group of sources after the state's and the arguments'
@@ -85,11 +89,17 @@ class _UntraceableHooks(Exception):
 
 def trace(job: TraceJob, build_cache: BuildCache) -> GuardedTrace:
     transformed = compat.transforms_active() or compat.in_forward_mode()
-    with compat.isolated(), naming(job.call.state.submodules()):
+    with compat.isolated(), unshared(), naming(job.call.state.submodules()):
         try:
-            return _best_trace(job, build_cache, transformed, defers_hooks=False)
-        except _UntraceableHooks:
+            with suppress(_UntraceableHooks):
+                return _best_trace(job, build_cache, transformed, defers_hooks=False)
             return _best_trace(job, build_cache, transformed, defers_hooks=True)
+        except Stopped as stopped:
+            raise stopped.args[0] from None
+        except Unfit as error:
+            raise as_refusal(error) from None
+        finally:
+            job.observer.in_backward.clear()
 
 
 def _best_trace(
@@ -99,8 +109,8 @@ def _best_trace(
 
     def attempt(free: Dimensions | None, with_numbers: bool, as_sizes: Collection[str] = ()) -> Any:
         """A trace, or why there is none. An error of the eager run is the function's own, and is raised."""
-        observed = partial(job.observer.listening, job.call.state)
-        eager_run = run_in_eager(job.call, job.guards, job.stand_ins, defers_hooks, observed)
+        eager_run = run_in_eager(job.call, job.guards, job.stand_ins, defers_hooks, job.observer.listening)
+        job.observer.in_backward.clear()  # of a gradient that the function takes itself
         job.review(eager_run)
         once = _starts_an_optimiser(job.call, eager_run.called)
         builds = BuildCache(find_engine("eager")) if once else build_cache
@@ -145,12 +155,12 @@ def _starts_an_optimiser(call: CallInputs, called: CallResult) -> bool:
 
 
 @contextmanager
-def _scene(places: Sequence[Any], called: CallResult, fakes: Sequence[Tensor]) -> Iterator[None]:
+def _scene(scene: Scene, called: CallResult, fakes: Sequence[Tensor]) -> Iterator[None]:
     def state() -> list[holders.Items]:
         attributes = [x for fake in fakes for x in vars(fake).items() if not compat.is_fake_attribute(x[0])]
-        return [*map(holders.items, places), attributes, holders.items(called.blind_writes)]
+        return [*map(holders.items, scene.places), attributes, holders.items(called.blind_writes)]
 
-    with showing(places, called.left), substituting():
+    with scene.showing(called.left), substituting():
         before = state()
         yield
         if any(map(differ, state(), before)):
@@ -167,7 +177,7 @@ class _Tracer:
         defers_hooks: bool,
         as_sizes: Collection[str],
     ) -> None:
-        self.job, self.call, self.names, self.guards = job, job.call, job.names, list(job.guards)
+        self.job, self.call, self.names, self.guards = job, job.call.unshared(), job.names, list(job.guards)
         self.eager_run, self.build_cache = eager_run, build_cache
         self.transformed, self.defers_hooks, self.as_sizes = transformed, defers_hooks, as_sizes
         # vmap must see ops that it has rules for, so there the engine's decompositions come later.
@@ -196,6 +206,7 @@ class _Tracer:
             spy = Interceptor(fakes, call.grads is not None, self.defers_hooks)
             called = self._call(leaves, fakes, spy, bool(free), with_numbers)
         recorder.real_values = None
+        self._note_asked_gradients(leaves, fakes, spy)
         self._refuse_escapes(leaves, fakes, called.effects, len(spy.hooks.moved))
 
         outputs, writes = list(called.outputs), []
@@ -230,7 +241,7 @@ class _Tracer:
         aliases = aliasing.aliases(recorder, unviewed, fakes, {write.input: write.output for write in writes})
 
         traced, conditions = self._graph(list(real_values.real), sources, outputs, kept)
-        scene = partial(_scene, call.state.holders, called, fakes)
+        scene = partial(_scene, call.scene(), called, fakes)
         deriver = Deriver(recorder, self.build_cache, self.examples, scene, self.transformed, spy.hooks.moved)
         backward = self._checked_backward(deriver, traced, seeded, spy, free is not None)
         verifier = Verifier(
@@ -246,6 +257,13 @@ class _Tracer:
             self.defers_hooks,
         )
         verifier.verify(self.eager_run, list(real_values.real.values()), self.examples)
+        ran = self.job.observer.in_backward
+        with self.eager_run.scene():
+            backward_reads = state_read(self.eager_run.call, ran) if ran else None
+        deriver.python_backward = bool(ran)
+        deriver.read_holders = {x.holder: call.holders[x.holder] for x in backward_reads or ()}
+        read = recorder.joint_graph.ancestry(backward.numbers) if backward else set()
+        deriver.results = {n: edge for n, edge in lineage.edges.items() if traced.numbers[n] in read}
         function = deriver.cut(traced)
         function.aliases = [] if self.transformed else aliases
         function.stages, function.leaves = (stages, new_leaves) if kept else ((), ())
@@ -287,6 +305,8 @@ class _Tracer:
             and (spy.asked_about_autograd or self.job.observer.asks_for_grad_mode),
             fixed_at=self._fixed_at(),
             check=verifier,
+            backward_reads=backward_reads,
+            saved_results=list(deriver.results),
             hooked_then_written=[
                 x.input for x in writes if spy.hooks.may_miss_a_write(fakes[x.input], x.tracked)
             ],
@@ -335,7 +355,8 @@ class _Tracer:
             stack.enter_context(compat.noting_size_guards(recorder.mode, recorder.size_guard))
             if symbolic:
                 stack.enter_context(torchscript.interpreted())
-            around = symbolic_conversions(recorder, self.job.observer.scopes() if with_numbers else ())
+            scopes = [(call.own(scope), names) for scope, names in self.job.observer.scopes() if with_numbers]
+            around = symbolic_conversions(recorder, scopes)
             called = call_with_tensors(call, fakes, spy, self.job.stand_ins, numbers, around)
         if any(type(frozen(numbers[name])) is not Size for name in self.as_sizes):
             raise Mismatch("Python needs the value of a symbolic size too")
@@ -346,6 +367,20 @@ class _Tracer:
         self.differentiated.add(place)
         reached = None if spy.differentiating is None else under(edges_of(spy.differentiating))[0]
         self.reaching.update(n for n, leaf in enumerate(leaves) if reached is None or id(leaf) in reached)
+
+    def _note_asked_gradients(
+        self, leaves: Sequence[Tensor], fakes: Sequence[Tensor], spy: Interceptor
+    ) -> None:
+        """`grad(u, t, allow_unused=True)` reaches no `t` here, but does if the caller made `u` from it."""
+        for outputs, targets in spy.asked_gradients:
+            tensors = [compat.layers(x)[-1] for x in targets if isinstance(x, Tensor)]
+            if not all(isinstance(x, compat.FakeTensor) for x in tensors):
+                cause = "it differentiates in a tensor that gradgauge cannot reach from the function"
+                raise refusal(cause, "Pass that tensor as an argument")
+            if places := [n for n, fake in enumerate(fakes) if any(fake is x for x in targets)]:
+                reached = under(edges_of(outputs))[0]
+                self.differentiated.update(places)
+                self.reaching.update(n for n, leaf in enumerate(leaves) if id(leaf) in reached)
 
     def _graph(
         self, inputs: list[int], sources: list[GradLeaf], results: Sequence[Tensor], kept: dict[int, int]
@@ -364,8 +399,8 @@ class _Tracer:
     def _checked_backward(
         self, deriver: Deriver, traced: TracedGraph, seeded: Sequence[int], spy: Interceptor, symbolic: bool
     ) -> TracedGraph | None:
-        """The backward of the outputs that eager has too. Whoever asks for one that fails will hear why."""
-        if not (traced.reached and seeded):
+        """The backward of the outputs that eager has too. If eager has none, whoever asks will hear why."""
+        if not (traced.groups() and seeded):
             return None
         cotangents = tuple(False if place in seeded else None for place in range(len(traced.outputs)))
         can_defer = not (self.defers_hooks or self.transformed or self.recorder.found.differentiates)
@@ -374,9 +409,20 @@ class _Tracer:
         except Exception as error:
             if symbolic and "symbolic sizes" in str(error):
                 raise  # the call is then traced with fixed sizes
-        if can_defer and (spy.hooks.traced or spy.hooks.has_module_hooks):
-            raise _UntraceableHooks
+            if can_defer and (spy.hooks.traced or spy.hooks.has_module_hooks):
+                raise _UntraceableHooks from None
+            if self._eager_has_backward():
+                raise
         return None
+
+    def _eager_has_backward(self) -> bool:
+        eager = self.eager_run
+        outputs = [y for y in (*eager.called.outputs, *eager.copies) if y.grad_fn]
+        try:
+            eager.gradients(outputs, [x for x in eager.leaves if x.requires_grad])
+        except RuntimeError:
+            return False
+        return True
 
     def _refuse_escapes(
         self, leaves: Sequence[Tensor], fakes: Sequence[Tensor], effects: CallEffects, moved_hooks: int

@@ -11,16 +11,17 @@ from torch import Tensor
 from gradgauge import compat
 from gradgauge.engines.symbols import Sizes
 from gradgauge.joint.autograd.derive import TracedGraph
-from gradgauge.joint.frontend.eager_run import EagerRun, Mismatch, cotangent, paired, run_in_eager
+from gradgauge.joint.frontend.eager_run import EagerRun, Mismatch, paired, run_in_eager
 from gradgauge.joint.frontend.output_spec import Plain
-from gradgauge.joint.frontend.substitute import CallEffects, CallInputs, StandIns, substituting
+from gradgauge.joint.frontend.substitute import CallEffects, CallInputs, StandIns
 from gradgauge.joint.frontend.trace import BoundTrace, TensorGuard, Write
 from gradgauge.joint.frontend.unread import WasRead
-from gradgauge.joint.ir.agreement import Replay, same_draws
-from gradgauge.joint.ir.lines import Refusal, located
+from gradgauge.joint.ir.agreement import Replay
+from gradgauge.joint.ir.lines import Stopped, located
 from gradgauge.joint.ir.program import Instruction, Program, constant_at
 from gradgauge.joint.record.interception import UsesGrads
 from gradgauge.joint.record.recorder import Recorder
+from gradgauge.objects.generators import unshared
 
 _DIGITS = 0.6
 
@@ -59,14 +60,14 @@ class Verifier:
 
     def difference(self, call: CallInputs, guards: Sequence[TensorGuard], plan: BoundTrace) -> str | None:
         """Run the Python code on copies, and say in what the trace differs from it for this call."""
-        with compat.isolated():
+        with compat.isolated(), unshared():
             try:
                 eager = run_in_eager(call, guards, StandIns(self.allowed), self.defers_hooks)
                 values = list(eager.inputs)
                 self.verify(eager, values, plan.trace.extend(values, call, plan))
             except Mismatch as mismatch:
                 return f"{mismatch}{located(mismatch.line)}"
-            except (WasRead, UsesGrads, Refusal):
+            except (Exception, WasRead, UsesGrads, Stopped):
                 return "it takes another path"
         return None
 
@@ -123,11 +124,9 @@ class Verifier:
     ) -> tuple[list[Tensor], list[Tensor]]:
         """Seeded cotangents, and eager's gradient for each that the traced backward gives."""
         given = [y for place in self.seeded if (y := outputs[place]) is not None]
-        cotangents = [cotangent(y, seed) for seed, y in enumerate(given)]
         leaves = {**dict(enumerate(eager.leaves)), **{n: outputs[p] for p, n in self.traced.kept.items()}}
         wanted = {n: x for n, x in leaves.items() if x is not None and x.requires_grad and x.is_leaf}
-        with eager.scene(), substituting(), same_draws(eager.inputs), compat.no_autocast(), eager.observed():
-            found = torch.autograd.grad(given, list(wanted.values()), cotangents, allow_unused=True)
+        cotangents, found = eager.gradients(given, list(wanted.values()))
         gradients = {n: gradient for n, gradient in zip(wanted, found, strict=True) if gradient is not None}
         answered = [self.traced.reached[n].number for n in backward.answers or ()]
         for number in set(gradients) ^ set(answered):

@@ -5,26 +5,25 @@ input of the graph. Any other stops the trace when it is read, and that value is
 a value goes unguarded only if the traced code has run without it.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from io import IOBase
 from queue import Queue, SimpleQueue
 from typing import Any
 
+from gradgauge.joint.frontend.observing import unguardable
 from gradgauge.joint.frontend.substitute import CallInputs, argument_name
+from gradgauge.joint.ir.lines import first_line, refusal
 from gradgauge.objects.snapshot import is_number, name_of
 
 STATE, ARGUMENTS = 0, 1
 _CONSUMED = (Iterator, IOBase, Queue, SimpleQueue)
 
 
-class RunsInEager(Exception):
-    """No graph can do what the function does. The message says why."""
-
-
 class Changing:
     """`names` are those of the state's and the arguments' slots. `allowed` are unguarded objects, by id."""
 
-    def __init__(self) -> None:
+    def __init__(self, assumed_constant: Collection[str]) -> None:
+        self._assumed_constant = assumed_constant
         self.names: list[frozenset[str]] = [frozenset(), frozenset()]
         self.allowed: dict[int, Any] = {}
         self._read: list[set[str]] = [set(), set()]
@@ -41,9 +40,9 @@ class Changing:
         slots = [slot.value for slot in call.slots if not is_number(slot.value)]
         return [*slots, *(x for x in others if id(x) not in self.allowed and not _is_consumed(x))]
 
-    def was_read(self, call: CallInputs, things: Sequence[Any], parameters: Sequence[str]) -> list[str]:
-        """Let the function see these objects from now on. It names those that cannot be guarded."""
-        read, unguardable = set(map(id, things)), []
+    def was_read(self, call: CallInputs, things: Sequence[Any], parameters: Sequence[str]) -> None:
+        """Let the function see these objects from now on. It refuses those that cannot be guarded."""
+        read, line = set(map(id, things)), first_line(call.state.root[0])
         for side, found in enumerate((call.state, call.arguments)):
             names = {slot.name for slot in found.slots if id(slot.value) in read}
             self._read[side] |= names
@@ -51,12 +50,13 @@ class Changing:
             for thing, path in found.unguarded:
                 if id(thing) in read:
                     name = argument_name(name_of(path), parameters) if side == ARGUMENTS else name_of(path)
-                    described = f"{name or 'an object'} (a {type(thing).__name__})"
+                    use = f"uses {name or 'an object'} (a {type(thing).__name__})"
                     if _is_consumed(thing):
-                        raise RunsInEager(f"it uses {described}, whose every use has an effect of its own")
+                        cause = f"it {use}, whose every use has an effect of its own"
+                        raise refusal(cause, "Move that step out of the compiled function", line)
+                    if name not in self._assumed_constant:
+                        raise unguardable(use, name, line)
                     self.allowed[id(thing)] = thing
-                    unguardable.append(described)
-        return unguardable
 
 
 def _is_consumed(thing: Any) -> bool:

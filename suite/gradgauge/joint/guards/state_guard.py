@@ -12,7 +12,7 @@ from gradgauge import compat
 from gradgauge.objects import holders
 from gradgauge.objects.holders import Absent, ClassFields, Fields, Polled
 from gradgauge.objects.snapshot import Slot, Snapshot
-from gradgauge.objects.swapping import differ, put, showing
+from gradgauge.objects.swapping import differ, put
 
 
 def _identities(things: tuple[Any, ...]) -> bytes:
@@ -32,8 +32,13 @@ class StateGuard:
         self._attributes: tuple[list[Any], list[str]] = ([], [])
         self._polled = [(h, holders.items(h)) for h in snapshot.holders if isinstance(h, Polled)]
         modules = {id(vars(thing)) for thing in snapshot.objects if isinstance(thing, torch.nn.Module)}
+        self._slots = [slot for slot in snapshot.slots if not slot.inner]
+        self._with_slots = list({id(slot.holder): slot.holder for slot in self._slots}.values())
         for holder in (*snapshot.holders, *snapshot.watched):
-            if isinstance(holder, ClassFields):
+            if any(holder is other for other in self._with_slots):
+                self._sized += [] if isinstance(holder, Fields) else [holder]
+                self._views += [holder.keys()] if isinstance(holder, dict) else []
+            elif isinstance(holder, ClassFields):
                 self._add(vars(holder.owner), with_keys=False)
             elif not isinstance(holder, Fields):
                 self._add(holder, with_keys=id(holder) not in modules)
@@ -48,7 +53,6 @@ class StateGuard:
                 self._attributes[0].extend((thing, thing))
                 self._attributes[1].extend(("__class__", "__dict__"))
         self._lengths = list(map(len, self._sized))
-        self._slots = [slot for slot in snapshot.slots if not slot.inner]
         try:
             self._places = list(map(self._place_of, self._slots))
             self._held = self._now()  # kept, so that no id is used again
@@ -77,8 +81,11 @@ class StateGuard:
     def _place_of(self, slot: Slot) -> int:
         """Where `_now` has this slot's value."""
         marker = object()
-        with showing([slot.holder], [put(holders.items(slot.holder), slot, marker)]):
-            return [value is marker for value in self._now()].index(True)
+        held = (
+            put(holders.items(holder), slot, marker) if holder is slot.holder else holders.items(holder)
+            for holder in self._with_slots
+        )
+        return [value is marker for _, value in chain(*held)].index(True)
 
     def _same_but_slots(self, now: tuple[Any, ...]) -> bool:
         """If so, the slots get their new values."""
@@ -94,7 +101,8 @@ class StateGuard:
         return True
 
     def _now(self) -> tuple[Any, ...]:
-        found = gc.get_referents(*self._plain)
+        found = [value for holder in self._with_slots for _, value in holders.items(holder)]
+        found += gc.get_referents(*self._plain)
         found += chain(*self._views)
         if self._keys[0]:
             found += map(dict.get, *self._keys, repeat(Absent))

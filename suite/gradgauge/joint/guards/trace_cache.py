@@ -1,5 +1,7 @@
 """Finding the trace that fits a call, or making one."""
 
+import copy
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -11,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from gradgauge import compat
+from gradgauge.errors import summarise
 from gradgauge.joint.autograd.executable import LOCK, BuildCache
 from gradgauge.joint.frontend import tracer
 from gradgauge.joint.frontend.ambient import AmbientGuard
@@ -20,21 +23,24 @@ from gradgauge.joint.frontend.substitute import CallInputs, StandIns, argument_n
 from gradgauge.joint.frontend.trace import BoundTrace, GuardedTrace, OtherBranch, TensorGuard
 from gradgauge.joint.frontend.unread import Unread, WasRead, stands_for
 from gradgauge.joint.guards.backstop import Backstop, what_changed
-from gradgauge.joint.guards.changing import ARGUMENTS, STATE, Changing, RunsInEager
+from gradgauge.joint.guards.changing import ARGUMENTS, STATE, Changing
+from gradgauge.joint.guards.fallback import Fallback
 from gradgauge.joint.guards.last_call import LastCall, noted
 from gradgauge.joint.guards.recompile import Shapes, Situation
 from gradgauge.joint.guards.state_guard import StateGuard
-from gradgauge.joint.ir.agreement import same_draws
-from gradgauge.joint.ir.lines import Refusal, located, refusal
+from gradgauge.joint.ir.lines import Refusal, as_refusal, refusal
 from gradgauge.joint.record.interception import UsesGrads
+from gradgauge.objects.generators import same_draws
 from gradgauge.objects.introspection import positional_names
 from gradgauge.objects.snapshot import Snapshot, is_number, name_of
+from gradgauge.objects.threads import others_run_user_code
 
 _KEPT_STATES = 16
 _KEPT_TRACES = 64
 _KEPT_PLANS = 4096
-_RETRACES_BEFORE_WARNING = 12
+_REFUSED_LOOKS = 2
 _FORWARD_MODE = 2
+_NOT_FORWARD = "it has no compiled forward mode: "
 
 
 def modes() -> tuple[Any, ...]:
@@ -83,17 +89,29 @@ def _looks(tensors: Sequence[Tensor], transformed: bool) -> tuple[Any, ...]:
 class Family:
     """The traces for one Python state, by arguments and modes, and the plans made from them.
 
-    `in_eager` has the arguments and modes for which there can be no trace.
+    `refused` has the calls that could not be traced, by the same key and then by their tensors' looks.
     """
 
     traces: dict[tuple[Any, ...], list[GuardedTrace]] = field(default_factory=dict)
     plans: dict[tuple[Any, ...], dict[tuple[Any, ...], list[BoundTrace]]] = field(default_factory=dict)
-    in_eager: set[tuple[Any, ...]] = field(default_factory=set)
+    refused: dict[tuple[Any, ...], dict[tuple[Any, ...], Refusal]] = field(default_factory=dict)
+
+    def refusal_of(self, key: tuple[Any, ...], looks: tuple[Any, ...]) -> Refusal | None:
+        """What failed for one size may hold for that size alone, but hardly what failed for several."""
+        found = self.refused.get(key, {})
+        return found.get(looks) or (next(iter(found.values())) if len(found) >= _REFUSED_LOOKS else None)
 
     def add(self, key: tuple[Any, ...], trace: GuardedTrace) -> None:
         self.traces[key] = [trace, *self.traces.pop(key, ())][:_KEPT_TRACES]
         if len(self.traces) > _KEPT_TRACES:
             del self.traces[next(iter(self.traces))]
+        self._forget_plans()
+
+    def drop(self, is_unwanted: Callable[[GuardedTrace], bool]) -> None:
+        self.traces = {key: [x for x in some if not is_unwanted(x)] for key, some in self.traces.items()}
+        self._forget_plans()
+
+    def _forget_plans(self) -> None:
         for plans in self.plans.values():
             plans.clear()
 
@@ -114,14 +132,27 @@ class _Lazy(Refusal):
     pass
 
 
-class TraceCache:
-    """`dynamic` is as for `compile`. `argument_slots` has every set of changing arguments that a key uses."""
+class _RaisedOnCopies(Exception):
+    """The real call will tell whether its cause is the function's own error."""
 
-    def __init__(self, fn: Callable[..., Any], build_cache: BuildCache, dynamic: bool | None) -> None:
+
+@dataclass(frozen=True)
+class Options:
+    """As for `compile`."""
+
+    dynamic: bool | None = None
+    fullgraph: bool = False
+    assume_constant: tuple[str, ...] = ()
+
+
+class TraceCache:
+    """`argument_slots` has every set of changing arguments that a key uses."""
+
+    def __init__(self, fn: Callable[..., Any], build_cache: BuildCache, options: Options) -> None:
         compat.require("compile", *compat.features_of_engine(build_cache.engine.name))
         self.fn = fn
         self.build_cache = build_cache
-        self.dynamic = dynamic
+        self.options = options
         self.uses_grads = False
         self.families: dict[tuple[Any, ...], Family] = {}
         self.argument_slots: dict[frozenset[str], None] = {}
@@ -129,45 +160,62 @@ class TraceCache:
         self.shapes = Shapes()
         self._state: _State | None = None
         self._last: Situation | None = None
-        self._changing = Changing()
-        self._observer = Observer()
+        self._changing = Changing(options.assume_constant)
+        self._observer = Observer(options.assume_constant)
         self._backstop = Backstop()
-        self._unguardable: dict[str, None] = {}
-        self._warned: set[str] = set()
-        self._in_eager = False
+        self._fallback = Fallback(fn, build_cache.stats)
+        self._turn: AbstractContextManager[object] | None = None
         self._data_has_varied = False
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self._in_eager:
-            try:
-                return self._run(args, kwargs)
-            except _Lazy:
-                if (
-                    isinstance(self.fn, nn.modules.lazy.LazyModuleMixin)
-                    and self.fn.has_uninitialized_params()
-                ):
-                    compat.initialise_lazy_module(self.fn, args, kwargs)
-                    return self(args, kwargs)
-            except RunsInEager as why:
-                if str(why):
-                    self._warn(f"gradgauge runs this call in eager, because {why}.")
-        self.build_cache.stats.eager_runs += 1
-        self.last_call = "the last call ran in eager"
-        return self.fn(*args, **kwargs)
+        self._fallback.calls += 1
+        why, remember = self._fallback.of_all_calls, None
+        try:
+            if why is None and self._turn is None:
+                return self._run(args, kwargs, has_turn=False)
+            if why is None and self._turn:
+                with self._turn:
+                    return self._run(args, kwargs, has_turn=True)
+        except _Lazy as lazy:
+            if isinstance(self.fn, nn.modules.lazy.LazyModuleMixin) and self.fn.has_uninitialized_params():
+                compat.initialise_lazy_module(self.fn, args, kwargs)
+                return self(args, kwargs)
+            why = refusal(str(lazy), "Call the module first")
+        except _RaisedOnCopies as raised:
+            if self.options.fullgraph:
+                raise raised.args[0].__cause__ from None
+            why, remember = raised.args
+        except Refusal as error:
+            if self.options.fullgraph:
+                raise
+            why = _bare(error)
+        if self.options.fullgraph:
+            raise _bare(why)
+        assert why is not None
+        self.last_call = f"the last call ran in eager, because {why.cause}"
+        result = self.fn(*args, **kwargs)
+        if remember:
+            remember(why)
+        self._fallback.note_eager_run(why)
+        return result
 
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], has_turn: bool) -> Any:
         state, call, key = self.look(args, kwargs)
         exact = (key, _looks(call.arguments.tensors, key[0][1]))
         plans, branch, stale, backstop = state.plans.get(exact), None, "", self._backstop
+        traces = self.build_cache.stats.traces
         if plans is None:
             if len(state.plans) >= _KEPT_PLANS:
                 state.plans.clear()
             plans = state.plans[exact] = list(self._fitting(state.family, key, call))
         backstop.countdown -= 1
         if backstop.countdown <= 0:
-            backstop.begin_round(
-                x for family in self.families.values() for some in family.traces.values() for x in some
-            )
+            with LOCK:
+                backstop.begin_round(
+                    x for family in self.families.values() for some in family.traces.values() for x in some
+                )
+        if self._turn and not has_turn:
+            return self(args, kwargs)
         for plan in plans:
             if plan.trace.ambient and (name := plan.trace.ambient.changed()):
                 stale = f"{name} changed"
@@ -176,38 +224,62 @@ class TraceCache:
             ):
                 if backstop.waiting and (difference := self._difference(call, plan)):
                     call, plan = self._after_difference(args, kwargs, plan.trace, difference)
-                    return self._run_new((args, kwargs), call, plan)
-                if plan.trace.asks_about_autograd:
-                    _require_true_answers(call)
+                    return self._complete((args, kwargs), call, plan)
                 try:
-                    result = self._complete((args, kwargs), call, plan)
+                    result = self._attempt((args, kwargs), call, plan)
                 except OtherBranch as other:
                     branch = branch or other
                     continue
                 if plan is not plans[0]:
                     state.plans[exact] = [plan, *(other for other in plans if other is not plan)]
                 return result
-        if key in state.family.in_eager:
-            raise RunsInEager
+        if why := state.family.refusal_of(*exact) or self._fallback.of_new_calls:
+            raise _bare(why)
         self._data_has_varied |= branch is not None
         begin_call()
-        return self._run_new((args, kwargs), *self.new_plan(args, kwargs, str(branch or stale)))
+        with LOCK:
+            is_news = traces != self.build_cache.stats.traces  # another thread may have traced this call
+            found = None if is_news else self._new_plan_or_refusal(args, kwargs, str(branch or stale))
+        if found is None or (self._turn and not has_turn and others_run_user_code()):
+            return self(args, kwargs)
+        return self._complete((args, kwargs), *found)
 
-    def _complete(self, arguments: Any, call: CallInputs, plan: BoundTrace) -> Any:
+    def _new_plan_or_refusal(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str
+    ) -> tuple[CallInputs, BoundTrace]:
+        def remember(why: Refusal) -> None:
+            family.refused.setdefault(key, {})[looks] = _bare(why)
+            self._fallback.note_refusal(_bare(why))
+
+        try:
+            return self.new_plan(args, kwargs, reason)
+        except Exception as error:
+            state, call, key = self.look(args, kwargs)  # tracing may have changed what is guarded
+            family, looks = state.family, _looks(call.arguments.tensors, key[0][1])
+            if isinstance(error, Refusal):
+                remember(error)
+                raise
+            cause = f"it raises on copies of its tensors ({summarise(error).rstrip('.')})"
+            why = refusal(cause, "Compute what it differentiates inside the function", as_refusal(error).line)
+            why.__cause__ = error
+            raise _RaisedOnCopies(why, remember) from None
+
+    def _attempt(self, arguments: Any, call: CallInputs, plan: BoundTrace) -> Any:
+        if plan.trace.asks_about_autograd:
+            _require_true_answers(call)
         this_call = noted(self.last_call, arguments, call, plan)
-        result = plan.trace.run(call, plan)
+        result = plan.trace.run(call, plan, self._fallback.give_up)
         self.last_call = this_call
         return result
 
-    def _run_new(self, arguments: Any, call: CallInputs, plan: BoundTrace) -> Any:
-        if plan.trace.asks_about_autograd:
-            _require_true_answers(call)
+    def _complete(self, arguments: Any, call: CallInputs, plan: BoundTrace) -> Any:
+        """With a trace of this very call."""
         try:
-            return self._complete(arguments, call, plan)
+            return self._attempt(arguments, call, plan)
         except OtherBranch as other:
-            if other.__cause__:
-                raise other.__cause__ from None
             cause = "a branch on the data is so close that rounding decides it"
+            if other.__cause__:
+                cause = f"its graph raises {summarise(other.__cause__).rstrip('.')}"
             raise refusal(cause, "Use torch.where in place of the branch", other.line) from other
 
     def _difference(self, call: CallInputs, plan: BoundTrace) -> str | None:
@@ -225,31 +297,28 @@ class TraceCache:
     ) -> tuple[CallInputs, BoundTrace]:
         self.families.clear()
         self._state, is_hopeless, found = None, self._backstop.found_difference(), None
-        with suppress(Refusal, RunsInEager):
+        with suppress(Exception):
             found = self.new_plan(args, kwargs, f"the backstop found that {difference}")
         changed = what_changed(stale, found[1].trace) if found else "it cannot be traced again"
-        suspects = f" It reads {', '.join(self._unguardable)}." if self._unguardable else ""
-        self._in_eager = is_hopeless or found is None
-        outcome = "runs in eager from now on" if self._in_eager else "was traced again"
+        outcome = "runs in eager from now on" if is_hopeless or found is None else "was traced again"
         warnings.warn(
             f"gradgauge's graph no longer agrees with the Python code: {difference}. State that has no guard "
-            f"has changed, and {changed}.{suspects} Recent calls may have used the old state. The function "
-            f"{outcome}. Pass that state as an argument.",
+            f"has changed, and {changed}. Recent calls may have used the old state. The function {outcome}. "
+            "Pass that state as an argument.",
             RuntimeWarning,
             stacklevel=5,
         )
-        if found is None or self._in_eager:
-            raise RunsInEager
+        if is_hopeless or found is None:
+            why = refusal("state that has no guard keeps changing", "Pass that state as an argument")
+            self._fallback.give_up(_bare(why))
+            raise why
         return found
 
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         state, call, key = self.look(args, kwargs)
         plans = [x for x in self._fitting(state.family, key, call) if x.trace.is_current()]
         if (plan := next((x for x in plans if x.trace.applies(call, x)), None)) is None:
-            try:
-                call, plan = self.new_plan(args, kwargs)
-            except RunsInEager as why:
-                raise refusal(str(why), "Move that step out of the compiled function") from None
+            call, plan = self.new_plan(args, kwargs)
             values, sizes = plan.trace.inputs(call.detached(), plan)
             function = plan.trace.function
             values += function.constants_at(sizes)
@@ -262,10 +331,12 @@ class TraceCache:
     ) -> tuple[_State, CallInputs, tuple[Any, ...]]:
         """The function's state, all that the call can read, and the key of its traces."""
         state = self._state
-        if state is None or not state.guard.same_objects():
-            state = self._state = self._settled(self._snapshot_state())
-        elif not state.guard.same_tensors():
-            state = self._state = self._settled(state.snapshot)
+        if state is None or not (state.guard.same_objects() and state.guard.same_tensors()):
+            with LOCK:  # what a trace on another thread has put in is gone by then
+                is_same = state is not None and state.guard.same_objects()
+                state = self._state = self._settled(
+                    state.snapshot if state and is_same else self._snapshot_state()
+                )
         arguments = Snapshot((args, kwargs), state.snapshot, False, self._changing.names[ARGUMENTS])
         tensors, grads = state.snapshot.tensors + arguments.tensors, None
         if self.uses_grads:
@@ -313,25 +384,29 @@ class TraceCache:
                     for side, changed in enumerate(situation.changed_since(self._last) if self._last else ()):
                         if self._changing.add(side, changed):
                             raise _LookAgain
-                    trace = self._trace(call, guards, names, partial(state.family.in_eager.add, key))
+                    trace = self._trace(call, guards, names)
                 except UsesGrads:
                     self.uses_grads = True
                 except _LookAgain:
                     self._state = None
+                except Refusal:
+                    self._last = situation  # so that a counter in the state does not make each call a new one
+                    raise
                 else:
                     break
             self._last = situation
             situation.fixed_at.update(trace.fixed_at)
             self._count(reason)
+            # A graph reads what it changes, and writes it back later. No other call may come between.
+            if self._turn is None and (trace.writes or trace.effects.stores):
+                self._turn = threading.RLock()
             self.argument_slots[self._changing.names[ARGUMENTS]] = None
             state.family.add(key, trace)
             plan = trace.plan(call.tensors, guards)
             assert plan is not None
             return call, plan
 
-    def _trace(
-        self, call: CallInputs, guards: list[TensorGuard], names: list[str], give_up: Callable[[], None]
-    ) -> GuardedTrace:
+    def _trace(self, call: CallInputs, guards: list[TensorGuard], names: list[str]) -> GuardedTrace:
         stand_ins, parameters = StandIns(self._changing.allowed), positional_names(self.fn)
         numbers = {
             f"n{n}": slot.name if n < len(call.state.slots) else argument_name(slot.name, parameters)
@@ -341,36 +416,27 @@ class TraceCache:
         free, integers = self._free(call, names), self._data_has_varied or None
         review = partial(self._review, call)
         job = tracer.TraceJob(call, guards, names, numbers, free, integers, stand_ins, self._observer, review)
+        if compat.forward_mode_depth() > 1:
+            raise refusal(
+                f"{_NOT_FORWARD}one such derivative is taken of another", "Take one in reverse mode"
+            )
         try:
-            if compat.forward_mode_depth() > 1:
-                raise refusal("one forward-mode derivative is taken of another", "Take one in reverse mode")
             with _as_traced():
                 trace = tracer.trace(job, self.build_cache)
-            if trace.not_forward and compat.in_forward_mode():
-                raise refusal(trace.not_forward, "Compile around the jvp")
         except WasRead:
             self._let_read(call, list(map(stands_for, stand_ins.reads)))
         except Exception as error:
             # Code written in C rejects a stand-in without asking anything of it.
             if unseen := self._changing.stood_in_for(call, Unread.__name__ in f"{error} {error.__cause__}"):
                 self._let_read(call, unseen)
-            if not compat.in_forward_mode():
-                raise
-            give_up()
-            raise RunsInEager(f"it has no compiled forward mode. {str(error).rstrip('.')}") from None
+            raise
+        if trace.not_forward and compat.in_forward_mode():
+            raise refusal(f"{_NOT_FORWARD}{trace.not_forward}", "Compile around the jvp")
         trace.ambient = AmbientGuard(self._observer.ambient.readers)
-        for name, line in self._observer.outside.items():
-            self._note_unguardable(f"{name}(){located(line)}")
         return trace
 
     def _let_read(self, call: CallInputs, things: list[Any]) -> NoReturn:
-        try:
-            unguardable = self._changing.was_read(call, things, positional_names(self.fn))
-        except RunsInEager:
-            self._in_eager = True
-            raise
-        for described in unguardable:
-            self._note_unguardable(described)
+        self._changing.was_read(call, things, positional_names(self.fn))
         raise _LookAgain
 
     def _review(self, call: CallInputs, eager_run: EagerRun) -> None:
@@ -383,22 +449,10 @@ class TraceCache:
         if exposed := [x for x in unseen if id(x) in known or self._observer.asks_for_identity()]:
             self._let_read(call, exposed)
 
-    def _note_unguardable(self, described: str) -> None:
-        self._unguardable[described] = None
-        self._warn(
-            f"gradgauge cannot guard {described}, which the compiled function reads. Only the backstop will "
-            "notice a change, up to 1,000 calls later. Pass the value as an argument."
-        )
-
-    def _warn(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
-
     def _free(self, call: CallInputs, names: Sequence[str]) -> set[tuple[int, int]] | None:
-        if self.dynamic is False or not self.build_cache.engine.symbolic or modes()[1]:
+        if self.options.dynamic is False or not self.build_cache.engine.symbolic or modes()[1]:
             return None
-        return self.shapes.free(call, names, every=bool(self.dynamic))
+        return self.shapes.free(call, names, every=bool(self.options.dynamic))
 
     def _situation(
         self, call: CallInputs, mode: tuple[Any, ...], guards: dict[str, TensorGuard]
@@ -411,11 +465,15 @@ class TraceCache:
         stats = self.build_cache.stats
         stats.traces += 1
         stats.last_retrace = reason or stats.last_retrace
-        if stats.traces == _RETRACES_BEFORE_WARNING:
-            self._warn(
-                f"gradgauge has traced this {stats.traces} times, last because {stats.last_retrace}. "
-                "Keep a value that changes in a tensor, and use it only in tensor ops."
-            )
+        self._fallback.note_trace(stats.last_retrace or "")
+        if self._fallback.of_new_calls:  # finding that one with conditions does not fit takes a whole run
+            for family in self.families.values():
+                family.drop(lambda trace: bool(trace.conditions))
+
+
+def _bare(why: Any) -> Refusal:
+    """Without the traceback, which would keep a call's tensors alive."""
+    return copy.copy(why)
 
 
 def _as_traced() -> AbstractContextManager[object]:
@@ -427,16 +485,15 @@ def _require_true_answers(call: CallInputs) -> None:
     """A trace shows a tensor as requiring grad if it has a tangent, or requires grad beneath `vmap`."""
     turned_on = compat.in_forward_mode() and not torch.is_grad_enabled()
     if turned_on or any(TensorGuard.of(x).requires_grad != x.requires_grad for x in call.tensors):
-        raise RunsInEager("it asks what requires grad, and in forward mode or under vmap a trace cannot tell")
+        cause = "it asks what requires grad, and in forward mode or under vmap a trace cannot tell"
+        raise refusal(cause, "Compile around the transform")
 
 
 def _refuse_exotic(tensors: Sequence[Tensor], names: Callable[[], Sequence[str]]) -> None:
     for place, tensor in enumerate(tensors):
         if type(tensor) not in (Tensor, nn.Parameter):
             if nn.parameter.is_lazy(tensor):
-                raise _Lazy(
-                    f"Cannot compile: {names()[place]} belongs to a lazy module. Call the module first."
-                )
+                raise _Lazy(f"{names()[place]} belongs to a lazy module that has not been called yet")
             raise refusal(
                 f"{names()[place]} is a {type(tensor).__name__}", "Use plain tensors and parameters"
             )

@@ -1,8 +1,9 @@
 """Whether a program's results are another's, as far as rounding can tell."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from gradgauge import compat
 from gradgauge.engines import Engine
 from gradgauge.engines.symbols import Sizes
 from gradgauge.joint.ir.program import Instruction, Program, find_op
+from gradgauge.objects.generators import same_draws
 from gradgauge.objects.pytree import is_inexact
 from gradgauge.util.devices import full_float32
 
@@ -23,11 +25,6 @@ _ENGINE_DIGITS, _ENGINE_DIGITS_IN_TF32 = 0.45, 0.3
 def generators(tensors: Iterable[Tensor]) -> list[torch.Generator]:
     gpus = {tensor.device.index for tensor in tensors if tensor.is_cuda}
     return [torch.default_generator, *(torch.cuda.default_generators[index] for index in gpus)]
-
-
-def same_draws(tensors: Iterable[Tensor]) -> AbstractContextManager[object]:
-    """Put the random generators back afterwards."""
-    return torch.random.fork_rng(sorted({tensor.device.index for tensor in tensors if tensor.is_cuda}))
 
 
 def _wide(tensor: Tensor) -> Tensor:
@@ -56,6 +53,14 @@ class Replay:
     inputs: Sequence[Tensor]
     sizes: Sizes
     pinned: Mapping[int, Tensor] = field(default_factory=dict)
+    _indices: dict[int, Tensor] = field(default_factory=dict)
+
+    @cached_property
+    def _from_data(self) -> set[int | None]:
+        found: set[int | None] = {n for n, x in enumerate(self.inputs) if is_inexact(x)}
+        for step in self.program.steps:
+            found.update(step.results if step.draws or found.intersection(step.reads) else ())
+        return found
 
     def run(self, shaker: torch.Generator | None = None) -> list[Tensor]:
         """With `shaker`, every input and result is moved by about its rounding error."""
@@ -69,6 +74,9 @@ class Replay:
         def after(step: Instruction, number: int, result: Tensor) -> Tensor:
             if step.draws:
                 return self.pinned.get(number, result)
+            # Rounding may move an index that comes from the data, but not `(arange(4) * 0.5).long()`.
+            if not (is_inexact(result) or number in self._from_data):
+                return self._indices.setdefault(number, result)
             return result if find_op(step.op).is_view else shaken(result)
 
         with compat.isolated(), same_draws(self.inputs), torch.no_grad(), compat.no_autocast():

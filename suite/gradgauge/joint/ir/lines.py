@@ -1,5 +1,6 @@
 """The line and the submodule behind an op or a refusal."""
 
+import inspect
 import linecache
 import re
 import sys
@@ -10,10 +11,11 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 import torch
 
-from gradgauge.errors import UsageError, is_user_file, summarise
+from gradgauge.errors import Unfit, UsageError, is_user_file, summarise
 
 _PACKAGE = Path(__file__).parents[2]
 _TORCH = Path(torch.__file__).parent
@@ -54,6 +56,13 @@ class SourceLine:
 class Refusal(UsageError):
     """The function does something that a graph cannot reproduce."""
 
+    cause, remedy = "", ""
+    line: SourceLine | None = None
+
+
+class Stopped(BaseException):
+    """Carries a refusal out of the user's code, past that code's own handlers."""
+
 
 @contextmanager
 def naming(submodules: Mapping[int, str]) -> Iterator[None]:
@@ -87,6 +96,12 @@ def current_line() -> SourceLine | None:
     return _telling(traceback.walk_stack(sys._getframe(1)))
 
 
+def first_line(fn: Any) -> SourceLine | None:
+    """Where a function, a method or a module's forward is defined."""
+    code = getattr(inspect.unwrap(getattr(fn, "forward", fn)), "__code__", None)
+    return SourceLine(code.co_filename, code.co_firstlineno, code.co_name) if code else None
+
+
 def located(line: SourceLine | None) -> str:
     """The end of a sentence: ` at model.py:12`, or nothing."""
     return f" at {line.described()}" if line else ""
@@ -94,13 +109,17 @@ def located(line: SourceLine | None) -> str:
 
 def refusal(cause: str, remedy: str, line: SourceLine | None = None) -> Refusal:
     line = line or current_line()
-    return Refusal(f"Cannot compile{f' {line.described()}' if line else ''}: {cause}. {remedy}.")
+    error = Refusal(f"Cannot compile{f' {line.described()}' if line else ''}: {cause}. {remedy}.")
+    error.cause, error.remedy, error.line = cause, remedy, line
+    return error
 
 
 def as_refusal(error: Exception) -> Refusal:
     """An error from tracing code that runs in eager."""
     if isinstance(error, Refusal):
         return error
+    if isinstance(error, Unfit):
+        return refusal(str(error), "Make the first call before other threads start")
     line = _telling(reversed(list(traceback.walk_tb(error.__traceback__))))
     summary = summarise(error).rstrip(".")
     needs_data = _NEEDS_DATA.search(summary)

@@ -51,7 +51,7 @@ class _Conversion(type):
         return hash(cls.plain)
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        if len(args) != 1 or kwargs:
+        if len(args) != 1 or kwargs or not cls.recorder.is_recording_here():
             return cls.plain(*args, **kwargs)
         (thing,) = args
         if isinstance(thing, Tensor) and cls.recorder.changes(thing):
@@ -71,6 +71,8 @@ def _length(thing: Any) -> Any:
 
 
 def _from_math(recorder: Recorder, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not recorder.is_recording_here():
+        return fn(*args, **kwargs)
     if len(args) == 1 and isinstance(args[0], Tensor) and recorder.changes(args[0]):
         if fn.__name__ in ("exp", "log", "sqrt", "sin", "cos", "tanh") and args[0].is_floating_point():
             return getattr(args[0].item(), fn.__name__)()

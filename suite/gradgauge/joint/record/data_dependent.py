@@ -42,7 +42,7 @@ class RealValues:
     symbolic: bool
     integers: bool | None
     prologues: list[EagerPrologue | DefinedSize] = field(default_factory=list)
-    _first_draw: Tensor = field(default_factory=torch.get_rng_state)
+    _first_draw: Tensor = field(default_factory=lambda: torch.get_rng_state())
     _symbols: dict[int | str, Any] = field(default_factory=dict)
     _measured: list[int] = field(default_factory=list)
 

@@ -1,5 +1,6 @@
 """Calls to PyTorch that never reach the dispatcher, or reach it too late to be recorded."""
 
+import threading
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,7 +15,7 @@ from torch.optim.optimizer import (
 from torch.overrides import TorchFunctionMode
 
 from gradgauge import compat
-from gradgauge.joint.ir.lines import refusal
+from gradgauge.joint.ir.lines import Stopped, refusal
 from gradgauge.joint.ir.sizes import leaves
 from gradgauge.joint.record.hooks import DeferredHooks
 from gradgauge.joint.record.numbers import call_with_numbers, numbers_in, scaled_first
@@ -44,6 +45,10 @@ class GradSpy(TorchFunctionMode):
         touches_grad = getattr(func, "__self__", None) is _GRAD and id(args[0]) in self.inputs
         if not self._grads_walked and (touches_grad or func in _BACKWARD):
             raise UsesGrads
+        if kwargs and kwargs.get("generator") is not None:  # before it draws, since eager is yet to
+            raise Stopped(
+                refusal("it draws from a generator of its own", "Draw outside and pass the numbers in")
+            )
         if func is Tensor.retain_grad and args[0].requires_grad:
             return self.hooks.retained.append(args[0])
         if func is Tensor.register_hook and args[0].requires_grad:
@@ -67,6 +72,7 @@ class Interceptor(GradSpy):
     Attributes:
         numbers: The tensors that stand for Python numbers, by id.
         differentiating: The outputs of the call of `autograd.grad` that is running.
+        asked_gradients: The outputs and the inputs of each call that names what to differentiate in.
         asked_for_history: The inputs, by id, of which the code has asked how they were computed.
         asked_about_autograd: Whether it has asked that of any tensor, or whether one requires grad.
     """
@@ -75,6 +81,7 @@ class Interceptor(GradSpy):
         super().__init__(inputs, grads_walked, defers_hooks)
         self.numbers: dict[int, Tensor] = {}
         self.differentiating: list[Tensor] | None = None
+        self.asked_gradients: list[tuple[list[Any], list[Any]]] = []
         self.asked_for_history: set[int] = set()
         self.asked_about_autograd = False
 
@@ -90,8 +97,11 @@ class Interceptor(GradSpy):
             raise refusal(f"{name} outlasts the call", "Do it outside the compiled function")
         if func is Tensor.__format__ and args[1]:
             return format(Tensor.item(args[0]), args[1])  # on a fake tensor, torch rejects the format
+        if func in _BACKWARD and kwargs.get("inputs") is not None:
+            self.asked_gradients.append((leaves(args[0]), leaves(kwargs["inputs"])))
         if func is torch.autograd.grad:
             self.differentiating = leaves(args[0])
+            self.asked_gradients.append((self.differentiating, leaves(args[1])))
             try:
                 return func(*args, **kwargs)
             finally:
@@ -142,8 +152,11 @@ class Interceptor(GradSpy):
 def optimisers_unbatched() -> Iterator[None]:
     """Optimisers step one tensor at a time: their batched kernels take no step count from a graph."""
     changed: list[tuple[dict[str, Any], str]] = []
+    thread = threading.get_ident()
 
     def before(optimiser: Optimizer, *_: Any) -> None:
+        if threading.get_ident() != thread:
+            return
         ways = [
             (group, way) for group in optimiser.param_groups for way in ("foreach", "fused") if group.get(way)
         ]
@@ -152,7 +165,7 @@ def optimisers_unbatched() -> Iterator[None]:
             group[way] = False
 
     def after(*_: Any) -> None:
-        while changed:
+        while changed and threading.get_ident() == thread:
             group, way = changed.pop()
             group[way] = True
 

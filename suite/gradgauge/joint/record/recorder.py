@@ -6,6 +6,7 @@ joint graph stays functional.
 """
 
 import numbers
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -64,6 +65,7 @@ _OWN_JVPS = aten_ops(
     "_linalg_eigh",
     "triangular_solve",
 )
+_RETYPING = aten_ops("view_as_real.default", "view_as_complex.default")
 _OUTSIDE = "Move that step out of the compiled function"
 
 
@@ -155,7 +157,7 @@ class Recorder(compat.TorchDispatchMode):
         self._depth = 0
         self._line: SourceLine | None = None
         self._lines: dict[int | None, SourceLine | None] = {}
-        self._pass = -1
+        self._pass = self._thread = -1
         self._draws = Draws()
         self._measured: dict[str, list[Value]] = {}
         self._scalars: dict[str, Tensor] = {}
@@ -163,12 +165,15 @@ class Recorder(compat.TorchDispatchMode):
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        self._pass, self.is_recording = compat.backward_pass(), True
+        self._pass, self.is_recording, self._thread = compat.backward_pass(), True, threading.get_ident()
         try:
             with self._draws.continued(), compat.faking(self.mode), compat.eager_composites(), self:
                 yield
         finally:
             self.is_recording = False
+
+    def is_recording_here(self) -> bool:
+        return self.is_recording and threading.get_ident() == self._thread
 
     def guard(self, source: str) -> bool:
         """Assume something of the changing numbers. False if that is nothing new."""
@@ -385,6 +390,9 @@ class Recorder(compat.TorchDispatchMode):
             raise refusal(
                 f"{op} changes the shape or memory of a tensor", "Use the op without the underscore"
             )
+        # After `torch.view_as_real(z).t_()`, a write makes eager's gradient lose the transpose.
+        if tensor.requires_grad and any(view.op in _RETYPING for view in self.binding(tensor).views):
+            raise refusal(f"{op} reshapes a view that has another dtype than its base", "Drop the underscore")
         # Autograd would rebuild the history of such a view by replaying its ops on the new shape.
         for view in list(self._view_is_stale):
             self._view_is_stale[view] |= view.requires_grad and compat.view_base(view) is tensor

@@ -14,10 +14,11 @@ from torch import Tensor
 from gradgauge import compat
 from gradgauge.joint.ir.lines import refusal
 from gradgauge.joint.record import functionalize
+from gradgauge.objects.generators import drawing
 
 
 def _generator_state() -> str:
-    return hashlib.sha256(torch.default_generator.get_state().numpy().tobytes()).hexdigest()
+    return hashlib.sha256(torch.get_rng_state().numpy().tobytes()).hexdigest()
 
 
 class Draws:
@@ -30,7 +31,7 @@ class Draws:
         """Go on from the last draw, and leave the caller's generator as it was."""
         with torch.random.fork_rng(devices=[]):
             if self._latest is not None:
-                torch.default_generator.set_state(self._latest)
+                torch.set_rng_state(self._latest)
             self._states.add(_generator_state())
             yield
             self._known_state()
@@ -44,12 +45,12 @@ class Draws:
             return ""
         if named.get("generator") is not None:
             raise refusal("it draws from a generator of its own", "Draw outside and pass the numbers in")
-        with compat.isolated():
+        with compat.isolated(), drawing():
             state = self._known_state()
             torch.rand((), device="cpu")
             if (after := _generator_state()) not in self._states:
                 self._states.add(after)
-                self._latest = torch.default_generator.get_state()
+                self._latest = torch.get_rng_state()
         return state
 
     def _known_state(self) -> str:

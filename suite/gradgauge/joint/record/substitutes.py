@@ -1,10 +1,10 @@
 """Parts of torch that are traced in another form."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointFunction
 
 from gradgauge import compat
+from gradgauge.joint.ir.lines import refusal
 from gradgauge.joint.record.hooks import DeferredHooks
 from gradgauge.joint.record.numbers import Number
+from gradgauge.objects.threads import on_this_thread
 
 
 def _batch_norm(x: Tensor, mean: Any, variance: Any, **options: Any) -> Any:
@@ -102,12 +104,26 @@ def _det(*args: Tensor, **kwargs: Any) -> Any:
     return (first * torch.linalg.cross(second, third)).sum(-1)
 
 
+def _interpolate(x: Tensor, scale_factor: Any = None, recompute_scale_factor: Any = None, **_: Any) -> Any:
+    """Eager drops a factor that leaves an axis at its length or doubles it, and torch's trace does not.
+
+    With `scale_factor=1.2`, an axis of 0, 1, 2, 3 stays so in eager, and is traced as 0, 0, 1, 2.
+    """
+    factors = scale_factor if isinstance(scale_factor, Sequence) else [scale_factor] * (x.dim() - 2)
+    for size, factor in zip(x.shape[2:], () if recompute_scale_factor else factors, strict=False):
+        if factor is not None and 1 < factor < 3 and factor % 1 and size < math.ceil(1 / (factor % 1)):
+            cause = f"it resizes an axis that is too short for a scale_factor of {factor}"
+            raise refusal(cause, "Give interpolate a size, or recompute_scale_factor=True")
+    return NotImplemented
+
+
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((torch.linalg.det, torch.det, Tensor.det), _det),
     Tensor.__deepcopy__: _deepcopy,
     compat.grouped_mm: _grouped_mm,
     F.batch_norm: _batch_norm,
     F.ctc_loss: _ctc_loss,
+    F.interpolate: _interpolate,
     F.leaky_relu: _leaky_relu,
     F.multilabel_margin_loss: _multilabel_margin_loss,
     F.one_hot: _one_hot,
@@ -124,7 +140,7 @@ def _checkpoint(function: Any, keeps_draws: bool, *args: Any) -> Any:
         return function(*args)
 
 
-def patched(hooks: DeferredHooks, is_our_thread: Callable[[], bool]) -> AbstractContextManager[None]:
+def patched(hooks: DeferredHooks) -> AbstractContextManager[None]:
     """For the parts that no torch function mode sees."""
     module = torch.nn.modules.module
     stock_hook = vars(module)["BackwardHook"]
@@ -133,22 +149,9 @@ def patched(hooks: DeferredHooks, is_our_thread: Callable[[], bool]) -> Abstract
         hooks.has_module_hooks = True
         return (hooks.module_call if hooks.everything else stock_hook)(*args)
 
-    parts: list[Any] = [
-        (module, "BackwardHook", backward_hook),
-        (CheckpointFunction, "apply", _checkpoint),
-        (nn.RNNBase, "flatten_parameters", lambda rnn: None),  # only cuDNN gains by it
-    ]
-    return replaced(parts, is_our_thread)
-
-
-@contextmanager
-def replaced(parts: Iterable[tuple[Any, str, Any]], is_our_thread: Callable[[], bool]) -> Iterator[None]:
-    """Each owner's function of that name is another, for our thread alone."""
-
-    def either(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *args, **kwargs: (ours if is_our_thread() else theirs)(*args, **kwargs)
-
-    with ExitStack() as stack:
-        for owner, name, ours in parts:
-            stack.enter_context(patch.object(owner, name, either(ours, getattr(owner, name))))
-        yield
+    parts: dict[tuple[Any, str], Callable[..., Any]] = {
+        (module, "BackwardHook"): backward_hook,
+        (CheckpointFunction, "apply"): _checkpoint,
+        (nn.RNNBase, "flatten_parameters"): lambda *_: None,  # only cuDNN gains by it
+    }
+    return on_this_thread(parts)
