@@ -26,6 +26,16 @@ def is_alike(first: Tensor, second: Tensor) -> bool:
     return is_ordinary(first) and is_ordinary(second) and same_form
 
 
+def are_equal(first: Tensor, second: Tensor) -> bool:
+    """For tensors that are alike. Where it can, it compares whole words, which is several times as fast."""
+    rows = [x.detach().view(-1) for x in (first, second) if x.is_contiguous()]
+    if len(rows) == 2 and all(
+        x.stride() == (1,) and (x.nbytes | int(x.storage_offset()) * x.itemsize) % 8 == 0 for x in rows
+    ):
+        first, second = (x.view(torch.int64) for x in rows)
+    return torch.equal(first, second)
+
+
 def is_writable(tensor: Tensor) -> bool:
     """Whether each element can be moved a little, in place."""
     return is_inexact(tensor) and is_ordinary(tensor) and 0 not in tensor.stride()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from gradgauge import compat
-from gradgauge.case.cloning import Clones, Convert, is_alike
+from gradgauge.case.cloning import Clones, Convert, are_equal, is_alike
 from gradgauge.objects import threads
 from gradgauge.objects.holders import Fields
 from gradgauge.objects.reach import Reach, reach
@@ -96,7 +96,7 @@ class ModelCopy:
         with self.installed():
             for name, weight in self.reach().tensors.items():
                 same = theirs.get(name) if isinstance(weight, nn.Parameter) else None
-                if same is not None and is_alike(weight, same) and torch.equal(weight, same):
+                if same is not None and is_alike(weight, same) and are_equal(weight, same):
                     weight.data = same.data
 
     def copy(self, convert: Convert | None = None, *, fresh_scripts: bool = False) -> "ModelCopy":

@@ -1,5 +1,6 @@
 """Inductor's caches and AOTAutograd's partitioner. They are slow to import, so each function does that."""
 
+import functools
 import mmap
 import pickle
 import sys
@@ -54,27 +55,46 @@ def inductor_codecache() -> Any:
     return codecache
 
 
-def share_vector_checks() -> None:
-    """Inductor tries each instruction set in a new interpreter. Processes forked later share the answers.
+def share_compiler_checks() -> None:
+    """Processes that are forked later share what Inductor learns of the C++ compiler, which takes seconds.
 
     They must take turns, as a fork server's workers do.
     """
-    with suppress(ImportError, AttributeError):  # it only saves time
-        from torch._inductor import config
-        from torch._inductor.cpu_vec_isa import VecISA
+    shared = mmap.mmap(-1, 1 << 20)
+    shared.write(pickle.dumps({}))
 
-        check, shared = VecISA.check_build, mmap.mmap(-1, 1 << 16)
-        shared.write(pickle.dumps(set()))
-
-        def remembered(isa: Any, code: str) -> bool:
-            passed, key = pickle.loads(shared), (type(isa).__name__, hash(code), str(config.cpp.cxx))
-            if key not in passed and check(isa, code):
-                passed.add(key)
+    def remembered(function: Any, key: Callable[..., Any], holds: Callable[[Any], object]) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            known, asked = pickle.loads(shared), (function.__name__, hash(key(*args, **kwargs)))
+            if not holds(known.get(asked)):
+                answer = function(*args, **kwargs)
+                known = {**pickle.loads(shared), asked: answer}
                 shared.seek(0)
-                shared.write(pickle.dumps(passed))
-            return key in passed
+                shared.write(pickle.dumps(known))
+            return known[asked]
 
-        VecISA.check_build = remembered  # type: ignore[method-assign,assignment]
+        return functools.wraps(function)(call)
+
+    with suppress(ImportError, AttributeError):  # it only saves time
+        from torch._inductor import codecache, config, cpu_vec_isa
+
+        # Each instruction set is tried in a new interpreter.
+        kind: Any = cpu_vec_isa.VecISA
+        kind.check_build = remembered(
+            kind.check_build, lambda isa, code: (type(isa).__name__, code, str(config.cpp.cxx)), bool
+        )
+        # The kernels' header is preprocessed and hashed, to find its precompiled form.
+        codecache._precompile_header = remembered(
+            codecache._precompile_header,
+            lambda header, command, **_: (header, command, codecache._HEADER_DIR),
+            lambda path: path and Path(f"{path}.gch").exists(),
+        )
+
+
+def hash_torch_once() -> None:
+    """Inductor hashes its own source for the keys of its caches."""
+    with suppress(ImportError, AttributeError):
+        inductor_codecache().torch_key()
 
 
 def compiler_threads() -> set[int | None]:

@@ -64,6 +64,11 @@ def unused_name(name: str, taken: Mapping[str, Any]) -> str:
     return name
 
 
+def _is_worth_a_look(key: Any, value: Any) -> bool:
+    """Most of a module's attributes are empty tables of hooks."""
+    return not (key in _REGISTRIES or type(value) is bool or (isinstance(value, dict | set) and not value))
+
+
 class _Walk:
     def __init__(self, ranks: Mapping[int, int], skip: Iterable[Any]) -> None:
         self.found = Reach()
@@ -117,11 +122,8 @@ class _Walk:
         self.found.modules.update(members)
         self._seen.update({id(module): module for module in members.values()})
         for path, module in members.items():
-            for edge in () if isinstance(module, compat.ScriptModule) else edges(module):
-                if edge.key not in _REGISTRIES and not (
-                    isinstance(edge.value, dict | set) and not edge.value
-                ):
-                    self._follow(path + edge.step, edge)
+            for edge in () if isinstance(module, compat.ScriptModule) else edges(module, _is_worth_a_look):
+                self._follow(path + edge.step, edge)
 
     def _code(self, code: Any) -> None:
         self.found.holds_compiled |= compat.is_compiled(code)

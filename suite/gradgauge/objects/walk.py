@@ -11,7 +11,7 @@ import threading
 import types
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -113,8 +113,11 @@ def parts(thing: Any) -> dict[str, Any] | None:
     return None
 
 
-def edges(thing: Any) -> Iterator[Edge]:
-    """Everything that `thing` holds directly. For a function, that includes the globals that it names."""
+def edges(thing: Any, is_wanted: Callable[[Any, Any], bool] | None = None) -> Iterator[Edge]:
+    """Everything that `thing` holds directly. For a function, that includes the globals that it names.
+
+    `is_wanted` picks among an instance's attributes, by name and value.
+    """
     kind: Any = type(thing)
     if isinstance(thing, types.FunctionType):
         names = iter(thing.__code__.co_freevars)
@@ -143,13 +146,13 @@ def edges(thing: Any) -> Iterator[Edge]:
         elif isinstance(thing, dict | list | deque):
             yield from _held(thing, "[{!r}]")
         for holder in holders.holders_of(thing):
-            yield from () if holder is thing else _held(holder, ".{}")
+            yield from () if holder is thing else _held(holder, ".{}", is_wanted)
         if scopes.is_worth_following(kind):
             yield Edge(kind, ")", "type(")
 
 
-def _held(holder: Any, step: str) -> Iterator[Edge]:
+def _held(holder: Any, step: str, is_wanted: Callable[[Any, Any], bool] | None = None) -> Iterator[Edge]:
     for key, value in holders.items(holder):
-        if value is not Absent:
+        if value is not Absent and (is_wanted is None or is_wanted(key, value)):
             shown = ... if isinstance(key, torch.Tensor) else key
             yield Edge(value, step.format(shown), "", holder, key, key if type(key) is str else "")

@@ -8,6 +8,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from gradgauge.case.cloning import are_equal
+
 # A result may stray this many times further than eager does under coarser rounding.
 SAFETY = 3.0
 # Independent rounding errors do not all come near their bounds, so many elements together get less room.
@@ -42,16 +44,6 @@ def elements(tensor: Tensor) -> Tensor:
         tensor = tensor.to_dense()
     tensor = tensor.resolve_conj().resolve_neg()
     return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
-
-
-def are_equal(first: Tensor, second: Tensor) -> bool:
-    """For two rows of one dtype and length. Whole words are compared, which is several times as fast."""
-    if all(
-        x.stride() == (1,) and (x.nbytes | int(x.storage_offset()) * x.itemsize) % 8 == 0
-        for x in (first, second)
-    ):
-        first, second = first.view(torch.int64), second.view(torch.int64)
-    return torch.equal(first, second)
 
 
 def has_nan(row: Tensor) -> bool:

@@ -7,10 +7,9 @@ from functools import cached_property
 from itertools import count
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from gradgauge.case.cloning import Convert, is_alike
+from gradgauge.case.cloning import Convert, are_equal, is_alike
 from gradgauge.case.prepared import PreparedCase
 from gradgauge.objects.pytree import is_inexact
 from gradgauge.oracle.allowance import RoundingSpread, TensorComparison, elements
@@ -75,7 +74,7 @@ class Reference:
         state = answer.interpreter.state()
         for item, value in judged.of_kind(ValueKind.STATE).items():
             own = state.get(item.leaf or "")
-            if own is not None and is_alike(own, value) and not torch.equal(own, value):
+            if own is not None and is_alike(own, value) and not are_equal(own, value):
                 own.data = value.clone()
 
 

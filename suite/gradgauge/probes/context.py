@@ -1,12 +1,15 @@
 """What a probe may know of the case. It never sees the backend."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
+from gradgauge.case.cloning import are_equal
 from gradgauge.case.prepared import PreparedCase
 from gradgauge.objects import pytree
 from gradgauge.objects.reach import Reach
@@ -85,17 +88,34 @@ class ProbeContext:
         ]
         if not all(isinstance(new, Tensor) and new.dtype == old.dtype for old, new in pairs):
             return False
-        rows = [(elements(old).double(), elements(new).double()) for old, new in pairs]
-        if any(old.shape != new.shape or (old.isfinite() > new.isfinite()).any() for old, new in rows):
+        rows = [(elements(old), elements(new)) for old, new in pairs]
+        if any(old.shape != new.shape for old, new in rows):
             return False
-        largest = max((float(old.nan_to_num(0, 0, 0).norm()) for old, _ in rows), default=0.0)
-        return any((new - old).nan_to_num(0, 0, 0).norm() > _NOTICEABLE * largest for old, new in rows)
+        rows = [(old, new) for old, new in rows if not are_equal(old, new)]
+        if any(not new.sum().isfinite() and (old.isfinite() > new.isfinite()).any() for old, new in rows):
+            return False
+        return any(_norm(_as_float(new) - _as_float(old)) > _NOTICEABLE * self._largest for old, new in rows)
+
+    @cached_property
+    def _largest(self) -> float:
+        shown = (x for item, x in self.as_given.values.items() if item.kind is not ValueKind.STATE)
+        return max((_norm(_as_float(elements(x))) for x in shown if isinstance(x, Tensor)), default=0.0)
 
     def plain_arguments(self, transform: str) -> dict[str, Tensor]:
         tensors = self.prepared.named_tensors(self.prepared.inputs)
         if not tensors or len(tensors) != len(pytree.tensors(self.prepared.inputs)):
             raise NoAnswer(f"{transform} needs tensor arguments that are not the model's own")
         return tensors
+
+
+def _as_float(row: Tensor) -> Tensor:
+    return row.to(torch.promote_types(row.dtype, torch.float32))
+
+
+def _norm(row: Tensor) -> float:
+    """Of the finite values. Float64 is several times as slow, so it serves only where the squares need it."""
+    quick = float(row.norm())
+    return quick if 1e-15 < quick < math.inf else float(row.double().nan_to_num(0, 0, 0).norm())
 
 
 def _within(context: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:

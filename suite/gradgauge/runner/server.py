@@ -45,6 +45,7 @@ class _Supervisor:
     def __init__(self, request: WorkerRequest, caller: Connection) -> None:
         self._request, self._caller = request, caller
         self._stage = worker.Stage("it was starting")
+        self.imported: list[str] = []
         self._printed = bytearray()
         self._dropped = 0
         self._memory_limit = machine.memory_limit()
@@ -90,9 +91,12 @@ class _Supervisor:
                 except (EOFError, OSError):
                     sources.remove(self._messages)
                     continue
-                if not isinstance(message, worker.Stage):
+                if isinstance(message, worker.Imported):
+                    self.imported = message.modules
+                elif isinstance(message, worker.Stage):
+                    self._stage = message
+                else:
                     return message
-                self._stage = message
             elif process.status() == psutil.STATUS_ZOMBIE and not (
                 self._messages in sources and self._messages.poll()
             ):
@@ -171,12 +175,26 @@ def _fork_workers(caller: Connection) -> None:
             import_module(module)
         if caller.poll():
             return
-    import_module("gradgauge.compat").share_vector_checks()
+    import_module("gradgauge.compat").share_compiler_checks()
     gc.freeze()  # or a worker's first collection would copy every page
     with suppress(EOFError, OSError):
         caller.send("ready")
+        imported: list[str] = []
         while True:
-            caller.send(_Supervisor(caller.recv(), caller).outcome())
+            request = caller.recv()
+            _preload(imported)
+            caller.send((supervisor := _Supervisor(request, caller)).outcome())
+            imported = supervisor.imported
+
+
+def _preload(modules: list[str]) -> None:
+    """What one worker had to import of the compilers, the next ones will find."""
+    for module in modules:
+        with suppress(Exception):
+            import_module(module)
+    if "torch._inductor.lowering" in modules:
+        import_module("gradgauge.compat").hash_torch_once()
+    gc.freeze()
 
 
 if __name__ == "__main__":

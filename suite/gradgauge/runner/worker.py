@@ -17,6 +17,7 @@ import cloudpickle
 
 from gradgauge.errors import UsageError, summarise
 
+_COMPILERS = ("torch._inductor.", "sympy.", "gradgauge.joint.")  # no case can tell whether these are imported
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -99,6 +100,11 @@ class Stage:
     in_eager: bool = False
 
 
+@dataclass(frozen=True)
+class Imported:
+    modules: list[str]
+
+
 def unpickled(outcome: Outcome) -> Outcome:
     """A worker's value travels as bytes."""
     return Returned(cloudpickle.loads(outcome.value)) if isinstance(outcome, Returned) else outcome
@@ -154,7 +160,10 @@ def work(request: WorkerRequest, to_server: Connection, output: int) -> NoReturn
             score.write("1000")  # out of memory, the kernel should take this process and no other
         for stream in (1, 2):
             os.dup2(output, stream)
+        before = set(sys.modules)
         outcome = _run(request)
+        if not sys.modules["torch"].cuda.is_initialized():  # which an import may have done
+            to_server.send(Imported([x for x in sys.modules if x not in before and x.startswith(_COMPILERS)]))
         for buffered in (sys.stdout, sys.stderr):
             with suppress(Exception):
                 buffered.flush()

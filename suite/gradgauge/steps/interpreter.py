@@ -14,6 +14,7 @@ from gradgauge.case import Inputs
 from gradgauge.case.cloning import Clones, Convert
 from gradgauge.case.model_copy import ModelCopy
 from gradgauge.case.prepared import PreparedCase, named_sources, state_name
+from gradgauge.objects.reach import Reach
 from gradgauge.steps.call import Call
 from gradgauge.steps.frame import Cotangents, Frame, Setup
 from gradgauge.steps.observation import Item, Observation, ValueKind
@@ -72,10 +73,9 @@ class Interpreter:
 
     def state(self) -> dict[str, Tensor]:
         with self.model_copy.installed():
-            return self._state()
+            return self._state(self.model_copy.reach())
 
-    def _state(self, registered_only: bool = False) -> dict[str, Tensor]:
-        found = self.model_copy.reach()
+    def _state(self, found: Reach, registered_only: bool = False) -> dict[str, Tensor]:
         held = {**found.tensors, **self.kept_apart()}
         arguments = self.prepared.named_tensors(self.prepared.inputs)
         return {
@@ -87,10 +87,10 @@ class Interpreter:
     def set_up(self, call: Call, convert: Convert | None = None) -> Setup:
         """Give the installed model copy the call's mode and flags, and copy the arguments."""
         prepared, inputs = self.prepared, call.inputs or self.prepared.inputs
-        self._set_mode(call.training)
+        found = self._in_mode(call.training)
         given = prepared.named_tensors(inputs)
         clones = Clones(given.values(), convert)
-        leaves = {**self._state(), **self.model_copy.hidden, **named_sources(given, clones)}
+        leaves = {**self._state(found), **self.model_copy.hidden, **named_sources(given, clones)}
         targets = {}
         for name, leaf in leaves.items():
             if name in prepared.leaves and leaf.is_leaf:
@@ -105,7 +105,7 @@ class Interpreter:
 
         return Setup(arguments, prepared.named_tensors, leaves, targets)
 
-    def _set_mode(self, training: bool | None) -> None:
+    def _in_mode(self, training: bool | None) -> Reach:
         found = self.model_copy.reach()
         modules = {name: module for name, module in found.modules.items() if name in self.prepared.training}
         wanted = {name: self.prepared.training[name] if training is None else training for name in modules}
@@ -116,6 +116,8 @@ class Interpreter:
                 for name, module in modules.items():
                     module.training = wanted[name]
             self.follow_mode()
+            return self.model_copy.reach()  # a module may merge or drop tensors as it switches
+        return found
 
     def run(self, call: Call, variation: Variation = PLAIN) -> Observation:
         seen = Observation()
@@ -138,7 +140,8 @@ class Interpreter:
                     seen.seconds = time.perf_counter() - started
                 if (drawn := devices.generator_state(device)) != untouched:
                     seen.generator_state = drawn
-                for name, tensor in {**self._state(registered_only=True), **frame.given}.items():
+                state = self._state(self.model_copy.reach(), registered_only=True)
+                for name, tensor in {**state, **frame.given}.items():
                     seen.values[Item(ValueKind.STATE, f"{name} after the call", name)] = tensor.detach()
                 for target in setup.targets.values():
                     target.grad = None

@@ -56,7 +56,7 @@ def the_check_of_an_instruction_set_can_be_remembered() -> None:
         return True
 
     kind.check_build = check
-    compat.share_vector_checks()
+    compat.share_compiler_checks()
     assert kind.check_build(None, "code") and kind.check_build(None, "code") and checked == ["code"]
 
 

@@ -142,8 +142,8 @@ def cross_check(
             x = point[name]
             beside = direction_for(x, name, turn).abs()
             point[name] = x - x.sgn() * beside / 64 if (x != 0).any() else x + beside / 16
-        steps = [{name: direction_for(point[name], name, (turn, n)) for name in leaves} for n in range(3)]
-        step = steps[len(modes) - 1]
+        steps = [{x: direction_for(point[x], x, (turn, n)) for x in leaves} for n in range(len(modes))]
+        step = steps[-1]
 
         kept: list[str] = []
 
