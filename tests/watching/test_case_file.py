@@ -7,6 +7,7 @@ import sys
 import textwrap
 
 from gradgauge.cli import main
+from gradgauge.explain.script_lines import script_lines
 from planting import SLIPPING
 
 SCRIPT = """
@@ -85,3 +86,8 @@ def test_it_is_private_holds_nothing_unread_and_still_shows_the_fault(tmp_path, 
         main(["check", str(files[1]), "--backend", "aot_eager", "--probe", "first_order", "--no-timing"]) == 1
     )
     assert "is off by 50%" in " ".join(capsys.readouterr().out.split())
+    source, move = files[1].read_text().splitlines(), script_lines(files[1])
+    script = (tmp_path / "train.py").read_text().splitlines()
+    for code in ("return slipping(self.loss", "return net(batch)", "return getattr(args, f"):
+        here, there = (next(n for n, x in enumerate(lines, 1) if code in x) for lines in (source, script))
+        assert move(f"at {files[1].name}:{here}.") == f"at train.py:{there}."

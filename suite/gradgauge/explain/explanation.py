@@ -1,14 +1,16 @@
 """Looking for a fault's place, and trying the remedies."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from gradgauge import compat
+from gradgauge.catalog.sources import FileSource
 from gradgauge.errors import UsageError
 from gradgauge.explain import remedies
 from gradgauge.explain.remedies import Remedy
+from gradgauge.explain.script_lines import script_lines
 from gradgauge.repro.cause import find_cause
 from gradgauge.repro.narrowing import FaultyModule, Narrowing
 from gradgauge.repro.request import CellRequest, NotReproduced
@@ -73,7 +75,22 @@ def explain(request: CellRequest) -> Explanation:
         found.rejected = [each for each in tried if each.verdict is not Verdict.OK]
         right = (each for each in tried if each.verdict is Verdict.OK)
         found.remedies = sorted(right, key=lambda each: -(each.speedup or 0))
-    return found
+    source = request.case.source
+    return _moved(found, script_lines(source.path)) if isinstance(source, FileSource) else found
+
+
+def _moved(found: Explanation, move: Callable[[str], str]) -> Explanation:
+    def moved(tried: Sequence[TriedRemedy]) -> list[TriedRemedy]:
+        return [replace(x, title=move(x.title), code=move(x.code), detail=move(x.detail)) for x in tried]
+
+    return replace(
+        found,
+        detail=move(found.detail),
+        line=found.line and move(found.line),
+        ops={move(line): ops for line, ops in found.ops.items()},
+        remedies=moved(found.remedies),
+        rejected=moved(found.rejected),
+    )
 
 
 def _locate(found: Explanation, descent: Sequence[FaultyModule]) -> None:

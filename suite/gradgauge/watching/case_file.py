@@ -271,4 +271,5 @@ def _write(
             calls="".join(f"    {each!r},\n" for each in calls),
         ),
     ]
-    path.write_text(re.sub(r"\n{4,}(?=def |class |@)", "\n\n\n", "\n".join(lines)), encoding="utf-8")
+    text = re.sub(r"\n{4,}(?=def |class |@)", "\n\n\n", "\n".join(lines))
+    path.write_text(text + script.origins(statements, text), encoding="utf-8")

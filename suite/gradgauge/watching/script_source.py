@@ -2,12 +2,16 @@
 
 import ast
 import builtins
+import json
 import linecache
 import math
 import re
 import sys
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+from gradgauge.explain.script_lines import ORIGINS
 from gradgauge.objects.introspection import mentioned_names
 from gradgauge.repro.source.listing import binds
 from gradgauge.watching.reads import Reads
@@ -45,6 +49,7 @@ class Script:
         for node in ast.walk(ast.parse(self._text(1, None))):
             if isinstance(node, ast.ClassDef):
                 self._drop_unread_members(node)
+        self._numbers = [number for number, line in enumerate(self._lines, 1) if line is not None]
         self._lines = list(self._text(1, None).splitlines(keepends=True))
         body = list(map(self._absolute, ast.parse(self._text(1, None)).body))
         named = {name for node in body if isinstance(node, _DEFINITIONS + _IMPORTS) for name in binds(node)}
@@ -129,3 +134,16 @@ class Script:
         if not isinstance(node, _DEFINITIONS):
             return ast.unparse(node)
         return "\n\n" + self._text(_first_line(node), node.end_lineno).rstrip() + "\n\n"
+
+    def origins(self, statements: Sequence[ast.stmt], text: str) -> str:
+        """The comment by which `script_lines` leads from the lines of `text` back to the script's."""
+        shifts: dict[int, int] = {}
+        for node in (x for x in statements if isinstance(x, _DEFINITIONS)):
+            if (start := text.find("\n" + self.source(node).strip("\n"))) >= 0:
+                numbers = self._numbers[_first_line(node) - 1 : node.end_lineno]
+                shifts |= {
+                    line: number - line for line, number in enumerate(numbers, text.count("\n", 0, start) + 2)
+                }
+        # Lines follow each other in both files, except where a method was left out.
+        starts = {line: line + shift for line, shift in shifts.items() if shifts.get(line - 1) != shift}
+        return ORIGINS + json.dumps([Path(self._file).name, max(shifts), starts]) + "\n" if starts else ""
