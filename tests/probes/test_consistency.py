@@ -244,3 +244,35 @@ def test_a_second_derivative_must_be_finite_at_the_given_point_if_it_exists_ther
 
     assert "at the case's own values" in verdict(Square.apply).detail
     assert verdict(lambda x: x.abs() ** 1.5).verdict == "ok"
+
+
+class SkewedSlope(torch.autograd.Function):
+    """3x^2, whose second derivative is wrong. As a backward, it spoils only the third of the function."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return 3 * x**2
+
+    @staticmethod
+    def backward(ctx, g):
+        (x,) = ctx.saved_tensors
+        return g * (12 * x - 6 * x.detach())
+
+
+@pytest.mark.parametrize("has_own_fault", [False, True])
+def test_a_known_fault_of_torchs_is_named_and_hides_no_other(has_own_fault, monkeypatch):
+    plain = torch.layer_norm
+    skewed = cube(lambda g, x: g * SkewedSlope.apply(x))
+    # The same values and gradient, and a wrong second derivative.
+    planted = cube(lambda g, x: 3 * g * x * x.detach())
+    monkeypatch.setattr(torch, "layer_norm", lambda x, *rest: plain(x + planted(x) - x**3, *rest))
+    cell = doubted(lambda x: nn.functional.layer_norm(skewed(x) if has_own_fault else x, [4]), leaf(3, 4))
+    assert cell.verdict == "wrong" and "known fault of torch's layer_norm" in cell.evidence["known_fault"]
+    assert ("third derivative" in cell.detail and "known" not in cell.detail) == has_own_fault
+
+
+def test_gradcheck_finds_and_names_a_checkpoint_that_loses_a_gradient():
+    assert judged(SharedKeys(False), (leaf(2, 3),), probe="gradcheck").verdict == "ok"
+    cell = judged(SharedKeys(True), (leaf(2, 3),), probe="gradcheck")
+    assert cell.verdict == "wrong" and "reverse mode for h " in cell.detail

@@ -31,7 +31,7 @@ class Use:
 
 
 USES = {
-    "training": Use(_TRAINING, (BASELINE, "inductor", "joint_inductor")),
+    "training": Use((*_TRAINING, "gradcheck"), (BASELINE, "inductor", "joint_inductor")),
     "derivatives": Use(
         (*_TRAINING, "second_order", "forward_mode", "consistency"), (BASELINE, "inductor", "joint_inductor")
     ),

@@ -7,7 +7,7 @@ from functools import partial
 from gradgauge.probes import EAGER_PROBES
 from gradgauge.report.labels import against_eager, grouped
 from gradgauge.results import Cell, Results, Verdict
-from gradgauge.results.rows import ACCEPTED, BASELINE, NAN
+from gradgauge.results.rows import ACCEPTED, BASELINE, EAGER_IS_WRONG, KNOWN_FAULT, NAN
 from gradgauge.runner import jobs
 from gradgauge.runner.control import CONTROL, symptom
 from gradgauge.runner.isolation import Isolation
@@ -69,13 +69,35 @@ def _unless(results: Results) -> dict[str, str]:
     return found
 
 
+def _past_eager(results: Results, refuting: Sequence[Cell]) -> Iterator[str]:
+    yield f"Do not stay with eager, whose derivative is wrong. {refuting[0].evidence[EAGER_IS_WRONG]}"
+    true = dict.fromkeys(cell.backend for cell in refuting if not results.objection(cell))
+    yield f"Mend the model{''.join(f', or use {name}, which has the true one' for name in list(true)[:1])}."
+
+
 def recommendation(results: Results, backends: Sequence[BackendSpec], isolation: Isolation) -> Iterator[str]:
     if nan := next((cell.evidence[NAN] for cell in results.cells if NAN in cell.evidence), None):
         yield f"Mend the model first. {nan}"
         return
-    if doubted := [c for c in results.cells if c.probe in EAGER_PROBES and c.verdict.is_fault]:
-        call = doubted[0].evidence.get("faulty_call", doubted[0].probe)
-        yield f"Eager, to which all backends are held, fails on {call}. If you rely on that, mend it first."
+    if refuting := [cell for cell in results.cells if EAGER_IS_WRONG in cell.evidence]:
+        yield from _past_eager(results, refuting)
+        return
+    doubted = [
+        c
+        for c in results.cells
+        if c.probe in EAGER_PROBES and c.verdict.is_fault and ACCEPTED not in c.evidence
+    ]
+    if own := next((cell for cell in doubted if cell.probe == "gradcheck"), None):
+        yield f"Mend the model first, since its own gradient is wrong. {own.detail}"
+        return
+    for cell in doubted[:1]:
+        call = cell.evidence.get("faulty_call", cell.probe)
+        remedy = (
+            "write that op with plain ones"
+            if cell.evidence.get(KNOWN_FAULT) == cell.detail
+            else "mend it first"
+        )
+        yield f"Eager, to which all backends are held, fails on {call}. If you rely on that, {remedy}."
     if all(cell.probe in EAGER_PROBES for cell in results.cells):
         return
     right = list(

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from gradgauge.catalog.sources import FileSource
 from gradgauge.hunting.programs import Program, generate
+from gradgauge.probes import EAGER_PROBES
 from gradgauge.repro.minify.minifier import thinned
 from gradgauge.results import Verdict
 from gradgauge.runner.in_process import InProcess
@@ -36,7 +37,7 @@ class Trials:
     def trial(self, number: int) -> tuple[Program, str]:
         chance = random.Random(f"{self.seed} {number}")
         program, probe = generate(chance, self.ops), chance.choice(self.probes)
-        return program.for_consistency() if probe == "consistency" else program, probe
+        return program.for_consistency() if probe in EAGER_PROBES else program, probe
 
     def judge(self, program: Program, probe: str, executor: Executor) -> CellOutcome:
         with tempfile.TemporaryDirectory(prefix="gradgauge-") as folder:

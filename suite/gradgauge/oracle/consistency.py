@@ -27,9 +27,17 @@ def judge_slopes(seen: Observation, basis: Basis) -> Finding:
                 sentence = (
                     f"{item.label} holds {slope.claimed}, though it tends to {slope.measured:.6g} in size"
                 )
+            if slope.known_ops:
+                sentence += (
+                    f"; that is a known fault of torch's {' or '.join(slope.known_ops)}, not the model's"
+                )
             refuted = (*(finding.fault.values if finding.fault else ()), item)
             finding.fault = Fault(
-                Verdict.WRONG if slope.claimed else Verdict.DROPPED, item, sentence, refuted
+                Verdict.WRONG if slope.claimed else Verdict.DROPPED,
+                item,
+                sentence,
+                refuted,
+                bool(slope.known_ops),
             )
         elif slope.outcome == "agrees":
             finding.gradients += 1

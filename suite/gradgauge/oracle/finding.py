@@ -14,12 +14,16 @@ from gradgauge.steps.observation import Item, ValueKind
 
 @dataclass(frozen=True)
 class Fault:
-    """`values` are all the items whose values differ, of which the sentence names `item`."""
+    """`values` are all the items whose values differ, of which the sentence names `item`.
+
+    `is_torchs` says that one of torch's own ops is to blame, in a way that is known.
+    """
 
     verdict: Verdict
     item: Item
     sentence: str
     values: tuple[Item, ...] = ()
+    is_torchs: bool = False
 
 
 @dataclass

@@ -12,7 +12,7 @@ from typing import Any
 DEFAULT_PROBES = ("first_order", "second_order", "vmap_grad", "switch", "reshape", "reload")
 AUTOCAST_DTYPES = ("bfloat16", "float16")
 # These judge no compiler.
-EAGER_PROBES = ("consistency",)
+EAGER_PROBES = ("consistency", "gradcheck")
 
 
 def _discovered() -> dict[str, str]:

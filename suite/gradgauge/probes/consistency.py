@@ -12,7 +12,7 @@ from gradgauge.probes.layout import in_other_layouts
 from gradgauge.steps.call import Call, Series
 from gradgauge.steps.cross_check import CrossCheck
 from gradgauge.steps.derivatives import Forward, Grad
-from gradgauge.steps.observation import ValueKind
+from gradgauge.steps.observation import Observation, ValueKind
 
 _MOST_GROUPS = 8
 # R is reverse and F is forward mode, innermost first.
@@ -21,16 +21,13 @@ _WORDS = ("F", "RR", "RF", "FR", "FF", "RRR", "RRF", "RFR", "FRR", "RFF", "FRF",
 
 def series(context: ProbeContext) -> Iterator[Series]:
     """A cell ends at its first fault, so what most people rely on comes first."""
-    if reason := compat.turned_off("consistency"):
-        raise NoAnswer(reason)
-    targets = tuple(context.prepared.targets)
-    if not (targets and context.outputs):
-        raise NoAnswer("no output requires grad, so there is no derivative to doubt")
+    targets, (_, trial) = tuple(context.prepared.targets), gradients_in_doubt(context)
+    widens = not trial.error  # a fused kernel may have no float64
     if context.prepared.case.reference:
         yield Series([_against_reference(context)], doubts_eager=True)
-    trial = context.try_eager(_call("R", targets, widens=True))
-    widens = not trial.error  # a fused kernel may have no float64
-    yield Series(list(_gradients(targets, widens)), doubts_eager=True)
+    # A kernel for another dtype is other code.
+    in_own_dtype = [_call(word, targets, widens=False) for word in ("R", "F", "RR") if widens]
+    yield Series([*in_groups(context, widens), *in_own_dtype[:1]], doubts_eager=True)
     layouts = in_other_layouts(context, one_sided=True, of_arguments=not _reads_memory(context))
     if _writes_arguments(context):  # one write would then reach several elements
         layouts = (call for call in layouts if call.label != "expanded arguments")
@@ -39,7 +36,19 @@ def series(context: ProbeContext) -> Iterator[Series]:
     at_point = Call("the second derivative at the case's own values", (step,))
     if widens and any(slope.outcome == "refutes" for slope in context.try_eager(at_point).slopes.values()):
         yield Series([at_point], doubts_eager=True)
-    yield Series(list(_further_derivatives(context, widens, bool(trial.stops))), doubts_eager=True)
+    further = _further_derivatives(context, widens, bool(trial.stops))
+    yield Series([*further, *in_own_dtype[1:]], doubts_eager=True)
+
+
+def gradients_in_doubt(context: ProbeContext) -> tuple[Call, Observation]:
+    """The call that doubts all gradients at once, in float64 if it can, and what it shows in float64."""
+    if reason := compat.turned_off("consistency"):
+        raise NoAnswer(reason)
+    targets = tuple(context.prepared.targets)
+    if not (targets and context.outputs):
+        raise NoAnswer("no output requires grad, so there is no derivative to doubt")
+    trial = context.try_eager(_call("R", targets, widens=True))
+    return _call("R", targets, widens=not trial.error), trial
 
 
 def _writes_arguments(context: ProbeContext) -> bool:
@@ -81,12 +90,11 @@ def _call(modes: str, wrt: tuple[str, ...], widens: bool) -> Call:
     return Call(f"the {step.order}{', in float64' * widens}", (step,))
 
 
-def _gradients(targets: tuple[str, ...], widens: bool) -> Iterator[Call]:
+def in_groups(context: ProbeContext, widens: bool) -> Iterator[Call]:
+    targets = tuple(context.prepared.targets)
     size = -(-len(targets) // _MOST_GROUPS)
     for start in range(0, len(targets), size):
         yield _call("R", targets[start : start + size], widens)
-    if widens:  # a kernel for another dtype is other code
-        yield _call("R", targets, widens=False)
 
 
 def _further_derivatives(context: ProbeContext, widens: bool, has_stops: bool) -> Iterator[Call]:

@@ -1,6 +1,7 @@
 """Results in a terminal. Everything is printed as `Text`, so that a user's brackets are never markup."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from rich import box
 from rich.console import Console
@@ -20,7 +21,7 @@ from gradgauge.report.labels import (
     writable,
 )
 from gradgauge.results import Cell, Results, Standing, Verdict
-from gradgauge.results.rows import BASELINE, NAN
+from gradgauge.results.rows import BASELINE, KNOWN_FAULT, NAN
 
 WIDTH = 100
 _MOST_COLUMNS = 6  # with more probes than this, each gets a row
@@ -184,7 +185,8 @@ def show(
             if command := explain_command(alike[0]):
                 yield _NEXT + command
 
-    own = [cell for cell in results.cells if cell not in general]
+    known = [replace(c, detail=c.evidence[KNOWN_FAULT]) for c in results.cells if KNOWN_FAULT in c.evidence]
+    own = [cell for cell in results.cells if cell not in general and cell not in known]
     say(screen, "Silent faults", sentences(c for c in own if c.verdict.is_silent_fault), "red")
     say(screen, "Loud faults", sentences(c for c in own if c.verdict.is_loud_fault), "yellow")
     say(
@@ -193,6 +195,7 @@ def show(
         sentences(general),
         "yellow",
     )
+    say(screen, "Known faults of torch's own ops", sentences(known), "yellow")
     say(screen, "Not judged", sentences(c for c in results.cells if not c.verdict.is_judged))
     values_only = (labels.both(cell) for cell in results.cells if cell.evidence.get("values_only"))
     say(screen, "Judged on values only, with no evidence that compiled code ran", dict.fromkeys(values_only))

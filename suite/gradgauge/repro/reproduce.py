@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from gradgauge.errors import UsageError
+from gradgauge.probes import EAGER_PROBES
 from gradgauge.repro.cause import find_cause
 from gradgauge.repro.emit import script
 from gradgauge.repro.emit.spec import ERROR, ReproSpec
@@ -78,7 +79,7 @@ def _versions(environment: Mapping[str, Any]) -> str:
 def _header(facts: Mapping[str, str], shows_fault: bool, probe: str) -> tuple[str, ...]:
     if not shows_fault:
         purpose = "Repeats all the calls of a cell beside eager PyTorch."
-    elif probe != "consistency":
+    elif probe not in EAGER_PROBES:
         purpose = "Shows a fault of a compiler beside eager PyTorch."
     else:
         purpose = (

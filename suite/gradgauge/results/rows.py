@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 BASELINE = "eager"
 # Keys of a cell's evidence: the user's reason for accepting its faults, and where eager's gradients hold NaN.
 ACCEPTED, NAN = "accepted", "nan"
+EAGER_IS_WRONG, KNOWN_FAULT = "eager_is_wrong", "known_fault"
 RELEASE = "torch"  # the param of a row whose release of torch was asked for
 
 

@@ -35,6 +35,7 @@ class CellFault:
     call: str | None = None
     tensors: tuple[str, ...] = ()
     location: FaultLocation | None = None
+    is_torchs: bool = False
 
     def as_evidence(self) -> dict[str, Any]:
         found = {"verdict": self.verdict.value, "sentence": self.sentence, "call": self.call}

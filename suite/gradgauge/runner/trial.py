@@ -16,6 +16,7 @@ from gradgauge.oracle.finding import Fault
 from gradgauge.oracle.judge import judge
 from gradgauge.oracle.persistence import persistent_fault
 from gradgauge.oracle.reference import Answer, Reference
+from gradgauge.oracle.true_side import backend_is_true
 from gradgauge.runner import compiling, worker
 from gradgauge.runner.compiling import CompiledCopy
 from gradgauge.runner.outcome import FaultLocation
@@ -244,8 +245,11 @@ class _SeriesRun:
             builder.add_finding(finding)
             if not finding.fault or finding.fault in known:
                 break
-            builder.add_fault(finding.fault, turn.where, turn.title, turn.location)
             known.append(finding.fault)
+            if room := backend_is_true(answer, seen, finding.fault, self._series.transform):
+                builder.add_eagers_fault(finding.fault, turn.where, room, turn.call.autocast)
+            else:
+                builder.add_fault(finding.fault, turn.where, turn.title, turn.location)
             if builder.is_over:
                 return
         if finding.fault:  # the test of a random function's slope, which cannot pass over a tensor

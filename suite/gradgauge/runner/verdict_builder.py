@@ -8,6 +8,7 @@ from gradgauge.backends.base import Evidence
 from gradgauge.oracle.basis import GROSS, Basis
 from gradgauge.oracle.finding import Fault, Finding
 from gradgauge.results import TensorError, Verdict
+from gradgauge.results.rows import EAGER_IS_WRONG, KNOWN_FAULT
 from gradgauge.runner.outcome import CellFault, CellOutcome, FaultLocation
 
 _TENSORS_KEPT = 16
@@ -47,7 +48,8 @@ class VerdictBuilder:
 
     @property
     def is_over(self) -> bool:
-        return bool(self.silent) and not self.goes_on
+        """A known fault of torch's must not hide one of the model's."""
+        return any(not fault.is_torchs for fault in self.silent) and not self.goes_on
 
     def add_agreement(self, finding: Finding) -> None:
         self.agreed += 1
@@ -62,7 +64,19 @@ class VerdictBuilder:
     def add_fault(self, fault: Fault, where: str, title: str, location: FaultLocation) -> None:
         place = replace(location, kind=fault.item.kind.value, label=fault.item.label)
         tensors = tuple(dict.fromkeys(item.name for item in (fault.item, *fault.values)))
-        self.faults.append(CellFault(fault.verdict, f"On {where}, {fault.sentence}.", title, tensors, place))
+        sentence = f"On {where}, {fault.sentence}."
+        self.faults.append(CellFault(fault.verdict, sentence, title, tensors, place, fault.is_torchs))
+
+    def add_eagers_fault(self, fault: Fault, where: str, room: float, autocast: object) -> None:
+        """A difference in which finite differences side with the backend."""
+        sentence = (
+            f"On {where}, finite differences refute eager, and agree with the backend on {fault.item.label}."
+        )
+        self.evidence.setdefault(EAGER_IS_WRONG, sentence)
+        self.saw_gradient = True
+        for item in fault.values:
+            self.tensors.pop(item.label, None)
+            self.basis.add(item.leaf or item.label, room, "it is held to finite differences", autocast)
 
     def add_error(self, sentence: str, title: str, location: FaultLocation) -> None:
         self.faults.append(CellFault(Verdict.ERROR, sentence, title, location=location))
@@ -89,10 +103,12 @@ class VerdictBuilder:
         self.compiled_all_series += agreed and not missing
 
     def _decided(self) -> CellOutcome:
-        if gravest := next(iter(self.silent or self.faults), None):
+        if gravest := min(self.silent or self.faults, key=lambda fault: fault.is_torchs, default=None):
             evidence: dict[str, Any] = {"faulty_call": gravest.call}
             evidence["faults"] = [each.as_evidence() for each in self.faults]
             evidence |= {"judged_past_faults": True} if self.goes_on else {}
+            if known := next((fault for fault in self.faults if fault.is_torchs), None):
+                evidence[KNOWN_FAULT] = known.sentence
             return CellOutcome(gravest.verdict, gravest.sentence, evidence, gravest.location)
         if self.unjudged_leaf:
             return CellOutcome.unjudged(_UNNAMED_LEAF)
@@ -125,6 +141,8 @@ class VerdictBuilder:
         values_only = ", judged on values only" if self.evidence.get("values_only") else ""
         skipped = f"; {len(self.skipped)} skipped" if self.skipped else ""
         agree = "agree" if self.doubts_eager else "agree with eager"
+        if sentence := self.evidence.get(EAGER_IS_WRONG):
+            agree, skipped = "are right", f"{skipped}, and eager is not. {sentence.rstrip('.')}"
         return CellOutcome(
             Verdict.OK, f"{self.agreed} calls {agree}{values_only}{skipped}. {self._rests_on()}"
         )

@@ -1,7 +1,7 @@
 """The step that doubts eager: one of its derivatives against finite differences."""
 
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +11,7 @@ from gradgauge.objects import pytree
 from gradgauge.steps.derivatives import Step
 from gradgauge.steps.frame import Frame
 from gradgauge.steps.observation import Item, Slope, ValueKind
+from gradgauge.steps.plain_ops import PlainOps
 from gradgauge.steps.spelling import Spelling, indented
 from gradgauge.steps.standalone import has_gradients, only
 from gradgauge.steps.standalone.differences import cross_check, finite_at_point
@@ -44,10 +45,13 @@ class CrossCheck(Step):
     def run(self, frame: Frame) -> None:
         leaves, loss = only(frame.setup.targets, self.wrt), frame.model_copy.loss
 
+        ops: AbstractContextManager[object] = nullcontext()
+
         def forward(moved: dict[str, Tensor]) -> dict[str, Tensor]:
             seed_everything(frame.seed)
-            result = frame.evaluate(frame.fn, frame.setup.arguments(moved))
-            found = pytree.tensors(loss(result) if loss else result)
+            with ops:
+                result = frame.evaluate(frame.fn, frame.setup.arguments(moved))
+                found = pytree.tensors(loss(result) if loss else result)
             return {str(n): y for n, y in enumerate(found) if has_gradients(y)}
 
         if self.at_point:
@@ -69,12 +73,22 @@ class CrossCheck(Step):
                 return coarse.outcome == "refutes" and slope_at(turn, True).outcome != "refutes"
             return False
 
-        for turn in range(_POINTS):
-            slope = slope_at(turn, self.widens)
-            if slope.outcome == "refutes" and not self.widens and are_steps_too_long(turn):
-                slope = slope._replace(outcome="unsure")
-            if slope.outcome != "refutes":
-                break
+        def settled() -> Slope:
+            for turn in range(_POINTS):
+                slope = slope_at(turn, self.widens)
+                if slope.outcome == "refutes" and not self.widens and are_steps_too_long(turn):
+                    slope = slope._replace(outcome="unsure")
+                if slope.outcome != "refutes":
+                    break
+            return slope
+
+        if (slope := settled()).outcome == "refutes" and self.modes != "R":
+            ops = plain = PlainOps()
+            with suppress(Exception):
+                if (again := settled()).outcome == "agrees":
+                    slope = slope._replace(known_ops=tuple(plain.found))
+                elif again.outcome == "refutes":  # the model has a fault of its own
+                    slope = again
         frame.seen.slopes[Item(ValueKind.GRADIENT, self.label)] = slope
 
     def source(self, spelling: Spelling) -> Iterator[str]:

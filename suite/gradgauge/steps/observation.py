@@ -35,12 +35,16 @@ class Item:
 
 
 class Slope(NamedTuple):
-    """`outcome` is "agrees", "refutes" or "unsure". A relative error above `room` would have shown."""
+    """`outcome` is "agrees", "refutes" or "unsure". A relative error above `room` would have shown.
+
+    `known_ops` are ops of torch's with known faults, without which finite differences agree.
+    """
 
     outcome: str
     claimed: float
     measured: float
     room: float
+    known_ops: tuple[str, ...] = ()
 
 
 @dataclass

@@ -37,7 +37,8 @@ def changed_tensor(x: Tensor, change: str, dense: bool = False) -> Tensor:
     if x.layout != torch.strided or getattr(x, "is_nested", False) or x.is_quantized or not x.numel():
         return x
     if change == "shrunk" and has_gradients(x):  # which keeps signs, zeros and bounds such as |x| <= 1
-        x = x * (1 - cotangent(0, change, x.shape, x.dtype).abs().clamp(max=1.5) / 6).to(x.device)
+        draws = cotangent(0, change, x.shape, torch.complex64 if x.is_complex() else torch.float32)
+        x = x * (1 - draws.to(x.dtype).abs().clamp(max=1.5) / 6).to(x.device)  # the same in a float64 replay
     elif change == "negated" and has_gradients(x):
         x = x.conj().resolve_conj().conj() if x.is_complex() else torch._neg_view(-x)
     elif change == "offset":

@@ -105,3 +105,25 @@ class Tangents(Differentiated):
         else:
             found = torch.func.jvp(results, (variables,), (tangents,))[1]
         return {f"result {number + 1}": tangent for number, tangent in enumerate(found)}
+
+
+class TangentsByDifferences(Differentiated):
+    """What `Tangents` should give, from the function's values alone."""
+
+    def __init__(self, *arguments: Any, step: float) -> None:
+        super().__init__(*arguments)
+        self.step = step
+
+    def forward(self, *tensors: Tensor) -> dict[str, Tensor]:
+        given = dict(zip(self.names, [tensor.detach() for tensor in tensors]))
+        numbered = list(enumerate(self.variables(given).items()))
+        ahead, behind = (
+            self.results({name: x + step * uneven_like(x, number) for number, (name, x) in numbered}, given)
+            for step in (self.step, -self.step)
+        )
+        found = [
+            (a - b) / (2 * self.step)
+            for a, b in zip(ahead, behind)
+            if a.is_floating_point() or a.is_complex()
+        ]
+        return {f"result {number + 1}": tangent for number, tangent in enumerate(found)}
