@@ -276,3 +276,9 @@ def test_gradcheck_finds_and_names_a_checkpoint_that_loses_a_gradient():
     assert judged(SharedKeys(False), (leaf(2, 3),), probe="gradcheck").verdict == "ok"
     cell = judged(SharedKeys(True), (leaf(2, 3),), probe="gradcheck")
     assert cell.verdict == "wrong" and "reverse mode for h " in cell.detail
+
+
+def test_a_cast_to_float32_does_not_hide_a_small_fault():
+    skewed = cube(lambda g, x: 3.003 * g * x**2)
+    cell = judged(lambda x: skewed(x).float().logsumexp(0), (leaf(6),), probe="gradcheck")
+    assert cell.verdict == "wrong"

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from gradgauge.compat import TorchDispatchMode
 from gradgauge.objects import pytree
 from gradgauge.steps.derivatives import Step
 from gradgauge.steps.frame import Frame
@@ -20,8 +22,18 @@ from gradgauge.util.seeding import seed_everything
 
 # A kink just beside the point can mislead at every step length, but not at several points.
 _POINTS = 3
+_COARSE = 1e-4
 _ORDINALS = ("", "second ", "third ")
 _MODES = {"R": "reverse", "F": "forward"}
+
+
+class _StayingWide(TorchDispatchMode):
+    """Drops casts from float64 to float32, as a language model makes them for its norms and its loss."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        is_cast = op is torch.ops.aten._to_copy.default and kwargs.get("dtype") is torch.float32
+        return op(*args, **({**kwargs, "dtype": torch.float64} if is_cast else kwargs))
 
 
 @dataclass(frozen=True)
@@ -82,7 +94,11 @@ class CrossCheck(Step):
                     break
             return slope
 
-        if (slope := settled()).outcome == "refutes" and self.modes != "R":
+        slope = settled()
+        if self.widens and self.modes == "R" and slope.outcome != "refutes" and slope.room > _COARSE:
+            with suppress(Exception), _StayingWide():
+                slope = again if (again := settled()).outcome != "unsure" else slope
+        if slope.outcome == "refutes" and self.modes != "R":
             ops = plain = PlainOps()
             with suppress(Exception):
                 if (again := settled()).outcome == "agrees":
