@@ -45,6 +45,11 @@ inline_scenarios:
     default_cells: {aot_eager: [first_order]}
     report: https://github.com/pytorch/pytorch/issues/197039
     keeps_dtype: true
+  checkpoint_adapter_switch:
+    _target_: gradgauge.corpus.checkpoint_adapter_switch.case
+    default_cells: {eager: [gradcheck]}
+    report: https://github.com/huggingface/peft/issues/2832
+    keeps_dtype: true
   cholesky_solve_tangent:
     _target_: gradgauge.corpus.cholesky_solve_tangent.case
     default_cells: {eager: [consistency]}
@@ -54,6 +59,11 @@ inline_scenarios:
     _target_: gradgauge.corpus.custom_jvp_ignored.case
     default_cells: {aot_eager: [forward_mode]}
     report: https://github.com/pytorch/pytorch/issues/192985
+    keeps_dtype: true
+  data_swap_after_view:
+    _target_: gradgauge.corpus.data_swap_after_view.case
+    default_cells: {aot_eager: [first_order]}
+    report: https://github.com/pytorch/pytorch/issues/94773
     keeps_dtype: true
   detach_sibling_views:
     _target_: gradgauge.corpus.detach_sibling_views.case
@@ -80,6 +90,11 @@ inline_scenarios:
     default_cells: {inductor: [forward_mode]}
     report: https://github.com/pytorch/pytorch/issues/187284
     keeps_dtype: true
+  embedding_bag_frequency:
+    _target_: gradgauge.corpus.embedding_bag_frequency.case
+    default_cells: {eager: [gradcheck]}
+    report: https://github.com/pytorch/pytorch/issues/190063
+    keeps_dtype: true
   eval_dropout_alias_ramped:
     _target_: gradgauge.corpus.eval_dropout_alias_ramped.case
     default_cells: {aot_eager: [state]}
@@ -88,6 +103,11 @@ inline_scenarios:
   force_loss_silent:
     _target_: gradgauge.corpus.force_loss_silent.case
     default_cells: {aot_eager: [second_order]}
+    keeps_dtype: true
+  function_nested_jacfwd:
+    _target_: gradgauge.corpus.function_nested_jacfwd.case
+    default_cells: {eager: [consistency]}
+    report: https://github.com/pytorch/pytorch/issues/197867
     keeps_dtype: true
   function_returns_input:
     _target_: gradgauge.corpus.function_returns_input.case
@@ -192,15 +212,75 @@ inline_scenarios:
     default_cells: {eager: [consistency]}
     report: https://github.com/pytorch/pytorch/issues/187460
     keeps_dtype: true
+  multilabel_margin_padding:
+    _target_: gradgauge.corpus.multilabel_margin_padding.case
+    default_cells: {aot_eager: [first_order]}
+    report: https://github.com/pytorch/pytorch/issues/185464
+    keeps_dtype: true
   mutated_input_saved:
     _target_: gradgauge.corpus.mutated_input_saved.case
     default_cells: {aot_eager: [first_order]}
     report: https://github.com/pytorch/pytorch/issues/185876
     keeps_dtype: true
+  nearest_same_size:
+    _target_: gradgauge.corpus.nearest_same_size.case
+    default_cells: {inductor: [first_order]}
+    report: https://github.com/pytorch/pytorch/issues/198201
+    keeps_dtype: true
   negated_view_input:
     _target_: gradgauge.corpus.negated_view_input.case
     default_cells: {inductor: [aliasing]}
     report: https://github.com/pytorch/pytorch/issues/145093
+    keeps_dtype: true
+  nested_region_donation:
+    _target_: gradgauge.corpus.nested_region_donation.case
+    default_cells: {inductor: [first_order]}
+    report: https://github.com/pytorch/pytorch/issues/193960
+    keeps_dtype: true
+  ok_adapter_switch_plain:
+    _target_: gradgauge.corpus.ok_adapter_switch_plain.case
+    default_cells: {eager: [consistency]}
+    keeps_dtype: true
+  ok_bf16_margin:
+    _target_: gradgauge.corpus.ok_bf16_margin.case
+    default_cells: {inductor: [first_order]}
+    report: https://github.com/pytorch/pytorch/issues/185517
+    keeps_dtype: true
+  ok_cancelling_sum:
+    _target_: gradgauge.corpus.ok_cancelling_sum.case
+    default_cells: {inductor: [first_order]}
+    keeps_dtype: true
+  ok_dropout:
+    _target_: gradgauge.corpus.ok_dropout.case
+    default_cells: {inductor: [first_order]}
+    keeps_dtype: true
+  ok_embedding_frequency:
+    _target_: gradgauge.corpus.ok_embedding_frequency.case
+    default_cells: {eager: [consistency]}
+    keeps_dtype: true
+  ok_kink_subgradient:
+    _target_: gradgauge.corpus.ok_kink_subgradient.case
+    default_cells: {jit_script: [first_order]}
+    keeps_dtype: true
+  ok_mixed_io:
+    _target_: gradgauge.corpus.ok_mixed_io.case
+    default_cells: {aot_eager: [first_order]}
+    keeps_dtype: true
+  ok_no_grad_tangent:
+    _target_: gradgauge.corpus.ok_no_grad_tangent.case
+    default_cells: {eager: [consistency]}
+    keeps_dtype: true
+  ok_reentrant_own_kv:
+    _target_: gradgauge.corpus.ok_reentrant_own_kv.case
+    default_cells: {eager: [consistency]}
+    keeps_dtype: true
+  ok_running_buffers:
+    _target_: gradgauge.corpus.ok_running_buffers.case
+    default_cells: {aot_eager: [first_order]}
+    keeps_dtype: true
+  ok_true_zero:
+    _target_: gradgauge.corpus.ok_true_zero.case
+    default_cells: {inductor: [first_order]}
     keeps_dtype: true
   op_assumes_dense_cotangent:
     _target_: gradgauge.corpus.op_assumes_dense_cotangent.case
@@ -216,6 +296,11 @@ inline_scenarios:
     _target_: gradgauge.corpus.overlap_of_equal_spans.case
     default_cells: {jit_script: [first_order]}
     keeps_dtype: true
+  per_sample_index_select:
+    _target_: gradgauge.corpus.per_sample_index_select.case
+    default_cells: {inductor: [vmap_grad]}
+    report: https://github.com/pytorch/pytorch/issues/188084
+    keeps_dtype: true
   pinv_complex:
     _target_: gradgauge.corpus.pinv_complex.case
     default_cells: {aot_eager: [first_order]}
@@ -225,6 +310,26 @@ inline_scenarios:
     _target_: gradgauge.corpus.pool_ceil_other_length.case
     default_cells: {inductor: [reshape]}
     report: https://github.com/pytorch/pytorch/issues/198119
+    keeps_dtype: true
+  pow_complex_exponent_tangent:
+    _target_: gradgauge.corpus.pow_complex_exponent_tangent.case
+    default_cells: {eager: [consistency]}
+    report: https://github.com/pytorch/pytorch/issues/185639
+    keeps_dtype: true
+  prod_hessian_half:
+    _target_: gradgauge.corpus.prod_hessian_half.case
+    default_cells: {eager: [consistency]}
+    report: https://github.com/pytorch/pytorch/issues/193012
+    keeps_dtype: true
+  rbf_hessian_at_zero_distance:
+    _target_: gradgauge.corpus.rbf_hessian_at_zero_distance.case
+    default_cells: {eager: [consistency]}
+    report: https://github.com/pytorch/pytorch/issues/92075
+    keeps_dtype: true
+  reentrant_shared_kv:
+    _target_: gradgauge.corpus.reentrant_shared_kv.case
+    default_cells: {eager: [gradcheck]}
+    report: https://github.com/unslothai/unsloth-zoo/issues/813
     keeps_dtype: true
   returned_state_is_buffer:
     _target_: gradgauge.corpus.returned_state_is_buffer.case
@@ -245,6 +350,11 @@ inline_scenarios:
     default_cells: {inductor: [reshape]}
     report: https://github.com/pytorch/pytorch/issues/197889
     keeps_dtype: true
+  std_tiny_values:
+    _target_: gradgauge.corpus.std_tiny_values.case
+    default_cells: {inductor: [first_order]}
+    report: https://github.com/pytorch/pytorch/issues/197089
+    keeps_dtype: true
   thawed_weight_stale:
     _target_: gradgauge.corpus.thawed_weight_stale.case
     default_cells: {aot_eager: [switch]}
@@ -258,6 +368,11 @@ inline_scenarios:
     default_cells: {jit_trace: [first_order]}
     report: https://github.com/pfnet/pytorch-pfn-extras/issues/644
     keeps_dtype: true
+  unfold_gap_write:
+    _target_: gradgauge.corpus.unfold_gap_write.case
+    default_cells: {aot_eager: [first_order]}
+    report: https://github.com/pytorch/pytorch/issues/198102
+    keeps_dtype: true
   unused_output_nan:
     _target_: gradgauge.corpus.unused_output_nan.case
     default_cells: {aot_eager: [first_order]}
@@ -268,32 +383,13 @@ inline_scenarios:
     default_cells: {aot_eager: [vmap_grad]}
     report: https://github.com/pytorch/pytorch/issues/193279
     keeps_dtype: true
-  ok_bf16_margin:
-    _target_: gradgauge.corpus.ok_bf16_margin.case
+  where_sqrt_nan:
+    _target_: gradgauge.corpus.where_sqrt_nan.case
+    default_cells: {eager: [consistency]}
+    report: https://github.com/pytorch/pytorch/issues/187297
+    keeps_dtype: true
+  write_then_flip:
+    _target_: gradgauge.corpus.write_then_flip.case
     default_cells: {inductor: [first_order]}
-    report: https://github.com/pytorch/pytorch/issues/185517
-    keeps_dtype: true
-  ok_cancelling_sum:
-    _target_: gradgauge.corpus.ok_cancelling_sum.case
-    default_cells: {inductor: [first_order]}
-    keeps_dtype: true
-  ok_dropout:
-    _target_: gradgauge.corpus.ok_dropout.case
-    default_cells: {inductor: [first_order]}
-    keeps_dtype: true
-  ok_kink_subgradient:
-    _target_: gradgauge.corpus.ok_kink_subgradient.case
-    default_cells: {jit_script: [first_order]}
-    keeps_dtype: true
-  ok_mixed_io:
-    _target_: gradgauge.corpus.ok_mixed_io.case
-    default_cells: {aot_eager: [first_order]}
-    keeps_dtype: true
-  ok_running_buffers:
-    _target_: gradgauge.corpus.ok_running_buffers.case
-    default_cells: {aot_eager: [first_order]}
-    keeps_dtype: true
-  ok_true_zero:
-    _target_: gradgauge.corpus.ok_true_zero.case
-    default_cells: {inductor: [first_order]}
+    report: https://github.com/pytorch/pytorch/issues/198270
     keeps_dtype: true

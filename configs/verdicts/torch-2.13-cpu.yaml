@@ -21,6 +21,8 @@ bert:
   joint_inductor: {first_order: ok}
 buffer_snapshot_stale:
   aot_eager: {first_order: wrong}
+checkpoint_adapter_switch:
+  eager: {gradcheck: wrong}
 cholesky_solve_tangent:
   eager: {consistency: wrong}
 custom_backward/cpp_op:
@@ -37,6 +39,8 @@ custom_backward/library_op:
   jit_script: {first_order: ok, reload: ok}
 custom_jvp_ignored:
   aot_eager: {forward_mode: wrong}
+data_swap_after_view:
+  aot_eager: {first_order: wrong}
 deepxde_pinn:
   aot_eager: {first_order: error}
   eager: {first_order: ok}
@@ -55,6 +59,8 @@ dry_run:
   eager: {first_order: ok}
 dual_tangent_dropped:
   inductor: {forward_mode: wrong}
+embedding_bag_frequency:
+  eager: {gradcheck: wrong}
 eval_dropout_alias_ramped:
   aot_eager: {state: wrong}
 finetune_head:
@@ -79,6 +85,8 @@ forces:
   jit_script: {first_order: ok, reload: ok, reshape: ok}
   joint_inductor: {first_order: ok}
   joint_onnxruntime: {first_order: ok}
+function_nested_jacfwd:
+  eager: {consistency: dropped}
 function_returns_input:
   aot_eager: {first_order: wrong}
 fx_custom_backward:
@@ -156,25 +164,39 @@ mixtral:
   eager: {first_order: ok}
   inductor: {first_order: ok}
   joint_inductor: {first_order: ok}
+multilabel_margin_padding:
+  aot_eager: {first_order: wrong}
 mutated_input_saved:
   aot_eager: {first_order: error}
+nearest_same_size:
+  inductor: {first_order: wrong}
 negated_view_input:
   inductor: {aliasing: wrong}
+nested_region_donation:
+  inductor: {first_order: wrong}
 neural_ode:
   aot_eager: {first_order: ok}
   eager: {first_order: ok}
   inductor: {first_order: ok}
   joint_inductor: {first_order: ok}
+ok_adapter_switch_plain:
+  eager: {consistency: ok}
 ok_bf16_margin:
   inductor: {first_order: ok}
 ok_cancelling_sum:
   inductor: {first_order: ok}
 ok_dropout:
   inductor: {first_order: ok}
+ok_embedding_frequency:
+  eager: {consistency: ok}
 ok_kink_subgradient:
   jit_script: {first_order: ok}
 ok_mixed_io:
   aot_eager: {first_order: ok}
+ok_no_grad_tangent:
+  eager: {consistency: ok}
+ok_reentrant_own_kv:
+  eager: {consistency: ok}
 ok_running_buffers:
   aot_eager: {first_order: ok}
 ok_true_zero:
@@ -191,6 +213,8 @@ per_sample:
   aot_eager: {first_order: ok}
   eager: {first_order: ok, reshape: ok}
   inductor: {first_order: ok}
+per_sample_index_select:
+  inductor: {vmap_grad: wrong}
 per_sample_keyed/forces:
   aot_eager: {first_order: ok}
   eager: {first_order: ok}
@@ -225,6 +249,10 @@ pinv_complex:
   aot_eager: {first_order: wrong}
 pool_ceil_other_length:
   inductor: {reshape: wrong}
+pow_complex_exponent_tangent:
+  eager: {consistency: wrong}
+prod_hessian_half:
+  eager: {consistency: wrong}
 pyg_gat:
   aot_eager: {first_order: ok}
   eager: {first_order: ok}
@@ -236,6 +264,10 @@ pyg_schnet:
   inductor: {first_order: error}
   inductor_traced_autograd: {first_order: error}
   joint_inductor: {first_order: ok}
+rbf_hessian_at_zero_distance:
+  eager: {consistency: wrong}
+reentrant_shared_kv:
+  eager: {gradcheck: wrong}
 resnet:
   aot_eager: {first_order: ok}
   eager: {first_order: ok}
@@ -249,6 +281,8 @@ solve_over_forward:
   eager: {consistency: wrong}
 stale_float_on_reshape:
   inductor: {reshape: wrong}
+std_tiny_values:
+  inductor: {first_order: wrong}
 thawed_weight_stale:
   aot_eager: {switch: ok}
 torchani:
@@ -261,6 +295,8 @@ trace_fill_bool:
   jit_trace: {first_order: error}
 trace_nograd_lost:
   jit_trace: {first_order: wrong}
+unfold_gap_write:
+  aot_eager: {first_order: wrong}
 unused_output_nan:
   aot_eager: {first_order: wrong}
 vit:
@@ -284,3 +320,7 @@ warmup_switch/identical_boxes:
   aot_eager: {first_order: ok}
   eager: {first_order: ok}
   jit_script: {first_order: wrong}
+where_sqrt_nan:
+  eager: {consistency: wrong}
+write_then_flip:
+  inductor: {first_order: wrong}
