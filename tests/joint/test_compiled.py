@@ -2,6 +2,7 @@ import copy
 import inspect
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -127,6 +128,17 @@ def test_an_engine_that_only_rounds_differently_is_accepted():
     terms = torch.cat([big, torch.ones(3), -big])
     assert terms.sum() != 3
     assert compile(torch.sum, Wide(), dynamic=False)(terms) == 3
+
+
+def test_a_long_build_says_that_it_goes_on(monkeypatch, capsys):
+    class Slow(EagerEngine):
+        def build(self, graph, inputs):
+            time.sleep(0.2)
+            return super().build(graph, inputs)
+
+    monkeypatch.setattr("gradgauge.joint.autograd.progress._QUIET_SECONDS", 0.02)
+    compile(torch.sin, Slow())(torch.ones(2))
+    assert "still building a graph of 1 ops with eager, after 0.02 s" in capsys.readouterr().err
 
 
 def test_the_training_example_follows_eager():

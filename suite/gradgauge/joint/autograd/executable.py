@@ -18,6 +18,7 @@ from gradgauge.engines.base import Decompositions
 from gradgauge.engines.symbols import Sizes, at, evaluate
 from gradgauge.errors import UsageError, summarise
 from gradgauge.joint.autograd import disk, inductor_cache
+from gradgauge.joint.autograd.progress import announced
 from gradgauge.joint.ir.agreement import Replay
 from gradgauge.joint.ir.lines import Refusal, located, refusal
 from gradgauge.joint.ir.program import Instruction, Program
@@ -237,7 +238,8 @@ class Executable:
         for symbolic in (True, False) if key and engine.symbolic else (False,):
             try:
                 lowered = lower(self.program, sizes, symbolic)
-                built = engine.build(lowered.graph, [*(key if symbolic else ()), *inputs])
+                with announced(f"building a graph of {len(self.program.steps)} ops with {engine.name}"):
+                    built = engine.build(lowered.graph, [*(key if symbolic else ()), *inputs])
             except UsageError:
                 raise
             except Exception as error:
