@@ -1,5 +1,6 @@
 import ast
 import random
+import re
 
 import gradgauge
 from gradgauge.cli import main
@@ -32,7 +33,10 @@ def test_a_seed_gives_the_same_program_and_any_of_its_statements_can_go():
 
 def test_gradgauge_compile_is_never_silently_wrong(tmp_path, capsys):
     assert hunt("joint_eager", tmp_path, "--programs", "20", "--probe", "first_order,state,training") == 0
-    assert "20 programs" in capsys.readouterr().out
+    summary = " ".join(capsys.readouterr().out.split())
+    assert (
+        "20 programs" in summary and int(re.search(r"(\d+) ok", summary)[1]) >= 14
+    )  # not by running in eager
     assert gradgauge.load_results(tmp_path).cells == ()
 
 
