@@ -6,7 +6,7 @@ gradgauge check benchmarks/claims/pretrained.py:resnet --backend eager,aot_eager
 from typing import Any
 
 import torch
-from transformers import AutoModel, AutoModelForImageClassification
+from transformers import AutoModel, AutoModelForImageClassification, AutoModelForSequenceClassification
 
 
 def distilbert(batch: int = 4, length: int = 128) -> tuple[Any, ...]:
@@ -14,6 +14,13 @@ def distilbert(batch: int = 4, length: int = 128) -> tuple[Any, ...]:
     tokens = torch.randint(1000, 20000, (batch, length))
     lengths = torch.randint(length // 2, length + 1, (batch, 1))
     return model, (), {"input_ids": tokens, "attention_mask": (torch.arange(length) < lengths).long()}
+
+
+def two_sentences() -> tuple[Any, ...]:
+    model = AutoModelForSequenceClassification.from_pretrained("distilbert/distilbert-base-uncased")
+    tokens = torch.randint(1000, 20000, (2, 10))
+    mask = (torch.arange(10) < torch.tensor([[6], [10]])).long()
+    return model, (), {"input_ids": tokens * mask, "attention_mask": mask, "labels": torch.tensor([0, 1])}
 
 
 def resnet() -> tuple[Any, ...]:
