@@ -9,6 +9,7 @@ import torch
 
 import gradgauge
 from commands import check_json, write_case
+from gradgauge import compat
 from gradgauge.cli import main
 from gradgauge.errors import UsageError
 from planting import SLIPPING, leaf
@@ -100,3 +101,15 @@ def test_a_stale_graph_in_the_users_cache_is_a_fault_and_stays_as_it_is(tmp_path
     status, cells = check_json(capsys, path, "--backend", "inductor")
     assert (status, cells["inductor"]["verdict"]) == (1, "wrong")
     assert "the cache is stale" in cells["inductor"]["detail"] and graphs() == before
+
+
+def test_a_later_cell_reuses_the_first_ones_code_and_leaves_none_of_its_own(tmp_path):
+    def hits(fn):
+        torch.compiler.reset()
+        compat.dynamo_counters.clear()
+        with compat.cold_graph_caches(tmp_path / "generated"):
+            torch.compile(fn)(torch.ones(2, 2), torch.ones(2, 2))
+        return compat.dynamo_counters["inductor"]["fxgraph_cache_hit"]
+
+    first, later = (lambda a, b: a @ b), (lambda a, b: a @ b @ b)
+    assert [hits(fn) for fn in (first, first, later, later)] == [0, 1, 0, 0]

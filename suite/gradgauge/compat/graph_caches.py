@@ -5,7 +5,7 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -32,15 +32,26 @@ def _caches() -> dict[str, Any]:
 
 
 @contextmanager
-def cold_graph_caches() -> Iterator[None]:
-    """Graphs go to an empty folder. Built kernels are found by their source, and stay where they are."""
+def cold_graph_caches(generated: Path | None = None) -> Iterator[None]:
+    """Graphs go to an empty folder. Built kernels are found by their source, and stay where they are.
+
+    The first block that is given the folder `generated` leaves there the code that Inductor generated in it.
+    Later blocks start with a copy, and add nothing. Each still traces for itself, forward and backward.
+    """
     with ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="gradgauge-"))
-        stack.enter_context(torch.compiler.config.patch(cache_key_tag=uuid.uuid4().hex))  # type: ignore[attr-defined]
+        tag = generated.name if generated else uuid.uuid4().hex
+        stack.enter_context(torch.compiler.config.patch(cache_key_tag=tag))  # type: ignore[attr-defined]
         for folder, kind in _caches().items():
             own = staticmethod(Path(scratch, folder).__str__)
             stack.enter_context(patch.object(kind, "_get_tmp_dir", own, create=True))
+        code = Path(scratch, "fxgraph")
+        if generated and generated.exists():
+            shutil.copytree(generated, code)
         yield
+        if generated and code.exists():
+            with suppress(OSError):  # it is there already
+                code.rename(generated)
 
 
 def has_cached_graphs() -> bool:

@@ -128,6 +128,7 @@ def judge_cell(
     saved: bool = False,
     goes_on: bool = False,
     at_first_call: Mapping[str, tuple[float, bool]] | None = None,
+    generated: Path | None = None,
 ) -> CellOutcome | Saved:
     """`folder` carries a saved backend to the next process, where there is one."""
     from gradgauge import compat
@@ -142,7 +143,7 @@ def judge_cell(
     worker.announce("the case was being loaded")
     prepared, backend = with_hidden_leaves(case.prepare()), spec.build()
     worker.announce_eager("the calls that the probe chooses from")
-    with devices.full_float32(prepared.device), compat.cold_graph_caches():
+    with devices.full_float32(prepared.device), compat.cold_graph_caches(generated):
         try:
             all_series = list(load_probe(probe)(ProbeContext(prepared, case.warmup, case.autocast)))
         except NoAnswer as reason:
@@ -170,7 +171,12 @@ def judge_cell(
 
 
 def time_step(
-    case: CaseSpec, spec: BackendSpec, seconds: float, stretches: int, first_compile: float
+    case: CaseSpec,
+    spec: BackendSpec,
+    seconds: float,
+    stretches: int,
+    first_compile: float,
+    generated: Path | None = None,
 ) -> list[dict[str, Any]]:
     from gradgauge import compat
     from gradgauge.oracle.hidden_leaves import with_hidden_leaves
@@ -180,7 +186,7 @@ def time_step(
     try:
         prepared, backend = with_hidden_leaves(case.prepare()), spec.build()
         autocast = (prepared.device.type, case.autocast[0]) if len(case.autocast) == 1 else None
-        with compat.cold_graph_caches():
+        with compat.cold_graph_caches(generated):
             return [measure(prepared, backend, seconds, stretches, first_compile, autocast)]
     except Exception as error:  # a silent fault on an earlier call can hide this one from the cell
         raise UsageError(f"The step raised {summarise(error).rstrip('.')}.") from error

@@ -68,6 +68,9 @@ class Schedule:
 
     _nans: dict[int, str | None] = field(default_factory=dict)  # by the id of the case
     _at_first_call: dict[int, Mapping[str, tuple[float, bool]]] = field(default_factory=dict)  # likewise
+    _scratch: tempfile.TemporaryDirectory[str] = field(
+        default_factory=lambda: tempfile.TemporaryDirectory(prefix="gradgauge-", ignore_cleanup_errors=True)
+    )
     _pairings: Sequence[Pairing] = ()
     _environment: dict[str, Any] = field(default_factory=dict)
     _found: dict[tuple[str, ...], list[Row]] = field(default_factory=dict)  # by pair, like `_earlier`
@@ -103,7 +106,14 @@ class Schedule:
         except BaseException:
             self.executor.stop()
             raise
+        finally:
+            self._scratch.cleanup()
         return self.results
+
+    def _generated(self, pairing: Pairing) -> Path:
+        """Where a pairing's first cell leaves Inductor's code, for its other cells and its timing."""
+        folder = Path(self._scratch.name)
+        return folder / f"{folder.name}-{id(pairing)}"
 
     def _drain(self, tasks: list[Task]) -> None:
         if not self.workers:
@@ -185,6 +195,7 @@ class Schedule:
             probe,
             is_isolated=self.workers > 0,
             at_first_call=self._at_first_call.get(id(pairing.case)),
+            generated=self._generated(pairing),
         )
         outcome = judge(goes_on=probe in pairing.past_faults)
         if probe in pairing.past_faults and outcome.verdict in (Verdict.CRASH, Verdict.TIMEOUT):
@@ -227,7 +238,15 @@ class Schedule:
 
         if pairing.timed:
             stretches = stretches_for_each(sum(each.timed for each, _ in self._ready))
-            job = partial(jobs.time_step, case, backend, self.timing_seconds, stretches, first_compile)
+            job = partial(
+                jobs.time_step,
+                case,
+                backend,
+                self.timing_seconds,
+                stretches,
+                first_compile,
+                self._generated(pairing),
+            )
             take("timing", Timing, job)
         if pairing.studies:
             take("studies", Measurement, partial(jobs.run_studies, case, backend, pairing.studies))
@@ -242,6 +261,7 @@ def judge_in_worker(
     is_isolated: bool = True,
     goes_on: bool = False,
     at_first_call: Mapping[str, tuple[float, bool]] | None = None,
+    generated: Path | None = None,
 ) -> CellOutcome:
     """Judge one cell. A backend that is saved goes on in a second process."""
     title = f"{case.source.name} {backend.name} {probe}"
@@ -254,6 +274,7 @@ def judge_in_worker(
             Path(folder) if is_isolated else None,
             goes_on=goes_on,
             at_first_call=at_first_call,
+            generated=generated,
         )
         reply = executor.run(title, job)
         if isinstance(reply, Returned) and isinstance(reply.value, Saved):
