@@ -16,10 +16,14 @@ batch_norm_over_forward:
   eager: {consistency: wrong}
 buffer_snapshot_stale:
   aot_eager: {first_order: wrong}
+checkpoint_adapter_switch:
+  eager: {gradcheck: wrong}
 cholesky_solve_tangent:
   eager: {consistency: wrong}
 custom_jvp_ignored:
   aot_eager: {forward_mode: wrong}
+data_swap_after_view:
+  aot_eager: {first_order: wrong}
 detach_sibling_views:
   inductor: {first_order: dropped}
 double_backward_bilinear:
@@ -30,10 +34,14 @@ dropout_mask_redrawn:
   aot_eager: {first_order: wrong}
 dual_tangent_dropped:
   inductor: {forward_mode: ok}
+embedding_bag_frequency:
+  eager: {gradcheck: ok}
 eval_dropout_alias_ramped:
   aot_eager: {state: ok}
 force_loss_silent:
   aot_eager: {second_order: dropped}
+function_nested_jacfwd:
+  eager: {consistency: dropped}
 function_returns_input:
   aot_eager: {first_order: wrong}
 fx_custom_backward:
@@ -78,20 +86,34 @@ jit_where_masked_row:
   jit_trace: {first_order: wrong}
 ldexp:
   eager: {consistency: ok}
+multilabel_margin_padding:
+  aot_eager: {first_order: ok}
 mutated_input_saved:
   aot_eager: {first_order: ok}
+nearest_same_size:
+  inductor: {first_order: wrong}
 negated_view_input:
   inductor: {aliasing: wrong}
+nested_region_donation:
+  inductor: {first_order: wrong}
+ok_adapter_switch_plain:
+  eager: {consistency: ok}
 ok_bf16_margin:
   inductor: {first_order: ok}
 ok_cancelling_sum:
   inductor: {first_order: ok}
 ok_dropout:
   inductor: {first_order: ok}
+ok_embedding_frequency:
+  eager: {consistency: ok}
 ok_kink_subgradient:
   jit_script: {first_order: ok}
 ok_mixed_io:
   aot_eager: {first_order: ok}
+ok_no_grad_tangent:
+  eager: {consistency: ok}
+ok_reentrant_own_kv:
+  eager: {consistency: ok}
 ok_running_buffers:
   aot_eager: {first_order: ok}
 ok_true_zero:
@@ -102,12 +124,22 @@ overlap_later:
   aot_eager: {aliasing: wrong}
 overlap_of_equal_spans:
   jit_script: {first_order: wrong}
+per_sample_index_select:
+  inductor: {vmap_grad: ok}
 pinn:
   make_fx: {first_order: ok}
 pinv_complex:
   aot_eager: {first_order: wrong}
 pool_ceil_other_length:
   inductor: {reshape: wrong}
+pow_complex_exponent_tangent:
+  eager: {consistency: wrong}
+prod_hessian_half:
+  eager: {consistency: wrong}
+rbf_hessian_at_zero_distance:
+  eager: {consistency: wrong}
+reentrant_shared_kv:
+  eager: {gradcheck: wrong}
 returned_state_is_buffer:
   inductor: {training: wrong}
 saved_view_of_result:
@@ -116,12 +148,16 @@ solve_over_forward:
   eager: {consistency: ok}
 stale_float_on_reshape:
   inductor: {reshape: wrong}
+std_tiny_values:
+  inductor: {first_order: wrong}
 thawed_weight_stale:
   aot_eager: {switch: ok}
 trace_fill_bool:
   jit_trace: {first_order: error}
 trace_nograd_lost:
   jit_trace: {first_order: wrong}
+unfold_gap_write:
+  aot_eager: {first_order: wrong}
 unused_output_nan:
   aot_eager: {first_order: wrong}
 vmap_custom_backward:
@@ -130,3 +166,7 @@ warmup_switch/distinct_boxes:
   jit_script: {first_order: ok, switch: spurious}
 warmup_switch/identical_boxes:
   jit_script: {first_order: wrong}
+where_sqrt_nan:
+  eager: {consistency: wrong}
+write_then_flip:
+  inductor: {first_order: ok}

@@ -16,6 +16,8 @@ batch_norm_over_forward:
   eager: {consistency: wrong}
 buffer_snapshot_stale:
   aot_eager: {first_order: wrong}
+checkpoint_adapter_switch:
+  eager: {gradcheck: wrong}
 cholesky_solve_tangent:
   eager: {consistency: ok}
 custom_backward/cpp_op:
@@ -29,6 +31,8 @@ custom_backward/library_op:
   inductor: {first_order: ok}
 custom_jvp_ignored:
   aot_eager: {forward_mode: ok}
+data_swap_after_view:
+  aot_eager: {first_order: wrong}
 detach_sibling_views:
   inductor: {first_order: dropped}
 double_backward_bilinear:
@@ -41,6 +45,8 @@ dry_run:
   eager: {first_order: ok}
 dual_tangent_dropped:
   inductor: {forward_mode: ok}
+embedding_bag_frequency:
+  eager: {gradcheck: ok}
 eval_dropout_alias_ramped:
   aot_eager: {state: ok}
 finetune_head:
@@ -62,6 +68,8 @@ forces:
   inductor_traced_autograd: {first_order: ok}
   joint_inductor: {first_order: ok}
   joint_onnxruntime: {first_order: ok}
+function_nested_jacfwd:
+  eager: {consistency: dropped}
 function_returns_input:
   aot_eager: {first_order: wrong}
 fx_custom_backward:
@@ -84,18 +92,32 @@ inner_grad_detached:
   aot_eager: {first_order: wrong}
 ldexp:
   eager: {consistency: ok}
+multilabel_margin_padding:
+  aot_eager: {first_order: ok}
 mutated_input_saved:
   aot_eager: {first_order: ok}
+nearest_same_size:
+  inductor: {first_order: wrong}
 negated_view_input:
   inductor: {aliasing: wrong}
+nested_region_donation:
+  inductor: {first_order: wrong}
+ok_adapter_switch_plain:
+  eager: {consistency: ok}
 ok_bf16_margin:
   inductor: {first_order: ok}
 ok_cancelling_sum:
   inductor: {first_order: ok}
 ok_dropout:
   inductor: {first_order: ok}
+ok_embedding_frequency:
+  eager: {consistency: ok}
 ok_mixed_io:
   aot_eager: {first_order: ok}
+ok_no_grad_tangent:
+  eager: {consistency: ok}
+ok_reentrant_own_kv:
+  eager: {consistency: ok}
 ok_running_buffers:
   aot_eager: {first_order: ok}
 ok_true_zero:
@@ -107,12 +129,22 @@ overlap_later:
 per_sample:
   aot_eager: {first_order: ok}
   eager: {first_order: ok}
+per_sample_index_select:
+  inductor: {vmap_grad: ok}
 pinn:
   make_fx: {first_order: ok}
 pinv_complex:
   aot_eager: {first_order: wrong}
 pool_ceil_other_length:
   inductor: {reshape: wrong}
+pow_complex_exponent_tangent:
+  eager: {consistency: wrong}
+prod_hessian_half:
+  eager: {consistency: wrong}
+rbf_hessian_at_zero_distance:
+  eager: {consistency: wrong}
+reentrant_shared_kv:
+  eager: {gradcheck: wrong}
 returned_state_is_buffer:
   inductor: {training: wrong}
 saved_view_of_result:
@@ -121,9 +153,17 @@ solve_over_forward:
   eager: {consistency: ok}
 stale_float_on_reshape:
   inductor: {reshape: wrong}
+std_tiny_values:
+  inductor: {first_order: wrong}
 thawed_weight_stale:
   aot_eager: {switch: ok}
+unfold_gap_write:
+  aot_eager: {first_order: wrong}
 unused_output_nan:
   aot_eager: {first_order: wrong}
 vmap_custom_backward:
   aot_eager: {vmap_grad: error}
+where_sqrt_nan:
+  eager: {consistency: wrong}
+write_then_flip:
+  inductor: {first_order: ok}

@@ -16,10 +16,14 @@ batch_norm_over_forward:
   eager: {consistency: wrong}
 buffer_snapshot_stale:
   aot_eager: {first_order: wrong}
+checkpoint_adapter_switch:
+  eager: {gradcheck: inconclusive}
 cholesky_solve_tangent:
   eager: {consistency: wrong}
 custom_jvp_ignored:
   aot_eager: {forward_mode: wrong}
+data_swap_after_view:
+  aot_eager: {first_order: wrong}
 detach_sibling_views:
   inductor: {first_order: dropped}
 double_backward_bilinear:
@@ -30,6 +34,8 @@ dropout_mask_redrawn:
   aot_eager: {first_order: not_compiled}
 dual_tangent_dropped:
   inductor: {forward_mode: wrong}
+embedding_bag_frequency:
+  eager: {gradcheck: wrong}
 eval_dropout_alias_ramped:
   aot_eager: {state: wrong}
 force_loss_silent:
@@ -41,6 +47,8 @@ forces:
   jit_script: {first_order: ok, reload: ok, reshape: ok}
   joint_inductor: {first_order: ok}
   joint_onnxruntime: {first_order: ok}
+function_nested_jacfwd:
+  eager: {consistency: dropped}
 function_returns_input:
   aot_eager: {first_order: wrong}
 fx_custom_backward:
@@ -85,20 +93,34 @@ jit_where_masked_row:
   jit_trace: {first_order: wrong}
 ldexp:
   eager: {consistency: ok}
+multilabel_margin_padding:
+  aot_eager: {first_order: wrong}
 mutated_input_saved:
   aot_eager: {first_order: error}
+nearest_same_size:
+  inductor: {first_order: wrong}
 negated_view_input:
   inductor: {aliasing: wrong}
+nested_region_donation:
+  inductor: {first_order: wrong}
+ok_adapter_switch_plain:
+  eager: {consistency: ok}
 ok_bf16_margin:
   inductor: {first_order: ok}
 ok_cancelling_sum:
   inductor: {first_order: ok}
 ok_dropout:
   inductor: {first_order: ok}
+ok_embedding_frequency:
+  eager: {consistency: ok}
 ok_kink_subgradient:
   jit_script: {first_order: ok}
 ok_mixed_io:
   aot_eager: {first_order: ok}
+ok_no_grad_tangent:
+  eager: {consistency: ok}
+ok_reentrant_own_kv:
+  eager: {consistency: ok}
 ok_running_buffers:
   aot_eager: {first_order: ok}
 ok_true_zero:
@@ -109,12 +131,22 @@ overlap_later:
   aot_eager: {aliasing: wrong}
 overlap_of_equal_spans:
   jit_script: {first_order: wrong}
+per_sample_index_select:
+  inductor: {vmap_grad: ok}
 pinn:
   make_fx: {first_order: wrong}
 pinv_complex:
   aot_eager: {first_order: ok}
 pool_ceil_other_length:
   inductor: {reshape: wrong}
+pow_complex_exponent_tangent:
+  eager: {consistency: wrong}
+prod_hessian_half:
+  eager: {consistency: wrong}
+rbf_hessian_at_zero_distance:
+  eager: {consistency: wrong}
+reentrant_shared_kv:
+  eager: {gradcheck: wrong}
 returned_state_is_buffer:
   inductor: {training: wrong}
 saved_view_of_result:
@@ -123,12 +155,16 @@ solve_over_forward:
   eager: {consistency: wrong}
 stale_float_on_reshape:
   inductor: {reshape: wrong}
+std_tiny_values:
+  inductor: {first_order: wrong}
 thawed_weight_stale:
   aot_eager: {switch: dropped}
 trace_fill_bool:
   jit_trace: {first_order: error}
 trace_nograd_lost:
   jit_trace: {first_order: wrong}
+unfold_gap_write:
+  aot_eager: {first_order: wrong}
 unused_output_nan:
   aot_eager: {first_order: wrong}
 vmap_custom_backward:
@@ -147,3 +183,7 @@ warmup_switch/identical_boxes:
   aot_eager: {first_order: ok}
   eager: {first_order: ok}
   jit_script: {first_order: wrong}
+where_sqrt_nan:
+  eager: {consistency: wrong}
+write_then_flip:
+  inductor: {first_order: wrong}
