@@ -282,3 +282,10 @@ def test_a_cast_to_float32_does_not_hide_a_small_fault():
     skewed = cube(lambda g, x: 3.003 * g * x**2)
     cell = judged(lambda x: skewed(x).float().logsumexp(0), (leaf(6),), probe="gradcheck")
     assert cell.verdict == "wrong"
+
+
+def test_a_checkpoint_that_is_not_reentrant_is_judged():
+    def fn(x):
+        return torch.utils.checkpoint.checkpoint(torch.tanh, x, use_reentrant=False)
+
+    assert judged(fn, (leaf(3),), probe="gradcheck").verdict == "ok"

@@ -132,8 +132,10 @@ class FrozenStops(torch.overrides.TorchFunctionMode):
     def forward(self) -> Iterator[None]:
         def apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
             plain = functools.partial(super(base, kind).apply, **kwargs)  # type: ignore[misc]
-            if kind.__name__ != "CheckpointFunction" or not kind.__module__.startswith("torch."):
+            if kind.__module__ != "torch.utils.checkpoint":
                 return self.applied(plain, kind, args)
+            if kind.__name__ != "CheckpointFunction":  # up to torch 2.11, one that only saves the inputs
+                return plain(*args)
             # A reentrant checkpoint means the function inside it, whose stops count as any others do.
             self.is_first_order, was_inside = True, self.is_inside
             if not self.is_claim:
