@@ -3,11 +3,17 @@
 import torch
 from torch import Tensor
 
+from gradgauge.case import Case
+
 
 def fn(x: Tensor) -> Tensor:
     return torch.where(x > 0, x.sqrt(), x)
 
 
-def case() -> tuple:
+def guarded(x: Tensor) -> Tensor:
+    return torch.where(x > 0, x.abs().sqrt(), x)
+
+
+def case() -> Case:
     torch.manual_seed(0)
-    return fn, (torch.randn(6, requires_grad=True),)
+    return Case(fn, (torch.randn(6, requires_grad=True),), reference=guarded)
