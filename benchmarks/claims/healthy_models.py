@@ -192,6 +192,7 @@ def spectral_critic() -> tuple[Any, ...]:
     return lambda x: F.softplus(critic(x)).mean(), (torch.randn(4, 2, 8),)
 
 
-MODELS = """roberta albert electra deberta mpnet gpt_neox opt bloom phi qwen gemma swin convnext dinov2 regnet
-t5 bart whisper clip ia3 gcn sage gin edge_cnn tied_recurrent denoiser variational translator ppo
-spectral_critic"""
+_OF_TRANSFORMERS = """roberta albert electra deberta mpnet gpt_neox opt bloom phi qwen gemma swin convnext
+dinov2 regnet t5 bart whisper clip ia3"""
+_OTHERS = "gcn sage gin edge_cnn tied_recurrent denoiser variational translator ppo spectral_critic"
+OF_TRANSFORMERS, OTHERS = _OF_TRANSFORMERS.split(), _OTHERS.split()
