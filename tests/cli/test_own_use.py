@@ -62,7 +62,7 @@ def test_skip_and_autocast_choose_the_probes():
         results = gradgauge.check(torch.sin, (leaf(3),), backends="eager", isolate=False, **how)
         return [cell.probe for cell in results.cells]
 
-    skip = ["switch", "reshape", "layout", "state", "training"]
+    skip = ["switch", "reshape", "layout", "state", "training", "gradcheck"]
     assert probes(for_use="training", skip=skip, autocast="none") == ["first_order"]
     assert probes(for_use="per-sample", skip="vmap_grad,reshape,state", autocast=torch.float16) == [
         "first_order",

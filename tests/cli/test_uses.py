@@ -36,9 +36,9 @@ def test_a_use_runs_its_probes_shows_progress_and_ends_with_advice(tmp_path, cap
     out, err = capfd.readouterr()
     assert max(len(line) for line in out.splitlines() if "/" not in line) <= 100
     rows = [line.split() for line in out.splitlines()]
-    probes = ["first_order", "switch", "reshape", "autocast", "layout", "state", "training"]
+    probes = ["first_order", "switch", "reshape", "autocast", "gradcheck", "layout", "state", "training"]
     assert [row[0] for row in rows if row[1:] == ["ok"]] == probes
-    assert "[7/7]" in err
+    assert "[8/8]" in err
     words = " ".join(out.split())
     assert "tensors judged" in words
     assert "Use aot_eager" in words and "torch.compile(model, backend='aot_eager'" in words

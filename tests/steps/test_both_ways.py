@@ -57,6 +57,6 @@ def test_a_script_observes_what_the_interpreter_does(probe):
                 torch.testing.assert_close({key: theirs[key] for key in ours}, ours)
                 for item, slope in answer.seen.slopes.items():
                     assert float(theirs["gradient", item.label]) == pytest.approx(slope.measured)
-                compared += len(ours)
+                compared += len(ours) + len(answer.seen.slopes)
                 reference.advance(answer, answer.seen)
     assert compared

@@ -58,7 +58,7 @@ def test_a_layer_is_traced_with_cudas_kernels(make, shapes, create_graph, op, mo
             like = torch.empty((), device=GPU)
         fakes = [recorder.new_input(x.shape, None, like).requires_grad_() for x in tensors]
         spy = Interceptor(fakes, False, False)
-        with recorder.recording(), patched(spy.hooks, lambda: True), spy:
+        with recorder.recording(), patched(spy.hooks), spy:
             made = results_and_gradients(model, fakes, create_graph)
         program, _ = recorder.joint_graph.cut([recorder.value(y).number for y in made])
         graph = lower(program, {}, False).graph

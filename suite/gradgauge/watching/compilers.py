@@ -11,6 +11,7 @@ from torch import nn
 from gradgauge import compat
 from gradgauge.backends.base import Evidence
 from gradgauge.errors import Unfit
+from gradgauge.joint.guards.trace_cache import TraceCache
 
 _THROUGH_AOT = ("inductor", "aot_eager")
 
@@ -88,9 +89,9 @@ class Joint(Compiler):
     stats: Any = None
 
     @classmethod
-    def of(cls, trace_cache: Any) -> "Joint":
-        built = trace_cache.build_cache
-        options = {} if trace_cache.dynamic is None else {"dynamic": trace_cache.dynamic}
+    def of(cls, trace_cache: TraceCache) -> "Joint":
+        built, dynamic = trace_cache.build_cache, trace_cache.options.dynamic
+        options = {} if dynamic is None else {"dynamic": dynamic}
         return cls(trace_cache.fn, f"joint_{built.engine.name}", options, stats=built.stats)
 
     def counts(self) -> tuple[int, int]:

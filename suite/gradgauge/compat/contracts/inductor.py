@@ -60,6 +60,12 @@ def the_check_of_an_instruction_set_can_be_remembered() -> None:
     assert kind.check_build(None, "code") and kind.check_build(None, "code") and checked == ["code"]
 
 
+@contract()
+def inductor_remembers_the_hash_of_its_source() -> None:
+    compat.hash_torch_once()
+    assert (key := compat.inductor_codecache().torch_key)() is key()
+
+
 @contract("inductor_engine")
 def the_partitioner_saves_what_it_must() -> None:
     def joint(primals_1: Tensor, tangents_1: Tensor) -> list[Tensor]:

@@ -192,8 +192,8 @@ class TraceCache:
         if self.options.fullgraph:
             raise _bare(why)
         assert why is not None
-        self.last_call = f"the last call ran in eager, because {why.cause}"
         result = self.fn(*args, **kwargs)
+        self.last_call = f"the last call ran in eager, because {why.cause}"
         if remember:
             remember(why)
         self._fallback.note_eager_run(why)
