@@ -1,3 +1,4 @@
+import contextlib
 import contextvars
 import dataclasses
 import functools
@@ -393,3 +394,11 @@ def test_the_functions_own_error_comes_through_and_leaves_the_model_whole():
         (compiled := compile(model, "eager"))(torch.ones(1, 3))
     compiled(torch.ones(1, 2))
     assert model.weight is weight and compiled.stats.forward_runs == 1
+
+
+def test_an_error_on_a_call_that_the_backstop_checks_is_no_sign_of_changed_state():
+    compiled = compile(nn.Embedding(3, 2), "eager")
+    for index in (*[0] * 7, *[5] * 3, 1):
+        with pytest.raises(IndexError) if index > 2 else contextlib.nullcontext():
+            compiled(torch.tensor([index]))
+    assert (compiled.stats.traces, compiled.stats.eager_runs, compiled.stats.verified) == (1, 0, 1)

@@ -147,10 +147,9 @@ def _watch_in_place(session: Session, thing: Any) -> bool:
         thing = thing.forward
     if isinstance(thing, CompiledCallable | torch.jit.ScriptFunction | torch.ScriptMethod):
         _patch_classes()
-        marked, describe = (
-            (thing._trace_cache, Joint.of) if isinstance(thing, CompiledCallable) else (thing, TorchScript.of)
-        )
-        vars(marked).setdefault(_MARK, Watched(session, describe(marked)))
+        marked = thing._trace_cache if isinstance(thing, CompiledCallable) else thing
+        compiler = Joint.of(marked) if isinstance(marked, TraceCache) else TorchScript.of(marked)
+        vars(marked).setdefault(_MARK, Watched(session, compiler))
         return True
     if not isinstance(thing, nn.Module):
         return False

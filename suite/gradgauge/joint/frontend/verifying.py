@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gradgauge import compat
 from gradgauge.engines.symbols import Sizes
+from gradgauge.errors import Unfit
 from gradgauge.joint.autograd.derive import TracedGraph
 from gradgauge.joint.frontend.eager_run import EagerRun, Mismatch, paired, run_in_eager
 from gradgauge.joint.frontend.output_spec import Plain
@@ -17,7 +18,7 @@ from gradgauge.joint.frontend.substitute import CallEffects, CallInputs, StandIn
 from gradgauge.joint.frontend.trace import BoundTrace, TensorGuard, Write
 from gradgauge.joint.frontend.unread import WasRead
 from gradgauge.joint.ir.agreement import Replay
-from gradgauge.joint.ir.lines import Stopped, located
+from gradgauge.joint.ir.lines import Refusal, Stopped, located
 from gradgauge.joint.ir.program import Instruction, Program, constant_at
 from gradgauge.joint.record.interception import UsesGrads
 from gradgauge.joint.record.recorder import Recorder
@@ -67,7 +68,7 @@ class Verifier:
                 self.verify(eager, values, plan.trace.extend(values, call, plan))
             except Mismatch as mismatch:
                 return f"{mismatch}{located(mismatch.line)}"
-            except (Exception, WasRead, UsesGrads, Stopped):
+            except (WasRead, UsesGrads, Refusal, Stopped, Unfit):
                 return "it takes another path"
         return None
 
