@@ -39,6 +39,17 @@ def test_a_backend_is_right_only_if_it_has_the_true_gradient(factor, verdict):
     assert (cell.verdict, "finite differences refute eager" in cell.detail) == (verdict, verdict == "ok")
 
 
+def test_a_gradient_that_eager_gives_only_to_backward_is_no_fault():
+    layers = torch.nn.ModuleList(torch.nn.Linear(3, 3) for _ in range(2))
+
+    def fn(x):
+        h = layers[0](x)
+        return layers[1](h) if torch.compiler.is_compiling() else checkpoint(layers[1], h, use_reentrant=True)
+
+    cell = judged(fn, (torch.randn(2, 3),), "aot_eager")
+    assert cell.verdict == "ok" and any("reentrant checkpoint" in note for note in cell.notes)
+
+
 class Sine(torch.autograd.Function):
     """With a surrogate gradient."""
 

@@ -22,3 +22,7 @@ def leaves_under(results: Iterable[Tensor]) -> dict[int, Tensor]:
     found = [result for result in results if result.is_leaf and result.requires_grad]
     found += [node.variable for node in nodes_under(results) if node.name().endswith("AccumulateGrad")]
     return {id(leaf): leaf for leaf in found}
+
+
+def is_reentrant_checkpoint(node: Any) -> bool:
+    return node.name() == "CheckpointFunctionBackward"

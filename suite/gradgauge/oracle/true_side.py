@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgauge.objects.graph import nodes_under
+from gradgauge.objects.graph import is_reentrant_checkpoint, nodes_under
 from gradgauge.oracle.arithmetic import Float64, widen
 from gradgauge.oracle.finding import Fault
 from gradgauge.oracle.reference import Answer, Reference
@@ -47,7 +47,7 @@ class _Objective(Step):
             is_custom = (
                 isinstance(node, torch.autograd.function.BackwardCFunction) or "CppNode" in node.name()
             )
-            if is_custom and node.name() != "CheckpointFunctionBackward":
+            if is_custom and not is_reentrant_checkpoint(node):
                 raise _NotTorchs
         cotangents = frame.cotangents_for(self.step.of, results)
         if change := getattr(self.step, "change", None):

@@ -10,6 +10,7 @@ import torch
 from gradgauge.case import Inputs
 from gradgauge.errors import Unfit
 from gradgauge.objects import pytree
+from gradgauge.objects.graph import is_reentrant_checkpoint, nodes_under
 from gradgauge.steps.frame import Frame
 from gradgauge.steps.spelling import Spelling, within
 from gradgauge.steps.standalone import changed_tensor, only
@@ -181,6 +182,9 @@ class Grad(Step):
                 list(results.values()), list(targets.values()), cotangents, allow_unused=True, **self._options
             )
             found.update(zip(targets, gradients, strict=True))
+            misses = frame.is_reference and any(gradient is None for gradient in gradients)
+            if misses and any(map(is_reentrant_checkpoint, nodes_under(results.values()))):
+                raise Unfit("autograd.grad does not see into a reentrant checkpoint")
         frame.show_gradients(self.what, found)
         frame.variables[self.to] = {name: g for name, g in found.items() if g is not None and g.requires_grad}
 
