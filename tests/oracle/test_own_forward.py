@@ -93,3 +93,14 @@ def test_infinite_outputs_are_left_out_of_the_slope(factor, verdict):
 
     torch.manual_seed(3)
     assert judged(policy, (leaf(4, 5),), swapped_for(with_other_draws)).verdict == verdict
+
+
+def test_a_loss_that_another_draw_brings_near_eagers_is_no_sign_of_the_same_draw():
+    def loss(x, turn=0):
+        mask = (torch.rand(64) > 0.5).float()
+        # The two masks keep as many values, and the values are nearly equal.
+        return (x * mask.roll(turn)).sum()
+
+    x = (1 + torch.randn(64) / 1000).requires_grad_()
+    cell = judged(loss, (x,), swapped_for(lambda x: loss(x, turn=1)))
+    assert not cell.verdict.is_fault, cell.detail

@@ -30,6 +30,8 @@ from gradgauge.steps.standalone import seeded
 _MOST_GROUPS = 4
 _LARGE = 1 << 20
 _MARGIN = 6.0
+_FEW = 32
+_ROUNDING, _HALF_ROUNDING = 1e-5, 1e-2
 
 
 def draws_differ(answer: Answer, seen: Observation) -> bool:
@@ -39,14 +41,27 @@ def draws_differ(answer: Answer, seen: Observation) -> bool:
     """
     drew_alike = seen.generator_state == answer.seen.generator_state
     redrawn = answer.replay(Variation(draws=answer.call.seed + 1))
-    is_telling = False
-    for item, eager in answer.seen.of_kind(ValueKind.OUTPUT).items():
-        if item in answer.random_items and isinstance(eager, Tensor):
-            got, again = (_gap(other.values.get(item), eager) for other in (seen, redrawn))
-            if got == math.inf or got > again / (4 if drew_alike else 100):
-                return True
-            is_telling |= again > 0
-    return not (drew_alike or is_telling)
+
+    def gaps(kind: ValueKind) -> list[tuple[Tensor, float, float]]:
+        random = (x for x in answer.seen.of_kind(kind).items() if x[0] in answer.random_items)
+        return [
+            (eager, *(_gap(other.values.get(item), eager) for other in (seen, redrawn)))  # type: ignore[misc]
+            for item, eager in random
+            if isinstance(eager, Tensor)
+        ]
+
+    outputs = gaps(ValueKind.OUTPUT)
+    if any(got == math.inf or got > again / (4 if drew_alike else 100) for _, got, again in outputs):
+        return True
+    if not any(again for _, _, again in outputs):
+        return not drew_alike
+    # A loss is one number, which another draw can bring near eager's by chance. Its gradients are many.
+    rounding = 0 if not drew_alike else _HALF_ROUNDING if answer.call.autocast else _ROUNDING
+    is_off = any(got > rounding * float(elements(eager).double().norm()) for eager, got, _ in outputs)
+    if is_off and sum(eager.numel() for eager, _, _ in outputs) < _FEW:
+        are_far = [got > again / 4 for _, got, again in gaps(ValueKind.GRADIENT) if again]
+        return 2 * sum(are_far) > len(are_far)
+    return False
 
 
 def _gap(value: object, eager: Tensor) -> float:
