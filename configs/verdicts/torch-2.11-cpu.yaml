@@ -17,7 +17,7 @@ batch_norm_over_forward:
 buffer_snapshot_stale:
   aot_eager: {first_order: wrong}
 checkpoint_adapter_switch:
-  eager: {gradcheck: inconclusive}
+  eager: {gradcheck: wrong}
 cholesky_solve_tangent:
   eager: {consistency: wrong}
 custom_jvp_ignored:
