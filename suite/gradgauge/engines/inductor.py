@@ -97,6 +97,8 @@ class InductorEngine(Engine):
             tracing(TracingContext(mode)),
             V.set_fake_mode(mode),
             mode,
+            # As in `compile_fx`. Without it, some meta kernels of torch 2.8 crash on a symbolic size.
+            enable_python_dispatcher(),
         ):
             graph = _decomposed(graph, fakes)
             stitch(graph.graph)
@@ -126,8 +128,7 @@ def _decomposed(graph: GraphModule, fakes: Sequence[Any]) -> GraphModule:
 
     if not any(node.target in decompositions and node.target not in lowerings for node in graph.graph.nodes):
         return graph
-    with enable_python_dispatcher():
-        return make_fx(graph, decompositions, tracing_mode="symbolic")(*fakes)
+    return make_fx(graph, decompositions, tracing_mode="symbolic")(*fakes)
 
 
 def _is_cpu_float(tensor: Tensor) -> bool:
