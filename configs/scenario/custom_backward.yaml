@@ -1,7 +1,9 @@
 _target_: gradgauge.scenarios.custom_backward.case
+summary: A masked autoregressive flow whose activation works in place, and has a backward of its own.
+for_use: training
 sizes:
   small: {samples: 1024, features: 8, width: 128, depth: 4}
-  large: {samples: 8192, features: 32, width: 512, depth: 6}
+  large: {samples: 2048, features: 21, width: 512, depth: 6}  # the width of MAF on HEPMASS
 variants:
   function: {written_as: function}
   library_op: {written_as: library_op}

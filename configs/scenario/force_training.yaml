@@ -1,7 +1,9 @@
 _target_: gradgauge.scenarios.force_training.case
+summary: A message-passing potential with a loss on its forces, so a second derivative.
+for_use: training
 sizes:
   small: {atoms: 64, width: 32, layers: 2}
-  large: {atoms: 512, width: 64, layers: 3}
+  large: {atoms: 512, width: 128, layers: 3}  # the 128 features of SchNet on QM9
 probes: [first_order, second_order, switch, reshape, reload]
 default_cells:
   eager: [first_order, second_order]

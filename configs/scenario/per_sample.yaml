@@ -1,7 +1,9 @@
 _target_: gradgauge.scenarios.per_sample.case
+summary: Per-sample gradients of a transformer block, by vmap(grad).
+for_use: per-sample
 sizes:
   small: {samples: 32, length: 16, width: 32}
-  large: {samples: 128, length: 64, width: 128}
+  large: {samples: 32, length: 128, width: 256}  # the width of BERT-Mini
 default_cells:
   eager: [first_order, reshape]
   aot_eager: [first_order]

@@ -1,7 +1,9 @@
 _target_: gradgauge.scenarios.per_sample_keyed.case
+summary: The gradient for one key of a TensorDict that also holds integer and unrelated leaves.
+for_use: per-sample
 sizes:
   small: {samples: 32, atoms: 16, width: 32}
-  large: {samples: 512, atoms: 64, width: 64}
+  large: {samples: 256, atoms: 64, width: 128}  # the 128 features of SchNet on QM9
 variants:
   one_key: {key: distances}
   forces: {key: positions}

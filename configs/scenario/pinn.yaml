@@ -1,7 +1,9 @@
 _target_: gradgauge.scenarios.pinn.case
+summary: A physics-informed network whose loss holds a Laplacian in two dimensions.
+for_use: training
 sizes:
   small: {points: 1024, width: 64}
-  large: {points: 16384, width: 128}
+  large: {points: 8192, width: 100, depth: 5}  # the 100 units of Raissi's Schrödinger PINN
 probes: [first_order, second_order, switch, reshape, reload]
 default_cells:
   eager: [first_order]

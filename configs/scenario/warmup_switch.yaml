@@ -1,7 +1,9 @@
 _target_: gradgauge.scenarios.warmup_switch.case
+summary: Box IoU, which is all elementwise, with requires_grad flipped after ten calls.
+for_use: training
 sizes:
   small: {rows: 100, columns: 1000}
-  large: {rows: 1000, columns: 1000}
+  large: {rows: 1000, columns: 1000}  # the 1,000 proposals of Faster R-CNN with FPN, for each of 1,000 images
 variants:
   distinct_boxes: {}
   identical_boxes:

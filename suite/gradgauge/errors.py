@@ -7,7 +7,7 @@ import traceback
 from functools import cache
 from pathlib import Path
 
-_LONGEST_SUMMARY = 240
+_LONGEST_SUMMARY = 700  # torch puts the remedy after the cause
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
 _NO_TORCHSCRIPT = r"(?=.*'torch\.jit')(?=.*'(script|script_method|trace|trace_module|save|load|freeze)')"
 _OWN_FOLDER = Path(__file__).parent
@@ -56,6 +56,17 @@ def user_line(error: BaseException) -> str | None:
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         if is_user_file(frame.filename):
             return f"{Path(frame.filename).name}:{frame.lineno}"
+    return None
+
+
+def place_of(error: BaseException) -> str | None:
+    """The model's innermost line, in a library too. A compiler quotes it, since it never ran that line."""
+    ran = [(frame.filename, frame.lineno, frame.name) for frame in traceback.extract_tb(error.__traceback__)]
+    quoted = re.findall(r'File "([^"]+)", line (\d+)(?:, in (\S+))?', str(error))
+    for file, line, function in reversed([*ran, *quoted]):
+        is_torchs = "torch" in Path(file).parts or file.startswith("<")
+        if is_user_file(file) or ("site-packages" in file and not is_torchs and str(_OWN_FOLDER) not in file):
+            return f"{Path(file).name}:{line}" + (f", in {function}" if function else "")
     return None
 
 

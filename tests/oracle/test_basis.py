@@ -157,3 +157,14 @@ def test_not_compiled_says_why():
     skipped = torch.compiler.disable(torch.sin)
     cell = judged(lambda x: skipped(x), (leaf(3),), "aot_eager")
     assert cell.verdict == "not_compiled" and "Dynamo" in cell.detail
+
+
+def test_the_forces_of_a_frozen_potential_are_judged_though_its_energy_requires_grad():
+    def potential(positions, scale=1.0):
+        positions = positions.detach().requires_grad_()
+        energy = positions.sin().sum()
+        return energy, scale * torch.autograd.grad(energy, positions, retain_graph=True)[0]
+
+    args = (torch.randn(5),)
+    assert judged(potential, args, lambda fn: fn).verdict == "ok"
+    assert judged(potential, args, swapped_for(lambda x: potential(x, 1.01))).verdict == "wrong"

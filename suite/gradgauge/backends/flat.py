@@ -7,17 +7,19 @@ from typing import Any
 
 import cloudpickle
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from gradgauge.backends.base import Unfit
 from gradgauge.objects import pytree
+from gradgauge.objects.generators import same_draws
 from gradgauge.objects.reach import reach
 
 _PLACEHOLDERS = [torch.empty((0,) * rank) for rank in range(9)]  # by rank, which a TensorDict needs
 _LAYOUT_FILE = "layout.pickle"
 
 
-def _constants(arguments: Any) -> list[Any]:
+def constants_of(arguments: Any) -> list[Any]:
     leaves = pytree.named_leaves(arguments, "")
     return [(name, leaf if isinstance(leaf, int | float | str) else None) for name, leaf in leaves]
 
@@ -31,7 +33,7 @@ class Layout:
 
     def restored(self, traced: Callable[..., Sequence[Tensor]]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
-            if _constants((args, kwargs)) != self.constants:
+            if constants_of((args, kwargs)) != self.constants:
                 raise Unfit("a trace holds only for the Python values that it was made with")
             return pytree.with_tensors(self.result, traced(*pytree.tensors((args, kwargs))))
 
@@ -50,7 +52,7 @@ def flattened(
 ) -> tuple[nn.Module, tuple[Tensor, ...], Layout]:
     """A module from tensors to tensors, its example inputs, and the layout that tracing it fills in."""
     arguments = (args, dict(kwargs))
-    layout = Layout(_constants(arguments))
+    layout = Layout(constants_of(arguments))
 
     class Flat(nn.Module):
         def __init__(self) -> None:
@@ -64,3 +66,21 @@ def flattened(
             return tuple(pytree.tensors(result))
 
     return Flat(), tuple(pytree.tensors(arguments)), layout
+
+
+def traced_on_copies(
+    module: nn.Module, state: Mapping[str, Tensor], inputs: Sequence[Tensor], **options: Any
+) -> tuple[fx.GraphModule, list[bool]]:
+    """`make_fx` of a function of `state` and then `inputs`, and which of its results required grad."""
+    tracked: list[bool] = []
+
+    def flat(*tensors: Tensor) -> tuple[Tensor, ...]:
+        given = dict(zip(state, tensors, strict=False))
+        results = torch.func.functional_call(module, given, tensors[len(state) :])
+        tracked.extend(result.requires_grad for result in results)
+        return results
+
+    # Tracing runs the model, which must change no buffer and use up no random number.
+    copies = [x.detach().clone().requires_grad_(x.requires_grad) for x in (*state.values(), *inputs)]
+    with same_draws(copies), torch.autograd.set_multithreading_enabled(False):
+        return make_fx(flat, **options)(*copies), tracked

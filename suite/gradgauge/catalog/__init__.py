@@ -14,11 +14,19 @@ from pydantic import PositiveInt, TypeAdapter, ValidationError
 from gradgauge.errors import UsageError
 from gradgauge.probes import DEFAULT_PROBES, PROBES
 from gradgauge.results.rows import BASELINE
+from gradgauge.results.uses import PROBES_OF_USE
 from gradgauge.util import names
 
 BUILT_IN = Path(str(files("gradgauge.configs") / "config.yaml")).parent
 _SUFFIXES = (".yaml", ".yml")
-_PLAIN_KEYS = {"warmup": PositiveInt, "report": str, "by_default": bool, "timed": bool, "keeps_dtype": bool}
+_PLAIN_KEYS = {
+    "warmup": PositiveInt,
+    "report": str,
+    "summary": str,
+    "by_default": bool,
+    "timed": bool,
+    "keeps_dtype": bool,
+}
 _UNSPECIFIED_CELLS = (BASELINE, "aot_eager")
 
 
@@ -68,7 +76,10 @@ class Scenario:
         call: The `_target_` that makes the case, with its arguments.
         sizes: Further arguments for each size.
         variants: Further arguments for each variant.
+        size_probes: The probes of those sizes that have their own.
         probes: The probes that suit it.
+        use: What people do with it. Only the probes of this use decide whether a backend is right for it.
+        summary: A sentence that says what it is.
         default_cells: The probes for each backend, where the user chooses no backend.
         variant_cells: The `default_cells` of those variants that have their own.
         cuda_cells: What a GPU adds to the scenario's own `default_cells`.
@@ -94,20 +105,30 @@ class Scenario:
     timed: bool = True
     keeps_dtype: bool = False
     cuda_cells: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    size_probes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    use: str | None = None
+    summary: str | None = None
 
     @classmethod
     def of(cls, name: str, config: Mapping[str, Any]) -> "Scenario":
         call = _with_target("scenario", name, config)
         try:
-            probes = resolve_probes(call.pop("probes", DEFAULT_PROBES))
-            cells = call.pop("default_cells", None) or dict.fromkeys(_UNSPECIFIED_CELLS, probes)
+            use = (named := call.pop("for_use", None)) and names.resolve("use", str(named), PROBES_OF_USE)
+            probes = resolve_probes(call.pop("probes", PROBES_OF_USE[use] if use else DEFAULT_PROBES))
+            cells = call.pop("default_cells", None) or list(_UNSPECIFIED_CELLS)
+            cells = dict.fromkeys(cells, probes) if isinstance(cells, list) else cells
+            sizes = {size: dict(given or {}) for size, given in call.pop("sizes", {}).items()}
             variants = {variant: dict(given or {}) for variant, given in call.pop("variants", {}).items()}
             own_cells = {
                 key: given.pop("default_cells") for key, given in variants.items() if "default_cells" in given
             }
             return cls(
                 name=name,
-                sizes={size: dict(given or {}) for size, given in call.pop("sizes", {}).items()},
+                size_probes={
+                    key: resolve_probes(x.pop("probes")) for key, x in sizes.items() if "probes" in x
+                },
+                sizes=sizes,
+                use=use or None,
                 variants=variants,
                 probes=probes,
                 default_cells=_resolve_cells(cells),

@@ -7,10 +7,11 @@ from gradgauge.catalog import resolve_probes
 from gradgauge.errors import UsageError
 from gradgauge.probes import AUTOCAST_DTYPES, DEFAULT_PROBES, EAGER_PROBES
 from gradgauge.results.rows import BASELINE
+from gradgauge.results.uses import PROBES_OF_USE
 from gradgauge.util import names
 
 DEFAULT_BACKENDS = (BASELINE, "aot_eager", "inductor", "joint_inductor")
-_TRAINING = ("first_order", "switch", "reshape", "layout", "state", "training", "autocast")
+_WITH_INDUCTOR = (BASELINE, "inductor", "joint_inductor")
 
 
 @dataclass(frozen=True)
@@ -31,14 +32,11 @@ class Use:
 
 
 USES = {
-    "training": Use((*_TRAINING, "gradcheck"), (BASELINE, "inductor", "joint_inductor")),
-    "derivatives": Use(
-        (*_TRAINING, "second_order", "forward_mode", "consistency"), (BASELINE, "inductor", "joint_inductor")
-    ),
-    "per-sample": Use(("first_order", "vmap_grad", "reshape", "state")),
+    "training": Use((*PROBES_OF_USE["training"], "gradcheck"), _WITH_INDUCTOR),
+    "derivatives": Use((*PROBES_OF_USE["derivatives"], "consistency"), _WITH_INDUCTOR),
+    "per-sample": Use(PROBES_OF_USE["per-sample"]),
     "deployment": Use(
-        ("first_order", "reshape", "layout", "reload"),
-        (BASELINE, "jit_script", "jit_trace", "export", "joint_inductor"),
+        PROBES_OF_USE["deployment"], (BASELINE, "jit_script", "jit_trace", "export", "joint_inductor")
     ),
 }
 

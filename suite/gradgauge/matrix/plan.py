@@ -55,7 +55,7 @@ def _scenarios(settings: Settings, catalog: Catalog) -> list[Scenario]:
 
 
 def _cells(
-    settings: Settings, catalog: Catalog, scenario: Scenario, variant: str | None
+    settings: Settings, catalog: Catalog, scenario: Scenario, variant: str | None, size: str
 ) -> Mapping[str, tuple[str, ...]]:
     cells = scenario.variant_cells.get(variant or "", scenario.default_cells)
     if settings.backends is not None:
@@ -64,7 +64,8 @@ def _cells(
         )
     elif scenario.cuda_cells and variant not in scenario.variant_cells and means_cuda(settings.device):
         cells = {**cells, **scenario.cuda_cells}
-    return cells if settings.probes is None else dict.fromkeys(cells, resolve_probes(settings.probes))
+    probes = scenario.size_probes.get(size) if settings.probes is None else resolve_probes(settings.probes)
+    return cells if probes is None else dict.fromkeys(cells, probes)
 
 
 def _pairings(
@@ -78,11 +79,12 @@ def _pairings(
         dtype=None if scenario.keeps_dtype else names.resolve("dtype", settings.dtype, DTYPES),
         seed=settings.seed,
         warmup=settings.warmup or scenario.warmup or DEFAULT_WARMUP,
+        use=scenario.use,
         labels={key: value for key, value in labels.items() if value is not None},
     )
     # A report is about the backends of the default cells, and would mislead beside another's fault.
     reported = replace(case, notes=(f"Public report: {scenario.report}",)) if scenario.report else case
-    for name, probes in _cells(settings, catalog, scenario, variant).items():
+    for name, probes in _cells(settings, catalog, scenario, variant, size).items():
         backend = BackendSpec.named(name, {} if name == BASELINE else settings.backend_options, catalog)
         studies = tuple(
             {key: value for key, value in study.items() if key != "backends"}

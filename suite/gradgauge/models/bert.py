@@ -1,9 +1,12 @@
 """Masked language modelling with BERT, with its dropout on."""
 
+from typing import Any
+
 from gradgauge.case import Case
 from gradgauge.models import hugging_face
 
 
-def case() -> Case:
-    model = hugging_face.build("MaskedLM", "bert", vocab_size=hugging_face.WORDS, **hugging_face.TRANSFORMER)
-    return Case(model, kwargs=hugging_face.text(), loss=hugging_face.loss)
+def case(length: int = 32, **sizes: Any) -> Case:
+    sizes = {**hugging_face.TRANSFORMER, "vocab_size": hugging_face.WORDS, **sizes}
+    model = hugging_face.build("MaskedLM", "bert", **sizes)
+    return Case(model, kwargs=hugging_face.text(length), loss=hugging_face.loss)

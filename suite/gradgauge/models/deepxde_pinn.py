@@ -10,13 +10,13 @@ from gradgauge.models import importing
 
 
 class Burgers(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, width: int, depth: int) -> None:
         super().__init__()
         os.environ["DDE_BACKEND"] = "pytorch"  # or DeepXDE chooses one, and saves that in the user's home
         with importing("deepxde"):
             import deepxde
 
-        self.net = deepxde.nn.FNN([2, 64, 64, 64, 1], "tanh", "Glorot normal")
+        self.net = deepxde.nn.FNN([2, *[width] * depth, 1], "tanh", "Glorot normal")
 
     def forward(self, points: Tensor) -> Tensor:
         from deepxde import grad
@@ -32,5 +32,5 @@ class Burgers(nn.Module):
         return (u_t + u * u_x - 0.01 * u_xx).square().mean()
 
 
-def case() -> Case:
-    return Case(Burgers(), (torch.rand(1024, 2),))
+def case(points: int = 1024, width: int = 64, depth: int = 3) -> Case:
+    return Case(Burgers(width, depth), (torch.rand(points, 2),))

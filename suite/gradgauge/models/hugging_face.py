@@ -21,13 +21,13 @@ def build(head: str, kind: str, **sizes: Any) -> nn.Module:
         return getattr(transformers, f"AutoModelFor{head}").from_config(config).train()
 
 
-def text(length: int = 32) -> dict[str, Tensor]:
-    tokens = torch.randint(3, WORDS, (4, length))
+def text(length: int, samples: int = 4) -> dict[str, Tensor]:
+    tokens = torch.randint(3, WORDS, (samples, length))
     return {"input_ids": tokens, "labels": tokens.clone()}
 
 
-def images() -> dict[str, Tensor]:
-    return {"pixel_values": torch.randn(8, 3, 32, 32), "labels": torch.randint(2, (8,))}
+def images(samples: int, pixels: int) -> dict[str, Tensor]:
+    return {"pixel_values": torch.randn(samples, 3, pixels, pixels), "labels": torch.randint(2, (samples,))}
 
 
 def loss(result: Any) -> Tensor:

@@ -1,5 +1,8 @@
 """Training MACE on energies and forces."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -8,28 +11,32 @@ from gradgauge.models import importing
 from gradgauge.scenarios.potential import CUTOFF, molecule
 
 
-def model() -> nn.Module:
+def model(
+    channels: int = 16, max_ell: int = 2, correlation: int = 2, radial: Sequence[int] = (32, 32)
+) -> nn.Module:
     with importing("mace-torch"):
         from mace import modules  # before e3nn, which loads only once mace has set it up
         from mace.modules.models import o3
 
-    return modules.MACE(
+    return modules.ScaleShiftMACE(
+        atomic_inter_scale=1.0,
+        atomic_inter_shift=0.0,
         r_max=CUTOFF,
         num_bessel=8,
         num_polynomial_cutoff=5,
-        max_ell=2,
+        max_ell=max_ell,
         interaction_cls=modules.interaction_classes["RealAgnosticResidualInteractionBlock"],
         interaction_cls_first=modules.interaction_classes["RealAgnosticInteractionBlock"],
         num_interactions=2,
         num_elements=3,
-        hidden_irreps=o3.Irreps("16x0e + 16x1o"),
+        hidden_irreps=o3.Irreps(f"{channels}x0e + {channels}x1o"),
         MLP_irreps=o3.Irreps("16x0e"),
         atomic_energies=torch.zeros(3).numpy(),
         avg_num_neighbors=16.0,
         atomic_numbers=[1, 6, 8],
-        correlation=2,
+        correlation=correlation,
         gate=nn.functional.silu,
-        radial_MLP=[32, 32],
+        radial_MLP=list(radial),
     )
 
 
@@ -51,8 +58,8 @@ def loss(result: dict[str, Tensor]) -> Tensor:
     return 0.01 * result["energy"].square().mean() + result["forces"].square().mean()
 
 
-def case() -> Case:
-    positions, elements, edges = molecule(24)
-    potential, data = model(), batch(positions, torch.eye(3)[elements % 3], edges)
+def case(atoms: int = 24, **sizes: Any) -> Case:
+    positions, elements, edges = molecule(atoms)
+    potential, data = model(**sizes), batch(positions, torch.eye(3)[elements % 3], edges)
     weights = [name for name, weight in potential.named_parameters() if weight.requires_grad]
     return Case(potential, (data,), {"training": True}, wrt=weights, loss=loss)

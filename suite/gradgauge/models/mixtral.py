@@ -1,9 +1,13 @@
-"""A mixture of experts, whose router sends each token to two of four."""
+"""A mixture of experts, whose router sends each token to two of them."""
+
+from typing import Any
 
 from gradgauge.case import Case
 from gradgauge.models import hugging_face
 
 
-def case() -> Case:
-    model = hugging_face.build("CausalLM", "mixtral", num_local_experts=4, **hugging_face.DECODER)
-    return Case(model, kwargs=hugging_face.text(), loss=hugging_face.loss)
+def case(length: int = 32, experts: int = 4, **sizes: Any) -> Case:
+    model = hugging_face.build(
+        "CausalLM", "mixtral", num_local_experts=experts, **hugging_face.DECODER | sizes
+    )
+    return Case(model, kwargs=hugging_face.text(length), loss=hugging_face.loss)

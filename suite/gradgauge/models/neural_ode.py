@@ -8,13 +8,13 @@ from gradgauge.models import importing
 
 
 class Flow(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, features: int, width: int) -> None:
         super().__init__()
         with importing("torchdiffeq"):
             from torchdiffeq import odeint
 
         self.odeint = odeint
-        self.net = nn.Sequential(nn.Linear(2, 64), nn.Tanh(), nn.Linear(64, 2))
+        self.net = nn.Sequential(nn.Linear(features, width), nn.Tanh(), nn.Linear(width, features))
 
     def field(self, time: Tensor, state: Tensor) -> Tensor:
         return self.net(state)
@@ -23,5 +23,5 @@ class Flow(nn.Module):
         return self.odeint(self.field, start, torch.linspace(0, 1, 4, device=start.device), method="rk4")
 
 
-def case() -> Case:
-    return Case(Flow(), (torch.randn(256, 2),))
+def case(samples: int = 256, features: int = 2, width: int = 64) -> Case:
+    return Case(Flow(features, width), (torch.randn(samples, features),))

@@ -5,16 +5,16 @@ from torch import Tensor, nn
 
 from gradgauge.case import Case
 from gradgauge.models import importing
-from gradgauge.models.per_sample_vmap import classifier, samples
+from gradgauge.models.per_sample_vmap import batch, classifier
 
 
 class PerSample(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, features: int, width: int) -> None:
         super().__init__()
         with importing("opacus"):
             from opacus import GradSampleModule
 
-        self.net = GradSampleModule(classifier(), loss_reduction="sum")
+        self.net = GradSampleModule(classifier(features, width), loss_reduction="sum")
 
     def forward(self, features: Tensor, labels: Tensor) -> list[Tensor]:
         weights = list(self.net.parameters())
@@ -24,5 +24,5 @@ class PerSample(nn.Module):
         return gradients
 
 
-def case() -> Case:
-    return Case(PerSample(), samples())
+def case(samples: int = 64, features: int = 32, width: int = 128) -> Case:
+    return Case(PerSample(features, width), batch(samples, features))

@@ -6,18 +6,18 @@ from torch import Tensor, nn
 from gradgauge.case import Case
 
 
-def classifier() -> nn.Module:
-    return nn.Sequential(nn.Linear(32, 128), nn.GELU(), nn.LayerNorm(128), nn.Linear(128, 10))
+def classifier(features: int, width: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(features, width), nn.GELU(), nn.LayerNorm(width), nn.Linear(width, 10))
 
 
-def samples() -> tuple[Tensor, Tensor]:
-    return torch.randn(64, 32), torch.randint(10, (64,))
+def batch(samples: int, features: int) -> tuple[Tensor, Tensor]:
+    return torch.randn(samples, features), torch.randint(10, (samples,))
 
 
 class PerSample(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, features: int, width: int) -> None:
         super().__init__()
-        self.net = classifier()
+        self.net = classifier(features, width)
 
     def forward(self, features: Tensor, labels: Tensor) -> list[Tensor]:
         def loss(weights: dict[str, Tensor], sample: Tensor, label: Tensor) -> Tensor:
@@ -27,5 +27,5 @@ class PerSample(nn.Module):
         return list(torch.vmap(torch.func.grad(loss), (None, 0, 0))(weights, features, labels).values())
 
 
-def case() -> Case:
-    return Case(PerSample(), samples())
+def case(samples: int = 64, features: int = 32, width: int = 128) -> Case:
+    return Case(PerSample(features, width), batch(samples, features))

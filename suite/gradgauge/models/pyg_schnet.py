@@ -18,12 +18,12 @@ def neighbours(positions: Tensor, batch: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Forces(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, width: int, layers: int, basis: int) -> None:
         super().__init__()
         with importing("torch_geometric"):
             from torch_geometric.nn import SchNet
 
-        self.schnet = SchNet(32, 32, 2, 16, cutoff=CUTOFF, interaction_graph=neighbours)
+        self.schnet = SchNet(width, width, layers, basis, cutoff=CUTOFF, interaction_graph=neighbours)
 
     def forward(self, elements: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         positions = positions.detach().requires_grad_()
@@ -31,6 +31,6 @@ class Forces(nn.Module):
         return energy, -torch.autograd.grad(energy, positions, create_graph=True)[0]
 
 
-def case() -> Case:
-    positions, elements, _ = molecule(48)
-    return Case(Forces(), (elements + 1, positions), loss=loss)
+def case(atoms: int = 48, width: int = 32, layers: int = 2, basis: int = 16) -> Case:
+    positions, elements, _ = molecule(atoms)
+    return Case(Forces(width, layers, basis), (elements + 1, positions), loss=loss)

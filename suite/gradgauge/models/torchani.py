@@ -24,6 +24,6 @@ class Forces(nn.Module):
         return energy, -torch.autograd.grad(energy, positions, create_graph=True)[0]
 
 
-def case() -> Case:
-    positions, elements, _ = molecule(16)
+def case(atoms: int = 16) -> Case:
+    positions, elements, _ = molecule(atoms)
     return Case(Forces(), (torch.tensor([1, 6])[elements % 2][None], positions[None]), loss=loss)

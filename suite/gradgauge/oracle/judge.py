@@ -147,7 +147,9 @@ def _derivatives(
 ) -> dict[Item, TensorComparison]:
     """The gradients; or for a function that returns derivatives and offers no others, its results."""
     kind = ValueKind.GRADIENT
-    if not (answer.seen.differentiable or any(i.kind is kind for i in comparisons)):
+    # A frozen potential's energy requires grad, but in nothing that the caller holds.
+    offers_others = answer.seen.differentiable and answer.interpreter.prepared.targets
+    if not (offers_others or any(i.kind is kind for i in comparisons)):
         kind = ValueKind.OUTPUT if not basis.smallest and answer.differentiates_itself else kind
     return {item: each for item, each in comparisons.items() if item.kind is kind and not each.is_discrete}
 

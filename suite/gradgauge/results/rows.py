@@ -8,11 +8,14 @@ from enum import Enum
 from functools import cached_property
 from typing import Any, TypeVar
 
+from gradgauge.results.uses import PROBES_OF_USE
+
 BASELINE = "eager"
 # Keys of a cell's evidence: the user's reason for accepting its faults, and where eager's gradients hold NaN.
 ACCEPTED, NAN = "accepted", "nan"
 EAGER_IS_WRONG, KNOWN_FAULT = "eager_is_wrong", "known_fault"
 RELEASE = "torch"  # the param of a row whose release of torch was asked for
+_SIZE_FOR_VERDICTS = "small"
 
 
 class Verdict(str, Enum):
@@ -116,6 +119,7 @@ class Cell(Row):
     call_seconds: tuple[tuple[str, float], ...] = ()
     compile_seconds: float | None = None
     command: str | None = None
+    use: str | None = None
 
     @property
     def key(self) -> tuple[str, ...]:
@@ -136,6 +140,7 @@ class Timing(Row):
     threads: int | None = None
     sway: float | None = None
     tf32: bool | None = None
+    product_share: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -212,9 +217,22 @@ class Results:
 
         return self.with_rows(map(carried, newer.rows))
 
+    def basis(self, row: Row) -> list[Cell]:
+        """The cells that decide whether this row's backend is right for its scenario.
+
+        Those of its use, if it has one. A probe that this size did not meet counts from the small size.
+        """
+        own = self._cells_by_pair.get(row.pair, [])
+        needed = next((PROBES_OF_USE[cell.use] for cell in own if cell.use in PROBES_OF_USE), ())
+        small = self._cells_by_pair.get(
+            replace(row, params={**row.params, "size": _SIZE_FOR_VERDICTS}).pair, []
+        )
+        by_probe = {cell.probe: cell for cell in (*small, *own)}
+        return [by_probe[probe] for probe in needed if probe in by_probe] or own
+
     def objection(self, row: Row) -> str | None:
         """Why this row's backend cannot be called right for its scenario; None if it can."""
-        cells = self._cells_by_pair.get(row.pair, [])
+        cells = self.basis(row)
         for cell in sorted(cells, key=lambda cell: not cell.verdict.is_silent_fault):
             if (
                 cell.verdict.is_fault or cell.verdict is Verdict.NOT_COMPILED

@@ -19,7 +19,7 @@ from gradgauge.results.rows import RELEASE, Results
 from gradgauge.util.files import replace_file
 
 # So that a file without them is written back as it was.
-_LEFT_OUT_IF_NONE = ("environment", "sway", "tf32")
+_LEFT_OUT_IF_NONE = ("environment", "sway", "tf32", "use", "product_share")
 
 
 def dumps(results: Results, indent: int | None = 1) -> str:

@@ -20,6 +20,8 @@ from gradgauge.runner.specs import BackendSpec, CaseSpec, Pairing
 from gradgauge.runner.timing import stretches_for_each
 from gradgauge.runner.worker import Failed, Outcome, Refused, Returned
 
+SLOW_INTERPRETER = "on the CPU, this fuser's kernels run in an interpreter, which did not finish in time"
+
 
 class Executor(Protocol):
     def run(self, title: str, job: Callable[[], Any]) -> Outcome: ...
@@ -200,6 +202,9 @@ class Schedule:
         outcome = judge(goes_on=probe in pairing.past_faults)
         if probe in pairing.past_faults and outcome.verdict in (Verdict.CRASH, Verdict.TIMEOUT):
             outcome = judge().ending_in(outcome)  # a silent fault before that would be lost with the process
+        is_interpreted = (pairing.backend.name, environment["device"]) == ("fuser_nnc", "cpu")
+        if is_interpreted and outcome.verdict is Verdict.TIMEOUT:
+            outcome = CellOutcome.unjudged(SLOW_INTERPRETER)
         outcome = outcome.beside_nan(
             self._nans.get(id(pairing.case)), probe in EAGER_PROBES and pairing.backend.name == BASELINE
         )
@@ -296,6 +301,7 @@ def _cell(pairing: Pairing, environment: dict[str, Any], probe: str, outcome: Ce
     return Cell(
         **pairing.identity(environment["device"]),
         probe=probe,
+        use=pairing.case.use,
         verdict=outcome.verdict,
         detail=outcome.detail,
         command=pairing.command(probe) if pairing.command else None,

@@ -38,6 +38,7 @@ class CaseSpec:
     labels: Mapping[str, Any] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     autocast: tuple[str, ...] = AUTOCAST_DTYPES
+    use: str | None = None
 
     def prepare(self) -> "PreparedCase":
         import torch

@@ -72,7 +72,9 @@ class TimedStep:
             with self.call.grad_mode():
                 result = interpreter.fn(*inputs.args, **inputs.kwargs)
                 result = interpreter.model_copy.loss(result) if interpreter.model_copy.loss else result
-            if outputs := [tensor for tensor in pytree.tensors(result) if tensor.requires_grad]:
+            outputs = [tensor for tensor in pytree.tensors(result) if tensor.requires_grad]
+            # A frozen potential's energy requires grad too, but in nothing that its caller holds.
+            if outputs and any(leaf.requires_grad for leaf in self._setup.leaves.values()):
                 torch.autograd.backward(outputs, self._cotangents_for(outputs))
             devices.synchronize(device)
             seconds = time.perf_counter() - started
@@ -124,6 +126,7 @@ def _against_eager(
         "calls_to_repay": math.ceil(compile_seconds / saved) if repays else None,
         "peak_bytes": devices.peak_bytes(contender, prepared.device),
         "eager_peak_bytes": devices.peak_bytes(baseline, prepared.device),
+        "product_share": devices.product_share(baseline, prepared.device),
         "rounds": result.rounds,
         "threads": torch.get_num_threads(),
     }

@@ -9,7 +9,7 @@ from torch import Tensor
 from gradgauge.backends.base import Backend, Unfit
 from gradgauge.backends.eager import Eager
 from gradgauge.case.prepared import PreparedCase
-from gradgauge.errors import UsageError, known_remedy, summarise
+from gradgauge.errors import UsageError, known_remedy, place_of, summarise
 from gradgauge.oracle.allowance import elements
 from gradgauge.oracle.consistency import judge_slopes
 from gradgauge.oracle.finding import Fault
@@ -275,8 +275,9 @@ class _SeriesRun:
             self._builder.skipped.append(f"{turn.title}: eager raised {summarise(error)}")
         else:
             worker.log_error(error)
+            place = f" It arose at {line}." if (line := place_of(error)) else ""
             self._builder.add_error(
-                f"{where[0].upper()}{where[1:]} raised {summarise(error).rstrip('.')}.",
+                f"{where[0].upper()}{where[1:]} raised {summarise(error).rstrip('.')}.{place}",
                 turn.title,
                 replace(turn.location, label=type(error).__name__),
             )

@@ -1,5 +1,6 @@
 """What differs between the CPU and CUDA."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import accumulate
@@ -8,6 +9,10 @@ from typing import Any
 import torch
 
 from gradgauge.errors import UsageError
+
+_PRODUCTS = re.compile(
+    r"aten::((add|b|badd|addb|_grouped_)?b?m[mv]|dot|\w*(convolution|conv2d|attention|rnn_layer)\w*)"
+)
 
 
 def resolve_device(name: str) -> torch.device:
@@ -133,3 +138,13 @@ def peak_bytes(step: Callable[[], object], device: torch.device) -> int:
         if event.name() == "[memory]"
     )
     return max(accumulate((size for _, size in changes), initial=0))
+
+
+def product_share(step: Callable[[], float], device: torch.device) -> float:
+    """The share of a step's time that matrix products, convolutions and attention take."""
+    on_gpu = device.type == "cuda"
+    with torch.autograd.profiler.profile(use_kineto=True, use_device="cuda" if on_gpu else None) as profile:
+        step()
+    products = [event for event in profile.function_events if _PRODUCTS.fullmatch(event.name)]
+    spent = sum(event.self_device_time_total if on_gpu else event.self_cpu_time_total for event in products)
+    return min(1.0, spent / 1e6 / step())  # the step again, since the profiler slows every other op

@@ -1,0 +1,1 @@
+_target_: gradgauge.backends.library.LibraryCompile

@@ -1,0 +1,1 @@
+_target_: gradgauge.backends.make_fx_inductor.MakeFxInductor

@@ -1,0 +1,68 @@
+"""The way of compiling that a model's own library ships, for MACE and NequIP."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from gradgauge.backends.base import Compiled, Unfit, copy_modes
+from gradgauge.backends.dynamo import Counted, TorchCompile, forget_compiled_frames
+from gradgauge.objects.generators import same_draws
+
+
+class _Rebuilt(Counted):
+    """Both libraries make a new module."""
+
+    def __init__(self, original: Any, made: Any, real: Any, *, compiles_itself: bool) -> None:
+        super().__init__(made, real, own_blocks=compiles_itself)
+        self.module, self._original = made, original
+        self.follow_mode()
+
+    def follow_mode(self) -> None:
+        assert self.module is not None
+        copy_modes(self._original, self.module)
+
+
+class LibraryCompile(TorchCompile):
+    def __init__(self) -> None:
+        super().__init__("inductor")
+
+    def compile(self, fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Compiled:
+        forget_compiled_frames()
+        library = type(fn).__module__.partition(".")[0]
+        if library == "mace":
+            return _Rebuilt(fn, _prepared_mace(fn), self._real(), compiles_itself=False)
+        if library == "nequip":
+            from nequip.nn.compile import CompileGraphModel
+
+            made = CompileGraphModel(fn.model, model_input_fields=fn.model.irreps_in)
+            return _Rebuilt(fn, made, self._real(), compiles_itself=True)
+        raise Unfit("only the stock models of MACE and NequIP come with a way to compile them")
+
+    def recipe(self) -> None:  # type: ignore[override]
+        return None
+
+    def on_own_blocks(self) -> None:
+        return None
+
+    def from_users_cache(self) -> None:
+        return None
+
+
+def _prepared_mace(model: Any) -> Callable[..., Any]:
+    """As MACE's own calculator prepares it, but with the same weights. e3nn's scripted code is left out."""
+    from mace.tools.compile import prepare
+    from mace.tools.scripts_utils import extract_config_mace_model
+
+    weights = dict(model.named_parameters())
+    config = extract_config_mace_model(model)
+    if "error" in config:
+        raise Unfit(f"MACE cannot prepare this model: {config['error']}")
+    first = next(iter(weights.values()))
+    with same_draws([first]), torch.no_grad():
+        made = prepare(type(model))(**config).to(first.device, first.dtype)
+    made.load_state_dict(model.state_dict(), strict=False)
+    for name in weights.keys() & dict(made.named_parameters()):
+        owner, _, attribute = name.rpartition(".")
+        setattr(made.get_submodule(owner), attribute, weights[name])
+    return made
