@@ -36,7 +36,11 @@ def test_a_figure_is_left_out_where_its_data_is(results):
 def test_a_wrong_backend_has_no_speed_up_and_never_pays(folder):
     for name in ("speedup", "payback"):
         texts = _texts(folder / f"figures/{name}.svg")
-        assert texts[texts.index("jit_script") + 1] == "no win: wrong on switch"
+        assert texts[texts.index("jit_script") + 1].endswith("no win: wrong on switch")
+
+
+def test_a_backend_that_raised_does_not_look_clean_among_the_errors(folder):
+    assert "! error on switch, so no gradient" in _texts(folder / "figures/errors.svg")
 
 
 def test_a_faster_backend_timed_under_load_still_scales_below_eager(results):

@@ -1,14 +1,19 @@
+import shlex
 import shutil
-from dataclasses import replace
+import subprocess
+import sys
 
 import pytest
 from playwright.sync_api import sync_playwright
 
 from gradgauge import load_results
-from gradgauge.probes import PROBES
+from gradgauge.catalog import Catalog
+from gradgauge.catalog.uses import USES
 from gradgauge.report.page import page as render
-from gradgauge.report.runs import Run
+from gradgauge.report.page.content import glossary
+from gradgauge.report.runs import Run, merged
 from gradgauge.report.summary import Summary
+from gradgauge.results import Verdict
 
 LAPTOP, PHONE = {"width": 1280, "height": 720}, {"width": 360, "height": 740}
 _QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
@@ -35,122 +40,160 @@ def page(browser, folder, tmp_path):
         "request", lambda request: request.url.startswith((address, "data:")) or complaints.append(request)
     )
     page.goto(address)
+    page.wait_for_selector("main h2")
     yield page
     page.close()
     assert complaints == []
 
 
-def page_width(page):
-    return page.evaluate("document.documentElement.scrollWidth")
+def go(page, action):
+    """Views are drawn after the address has changed."""
+    before = page.url
+    action()
+    page.wait_for_function(
+        "old => location.href != old && document.querySelector('main').dataset.address == location.hash",
+        arg=before,
+    )
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    return page.locator("main").inner_text()
 
 
-@pytest.mark.parametrize("screen", [LAPTOP, PHONE], ids=["laptop", "phone"])
-def test_the_first_screen_is_the_grid_and_a_square_opens_to_its_command(page, screen):
-    page.set_viewport_size(screen)
-    assert page.locator("main section").evaluate_all("all => all.map(each => each.id)")[:2] == [
-        "answer",
-        "changes",
-    ]
-    assert page_width(page) == screen["width"]
-    squares = page.locator(".grid tr", has_text="iou size=small").locator(".square")
-    assert [text.split()[-2:] for text in squares.all_inner_texts()] == [
-        ["ok", "1x"],
-        ["ok", "2.00x"],
-        ["wrong", "9.00x"],
-    ]
-    assert squares.locator("s").all_inner_texts() == ["9.00x"]
-    box = squares.last.bounding_box()
-    assert box["x"] + box["width"] <= screen["width"] and box["y"] + box["height"] <= screen["height"]
-    squares.last.click()
-    dialog = page.get_by_role("dialog")
-    assert "gradgauge run scenario=iou backend=jit_script probe=switch" in dialog.inner_text()
-    assert dialog.evaluate("each => each.scrollWidth <= each.clientWidth && each.offsetWidth < innerWidth")
-    dialog.get_by_role("button", name="wrong").click()
-    assert "gradgauge repro iou" in page.get_by_role("dialog").last.inner_text()
+def follow(page, link, hand):
+    """By keyboard, the link must be one that Tab reaches."""
+    if hand == "pointer":
+        return go(page, link.first.click)
+    for _ in range(40):
+        if link.first.evaluate("each => each == document.activeElement"):
+            return go(page, lambda: page.keyboard.press("Enter"))
+        page.keyboard.press("Tab")
+    raise AssertionError("Tab does not reach it")
 
 
-@pytest.mark.parametrize("screen", [LAPTOP, PHONE], ids=["laptop", "phone"])
-def test_every_backend_and_probe_fit_the_screens_width(page, results, screen):
-    cell, timing = results.cells[1], results.timings[1]
-    backends, probes = [f"inductor_variant_{n}" for n in range(21)], [*PROBES, *map(str, range(8))]
-    rows = [replace(cell, backend=backend, probe=probe) for backend in backends for probe in probes]
-    wide = replace(results, cells=tuple(rows), timings=tuple(replace(timing, backend=b) for b in backends))
-    page.set_viewport_size(screen)
-    page.goto("about:blank")  # or the first page's script would still hold its names
-    page.set_content(render(Summary.of(wide), [], [Run("wide", wide)]))
-    assert page_width(page) == screen["width"]
-    edges = page.locator(".square").evaluate_all("all => all.map(each => each.getBoundingClientRect().right)")
-    assert len(edges) == 21 and max(edges) <= screen["width"]
-    assert page.locator(".matrix thead th").count() == len(probes) + 2
-    assert page.locator(".grid").inner_text().count("★") == 1
+def ask(page, question, hand="pointer"):
+    page.reload()
+    page.wait_for_selector("main h2")
+    return follow(page, page.get_by_role("link", name=question), hand)
 
 
-def test_no_backend_is_called_the_fastest_while_another_was_not_tried(page):
-    assert "★" not in page.locator(".grid").inner_text() + page.locator(".matrix").inner_text()
-    page.locator(".square.best").first.click()
-    assert "The best of the backends tried. Not tried: a_backend" in page.get_by_role("dialog").inner_text()
+@pytest.fixture(params=[(LAPTOP, "pointer"), (PHONE, "pointer"), (LAPTOP, "keyboard")], ids=str)
+def hand(request, page):
+    page.set_viewport_size(request.param[0])
+    return request.param[1]
 
 
-def test_a_cell_opens_to_its_sentence_evidence_and_commands(page):
-    assert page.get_by_role("dialog").count() == 0
-    page.locator(".matrix").get_by_role("button", name="wrong").first.click()
-    shown = page.get_by_role("dialog").inner_text()
+def test_what_to_use_is_the_fastest_that_is_right_and_not_the_fastest(page, hand):
+    shown = ask(page, "What should I use?", hand)
+    assert page.locator(".pick").all_inner_texts() == ["inductor"]
+    assert "pays back after 4,000 steps" in shown and "compiled = torch.compile(model)" in shown
+    assert page.locator(".grid s").all_inner_texts() == ["9.00x"]
+    go(page, lambda: page.get_by_label("Size").select_option("small"))
+    page.reload()
+    assert "do not hold for real models" in page.locator("main:has(h2)").inner_text()
+    assert "The best of the backends tried. Not tried: a_back" in follow(page, page.locator(".pick a"), hand)
+
+
+def test_a_red_cell_gives_its_cause_its_commands_and_what_to_use_instead(page, hand):
+    ask(page, "Why is this red?", hand)
+    shown = follow(page, page.locator(".faults .silent"), hand)
     assert "On call 2, the gradient for x is off." in shown
-    assert "compiled forward runs\n7" in shown
     assert "gradgauge repro iou --backend jit_script --probe switch --size small --seed 0" in shown
-    page.keyboard.press("Escape")
-    assert page.get_by_role("dialog").count() == 0
+    assert "Use inductor at 2.00x" in shown
+    assert page.url.endswith("#cell?row=iou,seed:0,size:small&backend=jit_script&probe=switch")
+    assert "Why is this red?" in go(page, page.go_back)
 
 
-def test_the_answer_names_the_fastest_that_is_right_and_not_the_fastest(page):
-    assert page.locator(".picks .pick").all_inner_texts() == ["inductor", "inductor"]
-    assert "no win: wrong on switch" in page.locator(".line", has_text="jit_script").first.inner_text()
-    assert "On call 2" in page.locator("#faults").inner_text()
+def test_an_upgrade_has_releases_in_order_and_each_change_marked(page, hand):
+    shown = ask(page, "Should I upgrade torch?", hand)
+    own = page.locator(".changes table").last
+    assert own.locator("thead th").all_text_contents()[1:] == ["torch 2.8.0", "torch 2.13.0"]
+    assert own.locator("tbody tr").first.locator("td").all_text_contents() == ["✓ ok", "✗ wrongworse"]
+    assert "old: torch 2.8.0 on cpu, commit abc1234" in shown
+    assert page.locator(".corpus .worse").count() > 0 < page.locator(".corpus .better").count()
+    follow(page, own.locator(".chip"), hand)
+    assert "torch 2.8.0 on cpu" in page.locator("main details").text_content()
+
+
+def test_scaling_gives_each_backends_speed_at_each_size(page, hand):
+    ask(page, "How does it scale?", hand)
+    assert page.locator(".scale thead th").all_text_contents()[1:] == ["small", "large"]
+    assert page.locator(".scale tr", has_text="inductor").locator("td").all_text_contents() == ["2.00x"] * 2
+    assert "Eager's step, in the same rounds\n1 ms" in follow(page, page.locator(".speed"), hand)
+
+
+def test_the_filters_give_one_backends_faults_and_say_when_nothing_matches(page):
+    ask(page, "Why is this red?")
+    go(page, lambda: page.get_by_label("Backend").select_option("jit_script"))
+    assert page.locator(".faults li").count() == 2
+    page.get_by_label("Search").fill("nothing like it")
+    assert "No cell matches" in go(page, lambda: page.keyboard.press("Enter"))
 
 
 def test_every_figure_is_inside_the_page(page, folder):
-    widths = page.locator("figure img").evaluate_all("images => images.map(image => image.naturalWidth)")
+    ask(page, "Figures")
+    widths = []
+    for number in range(page.locator(".choices a").count()):
+        follow(page, page.locator(".choices a").nth(number), "pointer")
+        widths += page.locator("img").evaluate_all(
+            "all => Promise.all(all.map(image => image.decode().then(() => image.naturalWidth)))"
+        )
     assert len(widths) == len(list(folder.glob("figures/*.svg"))) > 0
     assert all(widths)
 
 
 def test_a_users_text_stays_text(page):
-    page.locator(".matrix").get_by_role("button", name="error").click()
-    shown = page.get_by_role("dialog").inner_text()
+    ask(page, "Why is this red?")
+    shown = follow(page, page.locator(".faults .loud"), "pointer")
     assert "<img src=x onerror=alert(1)>" in shown
     assert "</div><script>console.error('ran')</script>" in shown
 
 
-def test_the_filters_narrow_the_matrix(page):
-    page.get_by_label("Faults only").check()
-    assert page.locator(".line:visible").count() == 3
-    page.get_by_label("Filter the matrix").fill("large")
-    assert page.locator(".line:visible th").all_inner_texts() == ["jit_script"]
+def test_every_built_in_name_is_explained():
+    names = glossary()
+    assert set(names["backends"]) == set(Catalog().files("backend"))
+    assert set(names["verdicts"]) == set(Verdict) and set(names["uses"]) == set(USES)
 
 
-def test_changed_verdicts_are_listed_for_each_file(page):
-    assert page.locator("#changes tbody tr").first.locator(".chip").all_inner_texts() == ["✓ ok", "✗ wrong"]
-    assert page.locator("#changes thead th").all_inner_texts()[1:] == ["torch 2.8.0", "torch 2.13.0"]
-    page.locator("#changes").get_by_role("button", name="ok").first.click()
-    assert "measured with\ntorch 2.8.0" in page.get_by_role("dialog").inner_text()
-    assert "old: torch 2.8.0 on cpu, commit abc1234" in page.locator("#changes").inner_text()
+@pytest.fixture(scope="module")
+def published(request, tmp_path_factory):
+    """The committed results, without the figures, which take a minute to draw."""
+    runs = [
+        Run(file.name, load_results(file)) for file in sorted(request.config.rootpath.glob("results/*.json"))
+    ]
+    runs.sort(key=lambda run: run.results.environment["torch"].startswith("2.13"))
+    file = tmp_path_factory.mktemp("published") / "index.html"
+    file.write_text(render(Summary.of(merged(runs)), [], runs), encoding="utf-8")
+    return file
 
 
 @pytest.mark.parametrize("screen", [LAPTOP, PHONE], ids=["laptop", "phone"])
-def test_the_grid_of_the_committed_matrix_is_legible(page, request, screen):
-    matrix = load_results(request.config.rootpath / "results/full.json")
-    shown = replace(
-        matrix, cells=tuple(cell for cell in matrix.cells if cell.scenario == "forces"), timings=()
-    )
+def test_every_view_of_the_committed_results_fits_the_screen(page, published, tmp_path, screen):
+    shutil.copy(published, tmp_path)
     page.set_viewport_size(screen)
-    page.goto("about:blank")
-    page.set_content(render(Summary.of(shown), [], [Run("full", shown)]))
-    assert page_width(page) == screen["width"]
-    assert (
-        page.locator(".square > *").evaluate_all("all => all.filter(x => x.scrollWidth > x.clientWidth)")
-        == []
+    for question in (
+        "Why is this red?",
+        "Should I upgrade torch?",
+        "How does it scale?",
+        "What should I use?",
+    ):
+        ask(page, question)
+    assert page.evaluate("document.querySelectorAll('*').length") < 5000
+    for size in ("small", "large"):
+        go(page, lambda size=size: page.get_by_label("Size").select_option(size))
+        assert (
+            page.locator(".square").evaluate_all("all => all.filter(x => x.scrollWidth > x.clientWidth)")
+            == []
+        )
+
+
+def test_a_command_that_is_copied_from_the_page_gives_its_verdict_again(page, published, tmp_path):
+    shutil.copy(published, tmp_path)
+    page.reload()
+    cell = (
+        "row=finetune_head,device:cpu,dtype:float32,seed:0,size:small&backend=fuser_onednn&probe=first_order"
     )
-    assert "second_order" in page.locator(".square[title^='inductor:']").inner_text()
-    assert "first_order" not in page.locator(".square[title^='export:']").inner_text()
-    assert "tensorrt" not in page.locator(".grid").text_content()
-    assert "tensorrt_aot" in page.get_by_text("Unavailable on this machine").inner_text()
+    go(page, lambda: page.evaluate("hash => { location.hash = hash }", f"#cell?{cell}"))
+    verdict = page.locator("section .chip").first.inner_text().partition(" ")[2].replace(" ", "_")
+    page.get_by_role("button", name="Copy").first.click()
+    _, *words = shlex.split(page.evaluate("getSelection().toString()"))
+    subprocess.run([sys.executable, "-m", "gradgauge", *words, "timing=false"], cwd=tmp_path, check=False)
+    assert [cell.verdict for cell in load_results(*tmp_path.glob("outputs/*")).cells] == [verdict]

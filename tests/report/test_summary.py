@@ -35,7 +35,7 @@ def rows(scenario, backend, *verdicts, timed=True):
 def test_a_backend_counts_as_tried_only_if_it_is_known_whether_it_wins(verdicts, timed, untried):
     found = rows("forces", "eager", "ok") + rows("forces", "inductor", *verdicts, timed=timed)
     forces, other = Summary.of(Results({}).with_rows(found + rows("other", "inductor", "ok"))).blocks
-    assert (forces.untried, other.untried) == (untried, ["eager"])
+    assert (forces.untried, other.untried) == (untried, [])  # each timing has eager as its baseline
     assert ("fastest" in forces.claim) == (not untried)
 
 
@@ -56,3 +56,17 @@ def test_a_run_of_many_scenarios_takes_one_line_for_each(capsys):
     lines = capsys.readouterr().out.splitlines()
     assert len(lines) == 3 + 16
     assert lines[3 + 3].split() == ["[b]case3", "1", "of", "4", "a", "+1", "c", "eager"]
+
+
+def test_a_row_is_judged_by_its_use_and_a_large_one_also_by_its_small_size():
+    def cell(size, probe, verdict):
+        row = {"scenario": "head", "backend": "inductor", "params": {"size": size}}
+        return Cell(**row, probe=probe, verdict=Verdict(verdict), use="training")
+
+    cells = [cell("small", "first_order", "ok"), cell("small", "second_order", "dropped")]
+    large = cell("large", "first_order", "ok")
+    assert Results({}, (*cells, large)).objection(large) is None
+    assert (
+        Results({}, (*cells, cell("small", "switch", "error"), large)).objection(large) == "error on switch"
+    )
+    assert Results({}, (cells[1],)).objection(cells[1]) == "dropped on second_order"

@@ -24,7 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _describe(scenario: Scenario) -> str:
     groups = (("sizes", scenario.sizes), ("variants", scenario.variants))
-    return "; ".join(f"{heading} {', '.join(members)}" for heading, members in groups if members)
+    listed = "; ".join(f"{heading} {', '.join(members)}" for heading, members in groups if members)
+    return f"{scenario.summary} ({listed})" if scenario.summary and listed else scenario.summary or listed
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -21,6 +21,7 @@ _REPORT_FILE = re.compile(
     r"|report\.md|(cells|timings)\.csv|junit\.xml|index\.html"
 )
 _WRITING_SECONDS = 2
+_MANUAL = "manual/index.html"
 
 
 def write_report(runs: Sequence[Run], folder: Path) -> Path:
@@ -30,6 +31,7 @@ def write_report(runs: Sequence[Run], folder: Path) -> Path:
     """
     summary = Summary.of(merged(runs))
     drawn = figures.draw(summary, runs)
+    manual = _MANUAL if (folder / _MANUAL).is_file() else None
     try:
         own = OwnFiles(folder, _of_unlisted_report(folder))
         stems = [own.stem_for(f"figures/{picture.name}", ".svg", ".png") for picture in drawn]
@@ -39,7 +41,7 @@ def write_report(runs: Sequence[Run], folder: Path) -> Path:
             ("cells", ".csv"): cells_csv(summary.results),
             ("timings", ".csv"): timings_csv(summary.results),
             ("junit", ".xml"): junit(summary.results),
-            ("index", ".html"): writable(page(summary, pictures, runs)),
+            ("index", ".html"): writable(page(summary, pictures, runs, manual)),
         }
         files = {own.stem_for(*name) + name[1]: text.encode() for name, text in texts.items()}
         for stem, picture in zip(stems, pictures, strict=True):

@@ -49,6 +49,10 @@ def marked(verdict: Verdict) -> str:
     return f"{sign} {verdict.value.replace('_', ' ')}"
 
 
+def is_ours(backend: str) -> bool:
+    return backend.startswith(("joint_", "hybrid_"))
+
+
 def machine(environment: Mapping[str, Any]) -> str:
     where = environment.get("gpu") or environment.get("device", "an unknown device")
     return f"torch {environment.get('torch', '?')} on {where}"

@@ -9,7 +9,7 @@ from rich.table import Table
 from gradgauge.report import terminal
 from gradgauge.report.labels import times
 from gradgauge.report.runs import Run, merged
-from gradgauge.report.summary import CaseSummary, Summary
+from gradgauge.report.summary import CaseSummary, Summary, gravity
 from gradgauge.results import Results, Verdict
 from gradgauge.results.rows import BASELINE
 
@@ -17,7 +17,7 @@ _MOST_CASES_IN_FULL = 4
 
 
 def _backends(block: CaseSummary, counts: Callable[[Verdict], bool]) -> str:
-    found = [line.backend for line in block.lines if line.gravest and counts(line.gravest.verdict)]
+    found = [x.backend for x in block.lines if x.cells and counts(max(x.cells.values(), key=gravity).verdict)]
     return f"{found[0]} +{len(found) - 1}" if found[1:] else "".join(found)
 
 

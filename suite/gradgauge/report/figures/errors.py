@@ -32,15 +32,19 @@ def _ratio(tensor: TensorError) -> float:
 def _entry(case: str, line: BackendSummary) -> Entry | None:
     tensors = sorted((tensor for cell in line.cells.values() for tensor in cell.tensors), key=_ratio)
     ratios = {tensor.name: _ratio(tensor) for tensor in tensors}
+    loud = [cell for cell in line.cells.values() if cell.verdict.is_loud_fault]
+    raised = f"! {loud[0].verdict} on {loud[0].probe}, so no gradient" if loud else None
     if not tensors:
-        return None
+        return Entry(case, line.credited, raised, muted=True) if raised else None
     worst = _ratio(tensors[-1])
     note = f"{worst:.2g}: {tensors[-1].name.removeprefix('the ')}" if worst else "exactly as eager"
     faults = [cell for cell in line.cells.values() if cell.verdict.is_silent_fault]
     if faults and worst <= 1:  # a missing flag has no size, and must not read as a pass
         note = f"✗ {faults[0].verdict} on {faults[0].probe}, not by value"
+    elif raised and worst <= 1:  # the few tensors that did come out must not read as a pass either
+        return Entry(case, line.credited, raised, muted=True)
     points = {(_BEYOND if r > 1 else _WITHIN, min(max(r, _LEAST), _MOST)): None for r in ratios.values()}
-    return Entry(case, line.backend, note, list(points))
+    return Entry(case, line.credited, note, list(points))
 
 
 def errors(summary: Summary) -> Iterator[Figure]:

@@ -96,7 +96,7 @@ def _chart(title: str, scale: Scale, limits: tuple[float, float], rows: list[str
     marks = sorted(points, key=lambda mark: (mark.meaning, not mark.hollow))
     meanings = [fitted(words, WIDTH - 1) for words in dict.fromkeys(mark.meaning for mark in marks)]
     columns = len(meanings) if sum(canvas.inches(words) + 0.4 for words in meanings) < _SHORT_LEGEND else 1
-    top, bottom = 0.5 + _LEGEND_ROW * (len(meanings) if columns == 1 else 1), 0.55
+    top, bottom = 0.75 + _LEGEND_ROW * (len(meanings) if columns == 1 else 1), 0.55
     height = top + _ROW * len(rows) + bottom
     figure = canvas.sheet(title, height)
     axes = figure.add_axes(
@@ -105,6 +105,7 @@ def _chart(title: str, scale: Scale, limits: tuple[float, float], rows: list[str
     axes.set(xscale="log", xlim=limits, ylim=(len(rows) - 0.5, -0.5), yticks=[], xlabel=scale.label)
     axes.spines["left"].set_visible(False)
     axes.grid(axis="x")
+    axes.tick_params(labeltop=True)
     canvas.log_ticks(axes.xaxis, limits, scale.words)
     if scale.reference:
         axes.axvline(scale.reference, color=QUIET, linewidth=1)

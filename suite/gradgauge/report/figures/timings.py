@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 from gradgauge.report.figures.canvas import BLUE, INK, RED, Topic
 from gradgauge.report.figures.rows import Entry, Mark, Scale, row_charts
-from gradgauge.report.labels import speedup
+from gradgauge.report.labels import speedup, times
 from gradgauge.report.summary import Summary
 from gradgauge.report.terminal import duration
 from gradgauge.results import Standing
@@ -15,7 +15,8 @@ from gradgauge.results.rows import BASELINE
 SPEEDUP = Topic(
     "speedup",
     "Speed-up over eager",
-    "Each line is a 95% interval. Eager is timed against a second copy of itself, which shows the noise.",
+    "Each line is a 95% interval. The times are the backend's step and eager's, in the same rounds. "
+    "Eager is timed against a second copy of itself, which shows the noise.",
 )
 PAYBACK = Topic(
     "payback",
@@ -39,14 +40,17 @@ def speedups(summary: Summary) -> Iterator[Figure]:
     def entry(case: str, name: str, standing: Standing, is_best: bool) -> Entry:
         timing = standing.timing
         if standing.objection:
-            return Entry(case, name, f"no win: {standing.objection}", [(_NO_WIN, timing.speedup)], muted=True)
-        note = f"{speedup(timing)}, {duration(timing.seconds)}"
+            note = f"{times(timing)}, no win: {standing.objection}"
+            return Entry(case, name, note, [(_NO_WIN, timing.speedup)], muted=True)
+        note = (
+            f"{speedup(timing)}, {duration(timing.seconds)} for {duration(timing.seconds * timing.speedup)}"
+        )
         return Entry(
             case, name, note, [(_BEST if is_best else _RIGHT, timing.speedup)], timing.speedup_interval
         )
 
     entries = [
-        entry(block.case, line.backend, line.standing, line.standing.timing is block.best)
+        entry(block.case, line.credited, line.standing, line.backend == block.winner)
         for block in summary.blocks
         for line in block.lines
         if line.standing
@@ -58,7 +62,7 @@ def _compiled(summary: Summary) -> Iterator[tuple[str, str, Standing]]:
     for block in summary.blocks:
         for line in block.lines:
             if line.standing and line.standing.timing.backend != BASELINE:
-                yield block.case, line.backend, line.standing
+                yield block.case, line.credited, line.standing
 
 
 def paybacks(summary: Summary) -> Iterator[Figure]:
