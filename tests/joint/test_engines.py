@@ -89,3 +89,14 @@ def test_no_code_is_loaded_from_a_cache_that_others_can_write_to(tmp_path, monke
     built = InductorEngine().load(pickle.dumps(("def call(inputs): return [__file__]", {}, False)))
     assert not Path(built.run([])[0]).is_relative_to(shared)
     assert (list(shared.iterdir()), os.environ["TORCHINDUCTOR_CACHE_DIR"]) == ([], str(shared))
+
+
+def test_a_large_product_may_go_to_onednn_and_gives_eagers_values(monkeypatch):
+    monkeypatch.setattr("gradgauge.engines.matrix_library._onednn_is_faster", lambda *_: True)
+    layer, x = torch.nn.Linear(256, 256, bias=False), torch.randn(256, 256, requires_grad=True)
+    compiled = compile(layer, fullgraph=True)
+    torch.autograd.grad(compiled(x), [x, layer.weight], x)
+    with torch.profiler.profile() as profile:
+        found = [(y := each(x), *torch.autograd.grad(y, [x, layer.weight], x)) for each in (compiled, layer)]
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-3)
+    assert sum(event.name == "gradgauge::onednn_mm" for event in profile.events()) == 3

@@ -70,7 +70,7 @@ def _exported(
         graph, tracked = traced_on_copies(module, trained, inputs, decomposition_table=table, **mode)
     free = [dict.fromkeys(range(x.dim() * symbolic), torch.export.Dim.AUTO) for x in inputs]
     given = tuple(x.detach().contiguous() for x in (*trained.values(), *inputs))
-    sizes = torch.export.ShapesCollection()
+    sizes: Any = torch.export.ShapesCollection()
     for tensor, dimensions in zip(given[len(trained) :], free, strict=True):
         sizes[tensor] = dimensions
     return torch.export.export(graph, given, dynamic_shapes=sizes, strict=False), tracked

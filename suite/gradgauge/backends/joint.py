@@ -28,6 +28,7 @@ class _Joined(Compiled):
             "traces": stats.traces,
             "graphs": stats.builds + stats.cache_hits,
             "in_torch": dict(stats.in_torch),
+            **({"rewrites": list(stats.rewrites)} if stats.rewrites else {}),
         }
         if stats.eager_runs:  # the other calls must not make a pass of it
             return Evidence(0, stats.backward_runs, facts, stats.last_refusal)
@@ -42,10 +43,13 @@ class _Joined(Compiled):
 class Joint(Backend):
     """Takes the arguments of `gradgauge.compile`."""
 
-    def __init__(self, engine: str = "inductor", dynamic: bool | None = None, **options: Any) -> None:
+    def __init__(
+        self, engine: str = "inductor", dynamic: bool | None = None, rewrite: bool = True, **options: Any
+    ) -> None:
         self.engine = find_engine(engine, **options)
         self.dynamic = dynamic
-        self._given = {"engine": engine, **options}
+        self.rewrite = rewrite
+        self._given = {"engine": engine, **options, **({} if rewrite else {"rewrite": False})}
 
     def unavailable(self, device: torch.device) -> str | None:
         return compat.turned_off(
@@ -56,7 +60,10 @@ class Joint(Backend):
         return self.engine.uses_tf32()
 
     def compile(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Compiled:
-        return _Joined(joint.compile(fn, self.engine, dynamic=self.dynamic), example=Inputs(args, kwargs))
+        return _Joined(
+            joint.compile(fn, self.engine, dynamic=self.dynamic, rewrite=self.rewrite),
+            example=Inputs(args, kwargs),
+        )
 
     def load(self, folder: Path) -> Compiled:
         loaded = joint.load(folder / _FILE)

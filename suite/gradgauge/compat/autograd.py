@@ -46,6 +46,21 @@ def saves_its_result(tensor: Tensor) -> bool:
     return hasattr(type(tensor.grad_fn), "_raw_saved_result")
 
 
+def saved(node: Any, name: str) -> Any:
+    """What an autograd node keeps for its backward, or None. torch gives a negative integer as unsigned."""
+
+    def signed(value: Any) -> Any:
+        return value - 2**64 if type(value) is int and value >= 2**63 else value
+
+    value = getattr(node, f"_saved_{name}", None)
+    return tuple(map(signed, value)) if type(value) is tuple else signed(value)
+
+
+def shape_at(node: Any, output: int) -> tuple[Any, ...]:
+    """That of the tensor which this edge of an autograd graph stands for."""
+    return tuple(node._input_metadata[output].shape)
+
+
 def has_hooks(tensor: Any) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 

@@ -18,6 +18,7 @@ from gradgauge.compat import enable_python_dispatcher
 from gradgauge.engines.alignment import aligned
 from gradgauge.engines.base import Built, Decompositions, Engine
 from gradgauge.engines.inductor_folders import private_caches
+from gradgauge.engines.matrix_library import choose_libraries
 from gradgauge.engines.stitching import stitch
 from gradgauge.util.devices import matmul_precision
 from gradgauge.util.machine import missing_cpp_compiler
@@ -39,13 +40,17 @@ _SETTINGS = {
 
 
 class InductorEngine(Engine):
-    """Takes any of `torch._inductor.config`'s settings as options."""
+    """Takes any of `torch._inductor.config`'s settings as options.
+
+    With `times_products`, each large matrix product on a CPU goes to the library that is faster for it.
+    """
 
     name = "inductor"
     symbolic = True
     fuses = True
 
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, times_products: bool = True, **settings: Any) -> None:
+        self.times_products = times_products
         if settings:
             from torch._inductor import config
 
@@ -66,7 +71,11 @@ class InductorEngine(Engine):
     def identity(self) -> str:
         from torch._inductor import config
 
-        machine: list[Any] = [torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()]
+        machine: list[Any] = [
+            torch.backends.cpu.get_cpu_capability(),
+            torch.get_num_threads(),
+            self.times_products,
+        ]
         if torch.cuda.is_initialized():
             machine += [torch.cuda.get_device_name(), matmul_precision()]
         settings = {**config.save_config_portable(), **self.settings}
@@ -103,6 +112,9 @@ class InductorEngine(Engine):
             graph = _decomposed(graph, fakes)
             stitch(graph.graph)
             graph = _recursive_joint_graph_passes(graph) or graph
+            if self.times_products:
+                choose_libraries(graph.graph)
+                graph.recompile()
             (output,) = graph.graph.find_nodes(op="output")
             output.meta["user_visible_output_idxs"] = list(range(len(output.args[0])))
             compiled: Any = compile_fx_inner(graph, fakes, is_inference=True)

@@ -151,7 +151,7 @@ def _refuse_what_needs_python(traced: GuardedTrace) -> None:
 
     for prologue in traced.prologues:
         refuse(f"a size depends on the data{located(prologue.line)}", "Compute that part outside")
-    for condition in traced.conditions:
+    for condition in (x for x in traced.conditions if not x.of_rewrite):
         refuse(f"Python reads a tensor's value{located(condition.line)}", "Use torch.where in its place")
     for write in traced.writes:
         name = traced.names[write.input].removeprefix("fn.")

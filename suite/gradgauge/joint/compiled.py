@@ -190,6 +190,7 @@ def compile(
     dynamic: bool | None = None,
     fullgraph: bool = False,
     assume_constant: Iterable[str] = (),
+    rewrite: bool = True,
     **options: Any,
 ) -> Any:
     """Compile a module or function together with its derivatives, of any order.
@@ -204,6 +205,7 @@ def compile(
         dynamic: Whether arguments' sizes are symbolic. By default, those likely or seen to vary are.
         fullgraph: Raise `UsageError` in place of running a call in eager.
         assume_constant: Things that no guard can watch and that never change, as the warning names them.
+        rewrite: Compute nested derivatives in Taylor mode where that takes less work.
         options: The engine's own.
 
     Returns:
@@ -218,7 +220,7 @@ def compile(
     names: tuple[Any, ...] = tuple(assume_constant) if is_list else (assume_constant,)
     if not all(isinstance(name, str) for name in names):
         raise UsageError(f"assume_constant is {assume_constant!r}. Give the names that the warning has.")
-    own = Options(dynamic, fullgraph, names)
+    own = Options(dynamic, fullgraph, names, rewrite)
     original = fn.__wrapped__ if isinstance(fn, CompiledCallable) else fn
     build_cache = BuildCache(find_engine(engine, **options))
     if isinstance(original, nn.parallel.DistributedDataParallel):

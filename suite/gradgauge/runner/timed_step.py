@@ -126,7 +126,9 @@ def _against_eager(
         "calls_to_repay": math.ceil(compile_seconds / saved) if repays else None,
         "peak_bytes": devices.peak_bytes(contender, prepared.device),
         "eager_peak_bytes": devices.peak_bytes(baseline, prepared.device),
-        "product_share": devices.product_share(baseline, prepared.device),
+        "product_share": min(
+            1.0, devices.seconds_in_products(baseline, prepared.device) / result.baseline_seconds
+        ),
         "rounds": result.rounds,
         "threads": torch.get_num_threads(),
     }

@@ -140,11 +140,10 @@ def peak_bytes(step: Callable[[], object], device: torch.device) -> int:
     return max(accumulate((size for _, size in changes), initial=0))
 
 
-def product_share(step: Callable[[], float], device: torch.device) -> float:
-    """The share of a step's time that matrix products, convolutions and attention take."""
+def seconds_in_products(step: Callable[[], object], device: torch.device) -> float:
+    """The time that a step spends in matrix products, convolutions and attention."""
     on_gpu = device.type == "cuda"
     with torch.autograd.profiler.profile(use_kineto=True, use_device="cuda" if on_gpu else None) as profile:
         step()
     products = [event for event in profile.function_events if _PRODUCTS.fullmatch(event.name)]
-    spent = sum(event.self_device_time_total if on_gpu else event.self_cpu_time_total for event in products)
-    return min(1.0, spent / 1e6 / step())  # the step again, since the profiler slows every other op
+    return sum(x.self_device_time_total if on_gpu else x.self_cpu_time_total for x in products) / 1e6

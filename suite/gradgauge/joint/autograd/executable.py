@@ -52,6 +52,7 @@ class Stats:
         verified: Calls that the backstop compared with the Python code.
         eager_runs: Calls that ran the Python code in place of a graph.
         last_refusal: Why the latest of those did.
+        rewrites: How derivatives were computed with less work, with the number of traces that did so.
     """
 
     traces: int = 0
@@ -64,6 +65,7 @@ class Stats:
     verified: int = 0
     eager_runs: int = 0
     last_refusal: str | None = None
+    rewrites: Counter[str] = field(default_factory=Counter)
 
 
 class BuildCache:

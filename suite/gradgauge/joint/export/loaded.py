@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from gradgauge.errors import UsageError
 from gradgauge.joint.autograd.executable import BuildCache, Stats
 from gradgauge.joint.frontend.substitute import CallInputs
-from gradgauge.joint.frontend.trace import GuardedTrace, OtherBranch, TensorGuard
+from gradgauge.joint.frontend.trace import GuardedTrace, NotFinite, OtherBranch, TensorGuard
 from gradgauge.joint.guards.trace_cache import modes
 from gradgauge.objects.snapshot import Same, Slot, Snapshot
 
@@ -158,4 +158,6 @@ def _run(trace: GuardedTrace, call: CallInputs, effort: _Effort, drops_gradients
     try:
         return trace.run(call, plan)
     except OtherBranch as branch:
-        raise _Unfit(str(branch) if branch.line else "its sizes differ") from branch.__cause__
+        raise _Unfit(
+            str(branch) if branch.line or isinstance(branch, NotFinite) else "its sizes differ"
+        ) from branch.__cause__

@@ -41,7 +41,7 @@ RECORDS: dict[str, tuple[Any, str]] = {
     ),
     "tensor guard": (trace.TensorGuard, "dtype device requires_grad is_leaf order shape gaps"),
     "shape guard": (sizes.ShapeGuard, "holds at_first"),
-    "condition": (trace.Condition, "output expected line"),
+    "condition": (trace.Condition, "output expected line of_rewrite"),
     "prologue": (prologue.EagerPrologue, "program feed shapes symbol line"),
     "defined size": (prologue.DefinedSize, "symbol source line"),
     "write": (trace.Write, "input output tracked"),

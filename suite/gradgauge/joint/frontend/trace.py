@@ -42,6 +42,11 @@ class OtherBranch(Exception):
         self.line, self.number = line, number
 
 
+class NotFinite(OtherBranch):
+    def __str__(self) -> str:
+        return "a derivative that was rewritten is not finite"
+
+
 @dataclass(frozen=True)
 class TensorGuard:
     """What a trace assumes of a tensor. A `Size` in `shape` is a bare symbol; `is_leaf` may be left open."""
@@ -88,9 +93,12 @@ class Write:
 
 @dataclass(frozen=True)
 class Condition:
+    """What an output must be. One that is `of_rewrite` says that the derivatives are finite."""
+
     output: int
     expected: Any
     line: SourceLine | None
+    of_rewrite: bool = False
 
 
 @dataclass(frozen=True)
@@ -314,7 +322,7 @@ class GuardedTrace:
     def _require_conditions(self, outputs: Sequence[Tensor]) -> None:
         for condition in self.conditions:
             if outputs[condition.output].item() != condition.expected:
-                raise OtherBranch(condition.line)
+                raise NotFinite if condition.of_rewrite else OtherBranch(condition.line)
 
     def _attempt(self, call: CallInputs, plan: BoundTrace) -> tuple[list[Tensor], Sizes, Any]:
         """The graph changes nothing, so it can be run first and its conditions be read after."""

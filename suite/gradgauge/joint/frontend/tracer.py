@@ -51,6 +51,8 @@ from gradgauge.joint.record.data_dependent import RealValues
 from gradgauge.joint.record.interception import Interceptor, optimisers_unbatched
 from gradgauge.joint.record.numbers import Number
 from gradgauge.joint.record.recorder import Recorder
+from gradgauge.joint.rewrites.columns import Rewriter
+from gradgauge.joint.rewrites.plan import Plan
 from gradgauge.objects import holders
 from gradgauge.objects.generators import unshared
 from gradgauge.objects.swapping import differ
@@ -70,6 +72,7 @@ class TraceJob:
         free: The dimensions to keep symbolic, if the function allows it. None fixes all sizes.
         integers: As for `RealValues`.
         review: Sees each eager run, and raises if the call must first be looked at in another way.
+        rewrites: Whether to look for derivatives that can be had with less work.
     """
 
     call: CallInputs
@@ -81,6 +84,11 @@ class TraceJob:
     stand_ins: StandIns
     observer: Observer
     review: Callable[[EagerRun], None]
+    rewrites: bool
+
+
+class _Rewritable(Exception):
+    """The function takes derivatives for which its one argument is a better plan."""
 
 
 class _UntraceableHooks(Exception):
@@ -107,17 +115,23 @@ def _best_trace(
 ) -> GuardedTrace:
     """As much is kept symbolic as the function allows: numbers and sizes, sizes alone, or nothing."""
 
-    def attempt(free: Dimensions | None, with_numbers: bool, as_sizes: Collection[str] = ()) -> Any:
+    def attempt(
+        free: Dimensions | None, with_numbers: bool, as_sizes: Collection[str] = (), job: TraceJob = job
+    ) -> Any:
         """A trace, or why there is none. An error of the eager run is the function's own, and is raised."""
         eager_run = run_in_eager(job.call, job.guards, job.stand_ins, defers_hooks, job.observer.listening)
         job.observer.in_backward.clear()  # of a gradient that the function takes itself
         job.review(eager_run)
         once = _starts_an_optimiser(job.call, eager_run.called)
         builds = BuildCache(find_engine("eager")) if once else build_cache
+        tracer = partial(_Tracer, job, eager_run, builds, transformed, defers_hooks, as_sizes)
         try:
-            traced = _Tracer(job, eager_run, builds, transformed, defers_hooks, as_sizes).run(
-                free, with_numbers
-            )
+            traced = tracer().run(free, with_numbers)
+        except _Rewritable as rewritable:
+            try:
+                traced = tracer().run(free, with_numbers, *rewritable.args)
+            except Exception:
+                return attempt(free, with_numbers, as_sizes, replace(job, rewrites=False))
         except _UntraceableHooks:
             raise
         except Mismatch as mismatch:
@@ -185,8 +199,9 @@ class _Tracer:
         self.examples: dict[str, Any] = job.call.numbers()
         self.differentiated: set[int] = set()
         self.reaching: set[int] = set()
+        self.finite: int | None = None
 
-    def run(self, free: Dimensions | None, with_numbers: bool) -> GuardedTrace:
+    def run(self, free: Dimensions | None, with_numbers: bool, plan: Plan | None = None) -> GuardedTrace:
         call, recorder = self.call, self.recorder
         leaves = [self._leaf(place, free or ()) for place in range(len(self.guards))]
         in_state = len(call.state.tensors)
@@ -203,8 +218,14 @@ class _Tracer:
                 for x, guard in zip(leaves, self.guards, strict=True)
             ]
             histories = [fake.grad_fn for fake in fakes]
-            spy = Interceptor(fakes, call.grads is not None, self.defers_hooks)
+            rewrites = self.job.rewrites and not self.transformed
+            kind = partial(Rewriter, recorder, plan) if rewrites else Interceptor
+            spy = kind(fakes, call.grads is not None, self.defers_hooks)
             called = self._call(leaves, fakes, spy, bool(free), with_numbers)
+            if isinstance(spy, Rewriter) and plan:
+                self.finite = spy.require_finite([*called.outputs, *fakes])
+            elif isinstance(spy, Rewriter) and (better := spy.better_plan([*called.outputs, *fakes])):
+                raise _Rewritable(better)
         recorder.real_values = None
         self._note_asked_gradients(leaves, fakes, spy)
         self._refuse_escapes(leaves, fakes, called.effects, len(spy.hooks.moved))
@@ -270,6 +291,7 @@ class _Tracer:
         self.build_cache.stats.in_torch.update(
             step.op for x in real_values.prologues if isinstance(x, EagerPrologue) for step in x.program.steps
         )
+        self.build_cache.stats.rewrites.update(plan.names if plan else ())
         flips = [n for n, guard in enumerate(self.guards) if leaves[n].requires_grad != guard.requires_grad]
         flips = [n for n in flips if leaves[n].is_leaf and not self.transformed]
         for place, fake in enumerate(fakes):
@@ -364,6 +386,8 @@ class _Tracer:
 
     def _note_gradient(self, place: int, leaves: Sequence[Tensor], spy: Interceptor, _: Any) -> None:
         """The function itself is differentiating in this input."""
+        if spy.is_rewriting:
+            return
         self.differentiated.add(place)
         reached = None if spy.differentiating is None else under(edges_of(spy.differentiating))[0]
         self.reaching.update(n for n, leaf in enumerate(leaves) if reached is None or id(leaf) in reached)
@@ -389,7 +413,7 @@ class _Tracer:
         orders = list(map(order_of, outputs))
         numbers = [recorder.value(output).number for output in outputs]
         for number, (expected, line) in recorder.found.conditions.items():
-            conditions.append(Condition(len(outputs), expected, line))
+            conditions.append(Condition(len(outputs), expected, line, of_rewrite=number == self.finite))
             outputs.append(recorder.joint_graph.values[number].fake)
             numbers.append(number)
             orders.append(None)

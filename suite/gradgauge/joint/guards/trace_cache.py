@@ -143,6 +143,7 @@ class Options:
     dynamic: bool | None = None
     fullgraph: bool = False
     assume_constant: tuple[str, ...] = ()
+    rewrite: bool = True
 
 
 class TraceCache:
@@ -415,7 +416,18 @@ class TraceCache:
         }
         free, integers = self._free(call, names), self._data_has_varied or None
         review = partial(self._review, call)
-        job = tracer.TraceJob(call, guards, names, numbers, free, integers, stand_ins, self._observer, review)
+        job = tracer.TraceJob(
+            call,
+            guards,
+            names,
+            numbers,
+            free,
+            integers,
+            stand_ins,
+            self._observer,
+            review,
+            self.options.rewrite,
+        )
         if compat.forward_mode_depth() > 1:
             raise refusal(
                 f"{_NOT_FORWARD}one such derivative is taken of another", "Take one in reverse mode"
@@ -468,7 +480,7 @@ class TraceCache:
         self._fallback.note_trace(stats.last_retrace or "")
         if self._fallback.of_new_calls:  # finding that one with conditions does not fit takes a whole run
             for family in self.families.values():
-                family.drop(lambda trace: bool(trace.conditions))
+                family.drop(lambda trace: any(not x.of_rewrite for x in trace.conditions))
 
 
 def _bare(why: Any) -> Refusal:

@@ -98,6 +98,10 @@ class DeferredHooks:
         self._hooked: dict[tuple[Any, int], _Hooked] = {}
         self._in_graph: list[tuple[_Hooked, RemovableHandle, Any]] = []
 
+    @property
+    def any(self) -> bool:
+        return bool(self.has_module_hooks or self.retained or self.traced or self._hooked)
+
     def module_call(self, module: nn.Module, *_: Any) -> ModuleCall:
         self.module_calls.append(ModuleCall(module))
         return self.module_calls[-1]

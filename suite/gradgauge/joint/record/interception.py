@@ -75,6 +75,7 @@ class Interceptor(GradSpy):
         asked_gradients: The outputs and the inputs of each call that names what to differentiate in.
         asked_for_history: The inputs, by id, of which the code has asked how they were computed.
         asked_about_autograd: Whether it has asked that of any tensor, or whether one requires grad.
+        is_rewriting: Whether a gradient that is taken now is a rewrite's, and not the function's.
     """
 
     def __init__(self, inputs: Collection[Tensor], grads_walked: bool, defers_hooks: bool) -> None:
@@ -84,6 +85,7 @@ class Interceptor(GradSpy):
         self.asked_gradients: list[tuple[list[Any], list[Any]]] = []
         self.asked_for_history: set[int] = set()
         self.asked_about_autograd = False
+        self.is_rewriting = False
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = getattr(func, "__name__", "")

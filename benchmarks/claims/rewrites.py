@@ -1,0 +1,34 @@
+"""What the rewrites gain on nested derivatives, against eager and the make_fx recipe.
+
+    python benchmarks/claims/rewrites.py [pinn] [laplacian] [beam]
+
+Each figure is the median ratio of alternating training steps at the scenario's large size, on one thread.
+"""
+
+import sys
+
+import torch
+
+from gradgauge.catalog import Catalog
+from gradgauge.matrix.composition import compose_settings
+from gradgauge.matrix.plan import plan
+from gradgauge.runner.specs import BackendSpec
+from gradgauge.runner.timed_step import TimedStep
+from gradgauge.runner.timing import race
+
+SECONDS = 3.0
+RIVALS = ("eager", "make_fx_inductor")
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    for scenario in sys.argv[1:] or ("pinn", "laplacian", "beam"):
+        overrides = [f"scenarios={scenario}", "size=large", "device=cpu", "backends=joint_inductor"]
+        (pairing,) = plan(compose_settings(overrides, Catalog()), Catalog())
+        prepared = pairing.case.prepare()
+        ours = TimedStep.of(prepared, pairing.backend.build())
+        print(f"{scenario}: the first step comes after {ours.compile_seconds:.0f} s")
+        for name in RIVALS:
+            rival = TimedStep.of(prepared, BackendSpec.named(name).build())
+            result = race(rival, ours, SECONDS)
+            low, high = result.interval
+            print(f"  {result.speedup:.2f} ({low:.2f} to {high:.2f}) times the speed of {name}", flush=True)

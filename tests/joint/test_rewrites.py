@@ -1,0 +1,212 @@
+"""Nested derivatives in Taylor mode give eager's values, with fewer matrix products."""
+
+import random
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import gradgauge
+from gradgauge.scenarios import pinn
+
+ROWS = 7
+ACTIVATIONS = {
+    "tanh": torch.tanh,
+    "sin": torch.sin,
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "softplus": F.softplus,
+    "elu": F.elu,
+    "sigmoid": torch.sigmoid,
+    "swish": lambda x: x * x.sigmoid(),
+    "gaussian": lambda x: (-x * x).exp(),
+    "rational": lambda x: x / (1 + x**2),
+    "cubed": lambda x: x.relu() ** 3 + x.cos(),
+}
+
+
+class Network(nn.Module):
+    def __init__(self, inputs, outputs=1, activation=torch.tanh, fourier=False, residual=False, between=None):
+        super().__init__()
+        self.activation, self.residual, self.between = activation, residual, between or (lambda x: x)
+        self.register_buffer("waves", torch.randn(inputs, 3) if fourier else None)
+        self.first, self.middle = nn.Linear(inputs + 6 * fourier, 5), nn.Linear(5, 5)
+        self.last = nn.Linear(5, outputs)
+        self.double()
+
+    def forward(self, x):
+        if self.waves is not None:
+            x = torch.cat([x, (x @ self.waves).sin(), (x @ self.waves).cos()], -1)
+        hidden = self.between(self.activation(self.first(x)))
+        return self.last(self.activation(self.middle(hidden)) + (hidden if self.residual else 0))
+
+
+def by_sum(y, x):
+    return torch.autograd.grad(y.sum(), x, create_graph=True)[0]
+
+
+def by_ones(y, x):
+    return torch.autograd.grad(y, x, torch.ones_like(y), create_graph=True)[0]
+
+
+def in_one_tensor(slope, column):
+    def spelling(network, x):
+        x = x.detach().requires_grad_()
+        u = network(x)
+        return partial(column, u), lambda y, axis: column(slope(y, x), axis), partial(column, x)
+
+    return spelling
+
+
+def in_separate_tensors(network, x):
+    axes = [column.detach().requires_grad_() for column in x.split(1, 1)]
+    u = network(torch.cat(axes, 1))
+    return lambda n: u[:, n : n + 1], lambda y, axis: by_ones(y, axes[axis]), axes.__getitem__
+
+
+SPELLINGS = {
+    "sums": in_one_tensor(by_sum, lambda x, n: x[:, n]),
+    "ones": in_one_tensor(by_ones, lambda x, n: x[:, n : n + 1]),
+    "unbound": in_one_tensor(by_sum, lambda x, n: x.unbind(-1)[n]),
+    "separate": in_separate_tensors,
+}
+# Each takes u(output), d(y, axis) and x(axis), and has three axes and two outputs to choose from.
+OPERATORS = {
+    "laplacian": lambda u, d, x: sum(d(d(u(0), n), n) for n in range(3)) + u(0),
+    "burgers": lambda u, d, x: d(u(0), 1) + u(0) * d(u(0), 0) - 0.1 * d(d(u(0), 0), 0),
+    "beam": lambda u, d, x: d(d(d(d(u(0), 0), 0), 0), 0) + d(d(u(0), 1), 1),
+    "mixed": lambda u, d, x: d(d(d(u(0), 0), 1), 0) * d(d(u(1), 2), 1),
+    "flux": lambda u, d, x: sum(d((1 + u(0) ** 2 + x(n).sin()) * d(u(0), n), n) for n in range(2)),
+    "system": lambda u, d, x: u(1) * d(u(0), 0) + d(d(u(0), 0), 0) - d(d(u(1), 0), 0),
+}
+
+
+def compared(loss, network, x, engine="eager"):
+    """The compiled loss, after its values and gradients have matched eager's."""
+    compiled = gradgauge.compile(loss, engine, fullgraph=True)
+    for points in x if isinstance(x, list) else [x]:
+        both = [each(points) for each in (compiled, loss)]
+        weights = list(network.parameters())
+        gradients = [torch.autograd.grad(y.square().sum(), weights, allow_unused=True) for y in both]
+        torch.testing.assert_close(*zip(both, gradients, strict=True), equal_nan=True, rtol=1e-8, atol=1e-10)
+    return compiled
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_generated_networks_and_operators_agree_with_eager(seed):
+    chance = random.Random(seed)
+    torch.manual_seed(seed)
+    activation = list(ACTIVATIONS.values())[seed % len(ACTIVATIONS)]
+    network = Network(3, 2, activation, fourier=chance.random() < 0.4, residual=chance.random() < 0.5)
+    operator, spelling = (
+        list(OPERATORS.values())[seed % len(OPERATORS)],
+        chance.choice(list(SPELLINGS.values())),
+    )
+    sizes = [torch.randn(rows, 3, dtype=torch.float64) for rows in (ROWS, ROWS + 2)]
+    stats = compared(lambda x: operator(*spelling(network, x)), network, sizes).stats
+    assert stats.rewrites and stats.traces == 1
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+def hooked(x):
+    x.register_hook(lambda gradient: 2 * gradient)
+    return x
+
+
+LEFT_ALONE = {
+    "batch norm": lambda x: F.batch_norm(x, None, None, training=True),
+    "attention": lambda x: (x @ x.T).softmax(-1) @ x,
+    "mean of the rows": lambda x: x - x.mean(0),
+    "rolled rows": lambda x: x.roll(1, 0),
+    "rows that meet by broadcasting": lambda x: (x[:, 0] * x[:, :1]).sum(1, keepdim=True) * x,
+    "custom backward": Reversed.apply,
+    "hook": hooked,
+}
+
+
+def laplacian_of(network):
+    return lambda x: OPERATORS["laplacian"](*SPELLINGS["sums"](network, x))
+
+
+@pytest.mark.parametrize("between", LEFT_ALONE)
+def test_what_cannot_be_proved_is_left_alone(between):
+    network = Network(3, between=LEFT_ALONE[between])
+    assert not compared(laplacian_of(network), network, torch.randn(ROWS, 3).double()).stats.rewrites
+
+
+def test_a_detached_factor_stays_constant():
+    network = Network(3, between=lambda x: x * x.detach().cos())
+    assert compared(laplacian_of(network), network, torch.randn(ROWS, 3).double()).stats.rewrites
+
+
+@pytest.mark.parametrize("odd", [0.0, -1.0, -torch.inf, torch.nan])
+def test_nan_and_infinity_lie_where_eager_has_them(odd):
+    network = Network(3)
+    loss = laplacian_of(lambda x: network(x.sqrt()))
+    plain = torch.rand(ROWS, 3, dtype=torch.float64) + 0.1
+    stats = compared(
+        loss, network, [plain, plain.index_put((torch.tensor(2),) * 2, plain.new_tensor(odd))]
+    ).stats
+    assert stats.rewrites and "not finite" in stats.last_retrace
+
+
+def test_a_gradient_that_is_written_to_keeps_its_columns():
+    network = Network(3)
+
+    def loss(x):
+        x = x.detach().requires_grad_()
+        slope = by_sum(network(x), x)
+        bend = by_sum(slope[:, 0], x)
+        column = bend[:, 0]
+        bend.mul_(2)
+        return column + by_sum(slope[:, 1], x)[:, 1]
+
+    assert not compared(loss, network, torch.randn(ROWS, 3).double()).stats.rewrites
+
+
+def products(case, **options):
+    compiled = gradgauge.compile(case.fn, "eager", **options)
+    compiled(*case.args).backward()
+    with torch.profiler.profile(with_flops=True) as profile:
+        compiled(*case.args).backward()
+    found = [event.flops for event in profile.events() if event.name in ("aten::mm", "aten::addmm")]
+    return len(found), sum(found)
+
+
+def test_a_laplacians_products_do_not_grow_in_number_and_take_half_the_work():
+    few, many = (products(pinn.case(16, 64, dimensions=dimensions)) for dimensions in (4, 12))
+    assert few[0] == many[0]
+    assert many[1] < 0.6 * products(pinn.case(16, 64, dimensions=12), rewrite=False)[1]
+
+
+def test_a_fourth_derivative_takes_under_half_the_work():
+    assert products(pinn.beam(16, 64, 2))[1] < 0.5 * products(pinn.beam(16, 64, 2), rewrite=False)[1]
+
+
+def test_a_rewritten_trace_is_saved_and_exported(tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    network = Network(3).float().requires_grad_(False)
+    compiled, x = (
+        gradgauge.compile(lambda x: laplacian_of(network)(x).detach(), "eager"),
+        torch.randn(ROWS, 3),
+    )
+    expected = compiled(x)
+    compiled.save(tmp_path / "model.joint")
+    compiled.export(tmp_path / "model.onnx")
+    (exported,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"x": x.numpy()})
+    loaded = gradgauge.joint.load(tmp_path / "model.joint")
+    assert compiled.stats.rewrites
+    torch.testing.assert_close([torch.from_numpy(exported), loaded(x)], [expected] * 2)
+    with pytest.raises(gradgauge.errors.UsageError, match="not finite"):
+        loaded(x * torch.nan)
