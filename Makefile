@@ -9,7 +9,7 @@ ifeq ($(shell uname -sm),Linux x86_64)
 TENSORRT := torch-tensorrt-rtx
 endif
 
-.PHONY: run test contracts history gpu-wheels gpu
+.PHONY: run test contracts history gpu-wheels gpu gpu-results
 
 run: .venv/for-run
 	$(BIN)/gradgauge run $(ARGS)
@@ -35,6 +35,9 @@ gpu-wheels:
 
 gpu:
 	tools/gpu-run $(ARGS)
+
+gpu-results: .venv/for-run
+	$(BIN)/python tools/gpu_archive.py "$(FROM)"
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -51,7 +51,7 @@ def constant(layer):
 
 def shuffle(layer, x, shape=None):
     x = x.permute(list(layer.first_transpose)[: x.dim()])
-    if shape is not None or layer.reshape_dims.__len__() >= 0:
+    if shape is not None or (layer.reshape_dims is not None and layer.reshape_dims.__len__() >= 0):
         shape = list(layer.reshape_dims) if shape is None else shape.tolist()
         x = x.reshape(
             [x.shape[at] if not n and layer.zero_is_placeholder else n for at, n in enumerate(shape)]

@@ -1,15 +1,16 @@
 """Shrink a run's results for committing. A pass keeps only the tensor that came nearest to its allowance.
 
-python tools/compact.py outputs/full results/full.json
+python tools/compact.py outputs/full [MORE ...] results/full.json
 """
 
 import json
 import sys
 from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 
 from gradgauge import load_results
-from gradgauge.results import Cell, Verdict, dumps
+from gradgauge.results import Cell, Results, Verdict, dumps
 
 _DIGITS = 4
 
@@ -22,11 +23,14 @@ def _compact(cell: Cell) -> Cell:
     return replace(cell, tensors=tuple(by_margin[-1:]), evidence=evidence)
 
 
-if __name__ == "__main__":
-    source, target = sys.argv[1:]
-    results = load_results(source)
+def write_compact(results: Results, target: Path) -> None:
     text = dumps(replace(results, cells=tuple(map(_compact, results.cells))))
     rounded = json.loads(text, parse_float=lambda number: float(f"{float(number):.{_DIGITS}g}"))
     # One row to a line, so that a diff shows which cells changed.
     rows = json.dumps(rounded, separators=(",", ":")).replace('{"scenario":', '\n{"scenario":')
-    Path(target).write_text(rows + "\n", encoding="utf-8")
+    target.write_text(rows + "\n", encoding="utf-8")
+
+
+if __name__ == "__main__":
+    *sources, target = sys.argv[1:]
+    write_compact(reduce(Results.merged, map(load_results, sources)), Path(target))

@@ -1,21 +1,23 @@
 """Everything that needs a GPU, the most valuable first, within a time limit. Start it with `make gpu`.
 
-Each cell, timing and test is stored as it ends, and the next call does only what is missing.
+All that it has found lies in one archive, from which the next call goes on.
 """
 
 import argparse
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
+import gpu_archive
 from resumable_tests import outcomes
 
 from gradgauge.util import machine
@@ -25,6 +27,15 @@ ROOT = Path(__file__).parents[1]
 UNFINISHED = 3  # the exit status that asks for another call
 # Well inside one call, so that a cell or test that hangs is recorded and does not block every later call.
 LONGEST_CHECK = 240
+SECONDS_BETWEEN_SAVES = 15
+FIRST = (
+    "scenario=forces,per_sample_keyed,warmup_switch,custom_backward",
+    "variant=one_key,distinct_boxes,function",
+    "backend=eager,fuser_legacy,fuser_nnc,aot_eager,inductor,joint_inductor",
+    "probe=first_order",
+    "size=large",
+    "timing_seconds=0.2",
+)
 
 
 def steps(device: str, folder: Path, name: str, overrides: Sequence[str]) -> dict[str, list[str]]:
@@ -39,19 +50,23 @@ def steps(device: str, folder: Path, name: str, overrides: Sequence[str]) -> dic
     tests += ["-p", "resumable_tests", f"--outcomes={folder / 'tests.jsonl'}", f"--longest={LONGEST_CHECK}"]
     record = [f"expected={folder / name}.yaml", "record=true"]
     return {
-        "forces": [*matrix, "scenario=forces", *overrides, "timing=false"],
+        "first": [*matrix, *(overrides or FIRST)],
         "tests": tests,
         "verdicts": [*matrix, *overrides, "timing=false"],
         "timings": [*matrix, *record, *overrides],
     }
 
 
-def run_until(deadline: float, arguments: Sequence[str]) -> int | None:
-    """The exit status, or None if the time ran out."""
+def run_until(deadline: float, arguments: Sequence[str], save: Callable[[], None]) -> int | None:
+    """The exit status, or None if the time ran out. It saves as it goes, since the call may be killed."""
     path = os.pathsep.join(filter(None, (str(ROOT / "tools"), os.environ.get("PYTHONPATH"))))
-    with subprocess.Popen([sys.executable, *arguments], env={**os.environ, "PYTHONPATH": path}) as process:
-        with suppress(subprocess.TimeoutExpired):
-            return process.wait(deadline - time.monotonic())
+    # A user's Triton kernels are compiled side by side, and the time to compile should be a user's.
+    settings = {"TORCHINDUCTOR_COMPILE_THREADS": str(max(1, len(machine.cores()) // 8)), **os.environ}
+    with subprocess.Popen([sys.executable, *arguments], env={**settings, "PYTHONPATH": path}) as process:
+        while (left := deadline - time.monotonic()) > 0:
+            with suppress(subprocess.TimeoutExpired):
+                return process.wait(min(left, SECONDS_BETWEEN_SAVES))
+            save()
         process.send_signal(signal.SIGINT)  # both programs then end their workers
         with suppress(subprocess.TimeoutExpired):
             process.wait(10)
@@ -59,32 +74,17 @@ def run_until(deadline: float, arguments: Sequence[str]) -> int | None:
     return None
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", required=True)
-    parser.add_argument("--output", required=True, type=Path)
-    parser.add_argument("--seconds", required=True, type=float)
-    given, overrides = parser.parse_known_args()
-    deadline = time.monotonic() + given.seconds
-    kind = given.device.strip().lower().partition(":")[0]
-    if kind not in ("cpu", "cuda"):
-        parser.error(f"DEVICE cannot be {given.device!r}. Choose from: cuda, cuda:N, cpu.")
-    name = f"torch-{'.'.join(version('torch').split('.')[:2])}-{kind}"
-    folder = given.output.expanduser().resolve() / name
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        parser.error(f"Cannot write {folder}: {error.strerror}. Name another folder with OUT=.")
-
-    progress = folder / "steps.json"
+def visit(
+    plan: dict[str, list[str]], overrides: list[str], folder: Path, deadline: float, save: Callable[[], None]
+) -> int:
+    progress = folder / gpu_archive.STEPS
     finished = json.loads(progress.read_text()) if progress.exists() else {}
     statuses = []
-    for step, arguments in steps(given.device, folder, name, overrides).items():
+    for step, arguments in plan.items():
         if finished.get(step, {}).get("overrides") != overrides:
             print(f"== {step}", flush=True)
-            status = run_until(deadline, arguments) if time.monotonic() < deadline else None
+            status = run_until(deadline, arguments, save) if time.monotonic() < deadline else None
             if status is None or status < 0:
-                print(f"Stopped during `{step}`. Call it again with OUT={given.output} to go on.")
                 return UNFINISHED
             if status > 1 and step != "tests":  # a wrong call, which every later step would repeat
                 return status
@@ -94,15 +94,37 @@ def main() -> int:
             finished[step] = {"status": status, "overrides": overrides}
             replace_file(progress, json.dumps(finished, indent=1).encode())
         statuses.append(finished[step]["status"])
-
     tested = list(outcomes(folder / "tests.jsonl").values())
     counts = ", ".join(f"{tested.count(outcome)} {outcome}" for outcome in ("passed", "failed", "skipped"))
-    print(f"Finished. CUDA tests: {counts}. Every result is in {folder}.")
-    if kind == "cuda" and not overrides:
-        shutil.copy(folder / "results.json", ROOT / "results" / f"{name}.json")
-        shutil.copy(folder / f"{name}.yaml", ROOT / "configs" / "verdicts")
-        print(f"Ready to commit: results/{name}.json and configs/verdicts/{name}.yaml")
+    print(f"Finished. CUDA tests: {counts}.")
     return int(any(statuses) or "failed" in tested)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", required=True)
+    parser.add_argument("--output", required=True, type=Path)
+    parser.add_argument("--seconds", required=True, type=float)
+    parser.add_argument("--earlier", default="")
+    given, overrides = parser.parse_known_args()
+    deadline = time.monotonic() + given.seconds
+    kind = given.device.strip().lower().partition(":")[0]
+    if kind not in ("cpu", "cuda"):
+        parser.error(f"DEVICE cannot be {given.device!r}. Choose from: cuda, cuda:N, cpu.")
+    name = f"torch-{'.'.join(version('torch').split('.')[:2])}-{kind}"
+    archive = given.output.expanduser().resolve() / f"{name}.zip"
+    with tempfile.TemporaryDirectory() as scratch:
+        save = partial(gpu_archive.pack, folder := Path(scratch), archive)
+        if given.earlier or archive.exists():
+            gpu_archive.unpack(Path(given.earlier or archive).expanduser(), folder)
+        save()
+        try:
+            status = visit(steps(given.device, folder, name, overrides), overrides, folder, deadline, save)
+        finally:
+            save()
+    then = "The time ran out. Go on with: make gpu" if status == UNFINISHED else "Next: make gpu-results"
+    print(f"{then} FROM={archive}")
+    return status
 
 
 if __name__ == "__main__":

@@ -21,14 +21,14 @@ jobs:
       matrix:
         python: ["3.10", "3.13"]
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: ${{ matrix.python }}
           cache: pip
       - name: Install
         # With Torch-TensorRT the tests build TensorRT engines, and with torch's Triton they compile GPU kernels.
-        run: python -m pip install torch==2.13.0 --editable ".[dev,history,onnx,sweep]" torch-tensorrt-rtx
+        run: python -m pip install --constraint constraints.txt --editable ".[dev,history,onnx,sweep]" torch-tensorrt-rtx
       - name: TensorRT builds here
         # Without the library those tests would be skipped, and the job would still pass.
         run: gradgauge partition forces --build
@@ -54,8 +54,8 @@ jobs:
       matrix:
         torch: ["2.8.0", "2.11.0", "2.16.0"]
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
           cache: pip

@@ -19,6 +19,7 @@ _AS_SOURCE = """\
 from torch.fx.experimental.proxy_tensor import make_fx
 def recipe(model, args):
     table = torch._decomp.get_decompositions([torch.ops.aten.silu_backward])
+    table[torch.ops.aten.bernoulli_.float] = lambda x, p=0.5, **_: x.copy_(torch.rand_like(x) < p)
     graph = make_fx(lambda *tensors: model(*tensors), table)(*args)
     for node in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.detach.default):
         node.replace_all_uses_with(node.args[0])
@@ -26,10 +27,16 @@ def recipe(model, args):
     return torch.compile(graph, dynamic=False)"""
 
 
+def _drawn_mask(target: Tensor, share: float = 0.5, **_: Any) -> Tensor:
+    """The CPU's dropout fills an empty tensor in place, and Inductor then gives NaN for BERT."""
+    return target.copy_(torch.rand_like(target) < share)
+
+
 def _differentiable(
     module: nn.Module, state: Mapping[str, Tensor], inputs: Sequence[Tensor]
 ) -> fx.GraphModule:
     table = _decompositions([torch.ops.aten.silu_backward])  # which has no derivative of its own
+    table[torch.ops.aten.bernoulli_.float] = _drawn_mask
     traced, tracked = traced_on_copies(module, state, inputs, decomposition_table=table)
     # Autograd's saved results are traced as detached, which would cut the second derivative.
     graph, detach = traced.graph, torch.ops.aten.detach.default

@@ -118,6 +118,8 @@ class ModelCopy:
             memo.update({id(leaf): leaf for leaf in self.hidden.values()})
             parts = self.fn, self.loss, self.guests, self.reference
             fn, loss, guests, reference = copy.deepcopy(parts, memo)
+            for module in found.modules.values():
+                _adopt_scripted(module, memo)
             bindings = [(variable, copy_or_share(variable.get(), memo)) for variable in found.variables]
             shared = [
                 value for edge, value in bindings if value is edge.value and not isinstance(value, Tensor)
@@ -137,6 +139,14 @@ class ModelCopy:
             return ModelCopy(
                 fn, loss, guests, bindings, self.hidden, ranks, shared, reference, self.attributes
             )
+
+
+def _adopt_scripted(module: nn.Module, memo: dict[int, Any]) -> None:
+    """A module that copies its submodules in a way of its own, as e3nn's do, never meets the memo."""
+    for name, child in memo.get(id(module), module).named_children():
+        original = getattr(module, name, None)
+        if isinstance(child, compat.ScriptModule) and memo.get(id(original), child) is not child:
+            setattr(memo[id(module)], name, memo[id(original)])
 
 
 def copy_or_share(thing: Any, memo: dict[int, Any] | None = None) -> Any:

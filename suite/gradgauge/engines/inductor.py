@@ -20,6 +20,7 @@ from gradgauge.engines.base import Built, Decompositions, Engine
 from gradgauge.engines.inductor_folders import private_caches
 from gradgauge.engines.matrix_library import choose_libraries
 from gradgauge.engines.stitching import stitch
+from gradgauge.errors import UsageError
 from gradgauge.util.devices import matmul_precision
 from gradgauge.util.machine import missing_cpp_compiler
 
@@ -56,6 +57,11 @@ class InductorEngine(Engine):
 
             if unknown := sorted(set(settings) - set(config.get_config_copy())):
                 raise TypeError(f"Inductor has no setting {unknown[0]!r}")
+        if settings.get("triton.cudagraphs"):
+            raise UsageError(
+                "gradgauge.compile makes no CUDA graphs of its own. "
+                "Leave triton.cudagraphs out, and capture the warm call with torch.cuda.graph."
+            )
         self.settings = {**_SETTINGS, **settings}
 
     def build_settings(self) -> dict[str, Any]:

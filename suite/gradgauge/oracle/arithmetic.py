@@ -5,6 +5,7 @@ Both work below autograd, op by op, so casts, constants and backward formulas in
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from gradgauge.engines.alignment import aligning_bias
 from gradgauge.objects import pytree
 from gradgauge.objects.pytree import is_inexact
 from gradgauge.steps.standalone import seeded
-from gradgauge.util.devices import generator_state
+from gradgauge.util.devices import generator_state, rounds_to_tf32
 
 aten = torch.ops.aten
 
@@ -29,11 +30,17 @@ _GRIDS = {
     torch.float16: (torch.int16, 1),
     torch.bfloat16: (torch.int16, 1),
 }
+_TF32 = (torch.int32, 14)
 # Batch norm writes these without saying so in its schema.
 _UNDECLARED_WRITES = ("running_mean", "running_var")
 _SUMS = (aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim)
 _ADDITIONS = (aten.add.Tensor, aten.add_.Tensor, aten.sub.Tensor, aten.sub_.Tensor)
-_NORMS = (aten.native_batch_norm.default, aten.native_group_norm.default, aten.native_layer_norm.default)
+_NORMS = (
+    aten.native_batch_norm.default,
+    aten.cudnn_batch_norm.default,
+    aten.native_group_norm.default,
+    aten.native_layer_norm.default,
+)
 _VECTOR_LANES = 8
 _CHUNK = 1 << 17
 
@@ -106,7 +113,8 @@ class CoarseRounding(TorchDispatchMode):
         self._multiplier = int(torch.randint(2**62, (), generator=self._generator, device="cpu"))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = _with_operands(self._coarsen, op, args, kwargs or {})
+        coarsen = partial(self._coarsen, in_tf32=rounds_to_tf32(compat.schema(op).name))
+        result = _with_operands(coarsen, op, args, kwargs or {})
         if op in _SUMS and is_ordinary(args[0]) and args[0].is_floating_point() and args[0].numel() > 1:
             dims = args[1] if len(args) > 1 and args[1] else range(args[0].dim())
             error = _running_sum_error(args[0], list(dims)).reshape(result.shape)
@@ -116,7 +124,7 @@ class CoarseRounding(TorchDispatchMode):
             result += (error * signs.to(result.device)).nan_to_num(0, 0, 0).to(result.dtype)
         return result
 
-    def _coarsen(self, value: Any) -> Any:
+    def _coarsen(self, value: Any, in_tf32: bool) -> Any:
         if not (isinstance(value, Tensor) and is_ordinary(value) and is_inexact(value) and value.numel()):
             return value
         if value._is_zerotensor() or value.dtype.to_real() not in _GRIDS:
@@ -124,7 +132,8 @@ class CoarseRounding(TorchDispatchMode):
         rounded = value.clone()
         flat = rounded.as_strided((rounded.numel(),), (1,))
         flat = torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
-        integers, dropped = _GRIDS[flat.dtype]
+        is_tf32 = in_tf32 and flat.is_cuda and flat.dtype == torch.float32
+        integers, dropped = _TF32 if is_tf32 else _GRIDS[flat.dtype]
         width, low_bits = torch.iinfo(integers).bits, (1 << dropped) - 1
         multiplier = self._multiplier % (1 << (width - 1)) | 1
         largest = torch.finfo(flat.dtype).max

@@ -30,7 +30,7 @@ class InProcess:
             stack.enter_context(torch.random.fork_rng(list(gpus)))
             warnings.simplefilter("ignore")  # the caller's filter could turn a warning into a verdict
             try:
-                for gpu in gpus:
+                for gpu in filter(torch.cuda.memory_reserved, gpus):  # any other would get a context
                     require_usable(torch.device("cuda", gpu))
                 return Returned(job())
             except UsageError as error:

@@ -24,8 +24,15 @@ from gradgauge.util.seeding import seed_everything
 
 @contextmanager
 def really_eager() -> Iterator[None]:
-    """Keep whatever the case itself scripts or compiles from being optimised."""
-    with compat.unoptimised_scripts(), torch.compiler.set_stance("force_eager"):
+    """Keep whatever the case itself scripts or compiles from being optimised.
+
+    TorchScript's switch holds for one thread, so a GPU's backward must not run on another.
+    """
+    with (
+        compat.unoptimised_scripts(),
+        torch.compiler.set_stance("force_eager"),
+        torch.autograd.set_multithreading_enabled(False),
+    ):
         yield
 
 

@@ -75,6 +75,19 @@ def _precisions(device: torch.device) -> list[tuple[Any, str]]:
     return [(each, each.fp32_precision) for each in switches]
 
 
+def rounds_to_tf32(op: str) -> bool:
+    """Whether a GPU may round the operands of this op, such as `aten::mm`. cuDNN may by default."""
+    if "convolution" in op or "cudnn_rnn" in op:
+        newer = getattr(getattr(torch.backends.cudnn, "conv", None), "fp32_precision", None)
+        return newer == "tf32" if newer else torch.backends.cudnn.allow_tf32
+    return bool(_PRODUCTS.fullmatch(op)) and matmul_precision() in ("tf32", "high", "medium")
+
+
+def is_capturing() -> bool:
+    """While a CUDA graph is captured, nothing may be read on the host."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 @contextmanager
 def full_float32(device: torch.device) -> Iterator[None]:
     """Turn TF32 and its like off: a 10-bit mantissa would hide a fault of 0.1%.

@@ -1,7 +1,7 @@
 """One real call: a copy of all that it starts from, and what it shows."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +21,11 @@ from gradgauge.util.devices import generator_state
 from gradgauge.watching.tap import Flow, Tap, edge_of
 
 _PARALLEL = ("torch.distributed.", "torch.nn.parallel.")
+_SHARE_BEFORE_A_STEP = 0.02
+
+
+class Unlucky(Unfit):
+    """It says nothing against the next step. A gradient scaler, for one, skips a step that overflows."""
 
 
 def is_same(first: Tensor | None, second: Tensor | None) -> bool:
@@ -39,6 +44,15 @@ def _copied(tensor: Tensor | None) -> Tensor | None:
 
 def _position(file: io.IOBase) -> int | None:
     return file.tell() if not file.closed and file.seekable() else None
+
+
+def _require_room(device: torch.device, tensors: Iterable[Tensor]) -> None:
+    """A copy that fits may still leave the step no room. Before the first backward, its needs are unknown."""
+    held, copies = torch.cuda.memory_allocated(device), 2 * sum(x.numel() * x.element_size() for x in tensors)
+    step = torch.cuda.max_memory_allocated(device) - held
+    spare = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - held - step
+    if copies > spare * (1 if step > copies / 2 else _SHARE_BEFORE_A_STEP):
+        raise Unlucky("a copy of its weights and gradients might leave the step no room on the GPU")
 
 
 class Recording:
@@ -64,6 +78,9 @@ class Recording:
                     f"it holds a {type(thing).__name__}, which eager cannot repeat on one rank. "
                     "Compile the module inside it"
                 )
+        if found.device.type == "cuda":
+            _require_room(found.device, reached.tensors.values())
+        self.default_device = torch.get_default_device()
         own_inputs = found.arguments_for(found.original, found.inputs, lambda tensor: tensor)
         # A replay binds the function's variables to copies, which another thread would then train or read.
         original = found.original.twin() if others_run_user_code() else found.original

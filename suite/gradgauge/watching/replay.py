@@ -24,7 +24,7 @@ from gradgauge.steps.interpreter import Interpreter, Variation, really_eager
 from gradgauge.steps.observation import Observation, ValueKind
 from gradgauge.watching.draws import AS_INDUCTOR
 from gradgauge.watching.hiding import unseen
-from gradgauge.watching.recording import Recording, grads_of, is_same
+from gradgauge.watching.recording import Recording, Unlucky, grads_of, is_same
 
 _LEFT_GRAD = ".grad that the call leaves"
 _HEADROOM = 16
@@ -33,10 +33,6 @@ OTHER_DRAWS = (
     "the compiled code draws other random numbers than eager, or another thread drew during the call. "
     "Under Inductor, set torch._inductor.config.fallback_random = True"
 )
-
-
-class Unlucky(Unfit):
-    """It says nothing against the next step. A gradient scaler, for one, skips a step that overflows."""
 
 
 class _Fence(TorchDispatchMode):
@@ -144,7 +140,9 @@ class Replayer:
         self._draws_have_agreed = False
 
     def judge(self, recording: Recording, call: Call) -> Finding:
-        with unseen(recording.generators.stand_ins()):
+        # `backward` has left the function mode that sets the default device.
+        device = recording.default_device
+        with unseen(recording.generators.stand_ins()), nullcontext() if device.type == "cpu" else device:
             return self._judge(recording, call)
 
     def _judge(self, recording: Recording, call: Call) -> Finding:

@@ -22,8 +22,8 @@ from gradgauge.oracle.nans import has_nan
 from gradgauge.steps.call import Call
 from gradgauge.watching.case_file import Moment
 from gradgauge.watching.compilers import Compiler
-from gradgauge.watching.recording import Recording
-from gradgauge.watching.replay import OTHER_DRAWS, Replayer, Unlucky
+from gradgauge.watching.recording import Recording, Unlucky
+from gradgauge.watching.replay import OTHER_DRAWS, Replayer
 from gradgauge.watching.schedule import Schedule, shapes_of
 from gradgauge.watching.session import TURN, Session, aside, unwatched
 from gradgauge.watching.tally import Tally
@@ -131,6 +131,9 @@ class Watched:
     def _await_backward(self, recording: Recording, result: Any, number: int, runs: int) -> None:
         waiting, earlier, call, key = self._session.waiting, list(self._recompiles), _call(number), object()
         held, is_over = [recording], False
+        if recording.prepared.device.type == "cuda":
+            # The check runs where the backward ends, and must see this thread's own state.
+            torch.autograd.set_multithreading_enabled(False)
 
         def finish(flow: Flow | None = None) -> None:
             """After each backward; or, without `flow`, once it is known that none will come."""

@@ -1,5 +1,6 @@
 """A program as an engine runs it: built when first needed, checked once, and kept on disk."""
 
+import contextvars
 import copy
 import threading
 from collections import Counter
@@ -74,6 +75,8 @@ class BuildCache:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.stats = Stats()
+        # Inductor's settings are context variables, which a GPU's backward thread does not inherit.
+        self.context = contextvars.copy_context()
         self._made: dict[tuple[str, int], Executable] = {}
 
     @property
@@ -139,7 +142,8 @@ class Executable:
             # Another thread may step the weights between the engine's run and its check.
             own = torch.clone if others_run_user_code() else lambda tensor: tensor
             with LOCK, compat.isolated(), unshared(), torch.no_grad(), compat.no_autocast():
-                outputs = self._first_run([own(tensor.detach()) for tensor in inputs], key, sizes)
+                given = [own(tensor.detach()) for tensor in inputs]
+                outputs = self.build_cache.context.copy().run(self._first_run, given, key, sizes)
             return [y.clone() for y in outputs] if torch.is_inference_mode_enabled() else outputs
         if key and variant.symbolic:
             inputs[:0] = key  # type: ignore[assignment]

@@ -31,6 +31,7 @@ from gradgauge.joint.record.hooks import unless_undefined
 from gradgauge.objects import holders
 from gradgauge.objects.generators import same_draws
 from gradgauge.objects.threads import others_run_user_code
+from gradgauge.util.devices import is_capturing
 
 
 class OtherBranch(Exception):
@@ -320,13 +321,17 @@ class GuardedTrace:
             return self.function.run(values, sizes)
 
     def _require_conditions(self, outputs: Sequence[Tensor]) -> None:
-        for condition in self.conditions:
+        for condition in (x for x in self.conditions if not (x.of_rewrite and is_capturing())):
             if outputs[condition.output].item() != condition.expected:
                 raise NotFinite if condition.of_rewrite else OtherBranch(condition.line)
 
     def _attempt(self, call: CallInputs, plan: BoundTrace) -> tuple[list[Tensor], Sizes, Any]:
         """The graph changes nothing, so it can be run first and its conditions be read after."""
-        drawing = generators(call.tensors) if self.function.executable.program.draws else []
+        draws = self.function.executable.program.draws and not is_capturing()
+        if draws and others_run_user_code() and any(not x.of_rewrite for x in self.conditions):
+            cause = "it draws random numbers and branches on its data, beside another thread"
+            raise refusal(cause, "Use torch.where in place of the branch", self.conditions[0].line)
+        drawing = generators(call.tensors) if draws else []
         states = [generator.get_state() for generator in drawing]
         try:
             values, sizes = self.inputs(call, plan)

@@ -1,5 +1,6 @@
 """Tracing a call: the function runs once on fake tensors, and the result is checked against eager."""
 
+import contextvars
 import re
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -97,6 +98,7 @@ class _UntraceableHooks(Exception):
 
 def trace(job: TraceJob, build_cache: BuildCache) -> GuardedTrace:
     transformed = compat.transforms_active() or compat.in_forward_mode()
+    build_cache.context = contextvars.copy_context()
     with compat.isolated(), unshared(), naming(job.call.state.submodules()):
         try:
             with suppress(_UntraceableHooks):

@@ -34,6 +34,7 @@ from gradgauge.objects.generators import same_draws
 from gradgauge.objects.introspection import positional_names
 from gradgauge.objects.snapshot import Snapshot, is_number, name_of
 from gradgauge.objects.threads import others_run_user_code
+from gradgauge.util.devices import is_capturing
 
 _KEPT_STATES = 16
 _KEPT_TRACES = 64
@@ -285,7 +286,9 @@ class TraceCache:
 
     def _difference(self, call: CallInputs, plan: BoundTrace) -> str | None:
         trace = plan.trace
-        if trace not in self._backstop.waiting or trace.check is None or not trace.applies(call, plan):
+        if trace not in self._backstop.waiting or is_capturing():
+            return None
+        if trace.check is None or not trace.applies(call, plan):
             return None
         self._backstop.waiting.discard(trace)
         self.build_cache.stats.verified += 1

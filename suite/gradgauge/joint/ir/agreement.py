@@ -14,7 +14,7 @@ from gradgauge.engines.symbols import Sizes
 from gradgauge.joint.ir.program import Instruction, Program, find_op
 from gradgauge.objects.generators import same_draws
 from gradgauge.objects.pytree import is_inexact
-from gradgauge.util.devices import full_float32
+from gradgauge.util.devices import full_float32, rounds_to_tf32
 
 _SHAKEN_RUNS = 8
 _SHAKE = 2  # units in the last place
@@ -39,6 +39,10 @@ def _distance(this: Tensor, that: Tensor) -> float:
     return float(
         torch.linalg.vector_norm((this - that).masked_fill(same, 0)).nan_to_num(torch.inf, torch.inf)
     )
+
+
+def _rounds_to_tf32(step: Instruction) -> bool:
+    return rounds_to_tf32(compat.schema(find_op(step.op)).name)
 
 
 def _size(tensor: Tensor) -> float:
@@ -97,6 +101,8 @@ class Replay:
         Agreement in the share `digits` of a dtype's digits passes at once. Otherwise the program is
         shaken to learn how far rounding can move that result: a cancelling sum or a kink moves far.
         """
+        if any(x.is_cuda for x in self.inputs) and any(map(_rounds_to_tf32, self.program.steps)):
+            digits = min(digits, _ENGINE_DIGITS_IN_TF32)
         suspects = {}
         for place, (mine, other) in enumerate(zip(own, others, strict=False)):
             if other is None:

@@ -9,29 +9,35 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from gradgauge import compat
 from gradgauge.joint.ir.lines import refusal
 from gradgauge.joint.record import functionalize
 from gradgauge.objects.generators import drawing
+from gradgauge.util.devices import generator_state
+
+# A recording starts here, or a function that seeds a generator to where it stands would go unnoticed.
+_UNLIKELY_SEED = 0x5EED_0F_7_ACE
 
 
 def _generator_state() -> str:
-    return hashlib.sha256(torch.get_rng_state().numpy().tobytes()).hexdigest()
+    device = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
+    return hashlib.sha256(generator_state(device)).hexdigest()
 
 
 class Draws:
     def __init__(self) -> None:
         self._states: set[str] = set()
-        self._latest: Tensor | None = None
+        self._latest = torch.Generator("cpu").manual_seed(_UNLIKELY_SEED).get_state()
 
     @contextmanager
     def continued(self) -> Iterator[None]:
         """Go on from the last draw, and leave the caller's generator as it was."""
-        with torch.random.fork_rng(devices=[]):
-            if self._latest is not None:
-                torch.set_rng_state(self._latest)
+        gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+        with torch.random.fork_rng(gpus):
+            torch.set_rng_state(self._latest)
+            if gpus:
+                torch.cuda.manual_seed_all(_UNLIKELY_SEED)
             self._states.add(_generator_state())
             yield
             self._known_state()
