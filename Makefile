@@ -9,7 +9,10 @@ ifeq ($(shell uname -sm),Linux x86_64)
 TENSORRT := torch-tensorrt-rtx
 endif
 
-.PHONY: run test contracts history gpu-wheels gpu gpu-results
+# The tests that start no compiler's build and few processes.
+QUICK := tests/results
+
+.PHONY: run test quick site contracts history gpu-wheels gpu gpu-results
 
 run: .venv/for-run
 	$(BIN)/gradgauge run $(ARGS)
@@ -20,6 +23,13 @@ test: .venv/for-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --durations 40 $(ARGS)
+
+quick: .venv/for-test
+	$(BIN)/ruff check
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(QUICK) $(ARGS)
+
+site: .venv/for-test
+	$(BIN)/python tools/build_site.py outputs/site
 
 # Under the newest torch, or under TORCH=2.15, in an environment that uv keeps apart from .venv.
 contracts: .venv/for-run

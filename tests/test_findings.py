@@ -9,8 +9,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from gradgauge.repro.emit.script import DOES_NOT_SHOW, SHOWS
-
 tool = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "tools" / "findings.py")))
 
 
@@ -28,5 +26,8 @@ def test_a_pasted_script_shows_its_fault_where_the_record_has_it(name, tmp_path)
         pytest.skip(f"torch {release} has no verdict on record for {finding.backend} on {name}")
     (script := tmp_path / "pasted.py").write_text(finding.stored_script(), encoding="utf-8")
     ran = subprocess.run([sys.executable, script], capture_output=True, text=True, check=False)
-    expected = (1, SHOWS) if finding.verdicts[release].is_fault else (0, DOES_NOT_SHOW)
-    assert (ran.returncode, ran.stdout.splitlines()[-1]) == expected
+    is_fault = finding.verdicts[release].is_fault
+    assert ran.returncode == is_fault
+    assert not is_fault or f"# {ran.stderr.partition('Error: ')[0].split()[-1]}Error: " in script.read_text(
+        "utf-8"
+    )

@@ -1,6 +1,7 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import argparse
+import doctest
 import re
 import runpy
 import shlex
@@ -9,6 +10,8 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
+import nbclient
+import nbformat
 import pytest
 import torch
 from torch import nn
@@ -52,9 +55,42 @@ def what_the_examples_assume():
     return {**batch, **given, "batch": tuple(batch.values())}
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/checking.md"])
-def test_the_case_file_is_checked(page, tmp_path, capsys):
-    status, cells = check_json(capsys, example(page, "def case", tmp_path), "--backend", "aot_eager")
+def test_the_readme_shows_what_its_command_prints(tmp_path):
+    Path(example("README.md", "def case", tmp_path)).rename(tmp_path / "model.py")
+    command, *shown = blocks("README.md", "console")[0].splitlines()
+    words = [sys.executable, "-m", *shlex.split(command.removeprefix("$ "))]
+    ran = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert ran.returncode == 1
+    assert " ".join(" ".join(shown).split()) in " ".join(ran.stdout.split())
+
+
+def test_the_readmes_three_lines_train_on_forces():
+    (block,) = (each for each in blocks("README.md", "python") if "gradgauge.compile" in each)
+    exec(block.replace("(model)", "(model, 'eager')"), scope := what_the_examples_assume())
+    assert scope["model"].stiffness.grad.all()
+
+
+def test_the_notebook_goes_from_a_fault_to_its_fix():
+    notebook = nbformat.read(ROOT / "examples/first_check.ipynb", 4)
+    shown = [
+        each.get("data", {}) for cell in nbclient.execute(notebook).cells for each in cell.get("outputs", ())
+    ]
+    faulty, fixed = (each["text/html"] for each in shown if "text/html" in each)
+    assert ">wrong</td>" in faulty and ">ok</td>" in fixed
+    assert sum("image/png" in each for each in shown) == 2
+
+
+@pytest.mark.parametrize("name", ["check", "assert_gradients", "compile"])
+def test_a_docstrings_example_holds(name):
+    scope = {"gradgauge": gradgauge, "torch": torch}
+    example = doctest.DocTestParser().get_doctest(getattr(gradgauge, name).__doc__, scope, name, None, 0)
+    failed, tried = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(example)
+    assert tried and not failed
+
+
+def test_the_case_file_is_checked(tmp_path, capsys):
+    file = example("docs/checking.md", "def case", tmp_path)
+    status, cells = check_json(capsys, file, "--backend", "aot_eager", "--probe", "first_order")
     assert (status, cells["aot_eager"]["verdict"]) == (0, "ok")
 
 
@@ -69,13 +105,13 @@ def test_the_example_backend_gives_evidence(tmp_path):
     assert (cell.verdict, cell.evidence["forward"]) == ("ok", 10)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_between_pages_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_the_site_builds_with_no_broken_link_or_anchor(tmp_path):
+    runpy.run_path(str(ROOT / "tools/build_site.py"))["build_manual"](tmp_path)
+    assert "assert_gradients" in (tmp_path / "docs/python.html").read_text(encoding="utf-8")
 
 
-def test_the_readmes_table_is_that_of_the_committed_results():
+def test_the_readmes_table_is_that_of_the_committed_results(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "tools")
     tool = runpy.run_path(str(ROOT / "tools/readme.py"))
     assert tool["TABLE"].findall((ROOT / "README.md").read_text(encoding="utf-8")) == [tool["table"]()]
 

@@ -24,13 +24,14 @@ FOLDER = Path(__file__).parents[1] / "results" / "findings"
 RELEASES = ("2.8", "2.13", "2.14", "2.15", "2.16")
 SHRUNK_UNDER = "2.13"
 _SCRIPT = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-_STAGE = re.compile(r"^# First stage that goes wrong: (.*(?:\n#     .*)*)", re.MULTILINE)
+_STAGE = re.compile(r"(?:^# First stage that goes wrong|\. At fault): (.*(?:\n#     .*)*)", re.MULTILINE)
 _INTRODUCTION = """\
 # Findings
 
 These are the faults in [the corpus](../../docs/verdicts.md#known-faults). Each name leads to a text that
-can be pasted into a bug report. Its script needs only torch, prints the right value beside the faulty one,
-and exits 1 while the fault is there. All ran on the CPU. `python tools/findings.py` writes this folder.
+can be pasted into a bug report. Its script needs only torch, and exits 1 while the fault is there.
+The scripts ran on a CPU under torch 2.13. The other releases' verdicts are those of the corpus's own cases.
+`python tools/findings.py` writes this folder.
 
 | Fault | What goes wrong | Stage | Torch versions | Public report |
 | --- | --- | --- | --- | --- |
@@ -86,7 +87,7 @@ class Finding:
 
 def _stage(script: str) -> str:
     (lines,) = _STAGE.findall(script)
-    return " ".join(lines.replace("\n#", "").split())
+    return " ".join(lines.replace("\n#", "").split()).removesuffix(".")
 
 
 def findings() -> Iterator[Finding]:

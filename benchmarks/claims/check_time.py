@@ -21,7 +21,7 @@ from pathlib import Path
 import psutil
 
 HERE = Path(__file__).parent
-README = (HERE.parents[1] / "README.md").read_text(encoding="utf-8")
+MANUAL = (HERE.parents[1] / "docs" / "checking.md").read_text(encoding="utf-8")
 # Inductor keeps its precompiled headers under TMPDIR.
 _CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "GRADGAUGE_CACHE_DIR", "TMPDIR")
 _FIRST_STEP = "import torch, model; fn, args = model.case(); torch.compile(fn)(*args).sum().backward()"
@@ -62,7 +62,7 @@ def cost(title: str, packages: Path, *words: str) -> Cost:
     with tempfile.TemporaryDirectory() as name:
         log, variables = Path(name, "log"), {cache: tempfile.mkdtemp(dir=name) for cache in _CACHES}
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, (str(packages), os.getenv("PYTHONPATH"))))
-        Path(name, "model.py").write_text(re.findall(r"```python\n(.*?)```", README, re.DOTALL)[0])
+        Path(name, "model.py").write_text(re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)[0])
         before, started = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter()
         memory, first_answer = 0.0, None
         with log.open("wb") as output:

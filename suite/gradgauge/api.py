@@ -65,6 +65,12 @@ def check(
         accept: A file of known faults, as for `--accept`. A cell with no others is marked as accepted.
         skip: Names of probes to leave out.
         autocast: The precision that you train in: "none", "bfloat16", "float16" or "both", or a dtype.
+
+    Examples:
+        >>> model, x = torch.nn.Linear(8, 1), torch.randn(4, 8)
+        >>> results = gradgauge.check(model, (x,), backends="aot_eager", probes="first_order")
+        >>> print(results.cells[0].verdict)
+        ok
     """
     case = fn if isinstance(fn, Case) else Case(fn, args, kwargs)  # type: ignore[arg-type]
     accepted = None if accept is None else AcceptedFaults(accept)
@@ -119,6 +125,12 @@ def assert_gradients(
     """Like `check`, but it raises `AssertionError` wherever `gradgauge check` would exit 1.
 
     `accept` is a file of known faults, as for `--accept`. A warning says when one of them is gone.
+
+    Examples:
+        >>> x = torch.randn(4, requires_grad=True)
+        >>> gradgauge.assert_gradients(torch.sin, (x,), backends=lambda _: torch.cos, probes="first_order")
+        Traceback (most recent call last):
+        AssertionError: ...
     """
     __tracebackhide__ = True  # pytest then shows the caller's line
     accepted = None if accept is None else AcceptedFaults(accept)

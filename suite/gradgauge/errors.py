@@ -88,7 +88,8 @@ def summarise(error: BaseException) -> str:
     if lines and "TorchScript interpreter" in lines[0]:
         causes = [n for n, line in enumerate(lines) if re.match(r"[\w.]*(Error|Exception):", line)]
         lines = lines[max(causes, default=0) :]
-    text = " ".join(lines[:2] if lines and lines[0].endswith(":") else lines[:1])
+    goes_on = lines[1:] and (lines[0].endswith(":") or lines[1].startswith("Explanation:"))
+    text = " ".join(lines[:2] if goes_on else lines[:1])
     text = text.removeprefix(f"{type(error).__name__}: ")
     # Results get published, and paths are private.
     text = re.sub(r'File "[^"]*[/\\]([^"]*)", line (\d+)', r"\1:\2", text)

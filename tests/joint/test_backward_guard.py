@@ -8,7 +8,7 @@ from torch import nn
 from torch.autograd import grad
 
 from gradgauge.errors import UsageError
-from gradgauge.joint import compile
+from gradgauge.joint import compile, load
 
 pytestmark = pytest.mark.filterwarnings("error:gradgauge")
 STRENGTH = 1.0
@@ -159,3 +159,19 @@ def test_a_second_derivative_never_misses_a_hook_on_a_result(op, watch):
         observe(compiled)
     with pytest.warns(RuntimeWarning, match="in eager"):
         torch.testing.assert_close(observe(compiled), observe(op))
+
+
+def test_a_loaded_model_refuses_a_second_derivative_that_would_miss_a_hook(tmp_path):
+    def second(model, hook=None):
+        y = model(x)
+        if hook:
+            y.register_hook(hook)
+        return grad(grad(y.sum(), x, create_graph=True)[0].sum(), x)
+
+    compiled, x = compile(torch.tanh, "eager"), torch.rand(3, requires_grad=True)
+    expected = second(compiled)
+    compiled.save(tmp_path / "model.joint")
+    loaded = load(tmp_path / "model.joint")
+    torch.testing.assert_close(second(loaded), expected)
+    with pytest.raises(UsageError, match="has a hook"):
+        second(loaded, lambda gradient: gradient * 2)

@@ -365,3 +365,26 @@ def test_a_file_is_written_once_by_the_call_that_falls_back(tmp_path, in_eager):
 
     in_eager(compile(fn, "eager"), torch.ones(()), because="open")
     assert (tmp_path / "log").read_text() == "ran"
+
+
+@pytest.mark.parametrize(
+    "table", ["list(range(1000))", "{1: {2: 0}, 7: 1.0}", "__import__('numpy').ones(99)"]
+)
+def test_a_librarys_own_table_is_guarded(table):
+    library = in_library(f"TABLE = {table}\ndef f(x): return x * float(TABLE[7])")
+    compiled, x = compile(lambda x: library.f(x), "eager", fullgraph=True), torch.ones(())
+    for value in (2, 3, 3):
+        library.TABLE[7] = value
+        assert compiled(x) == value
+    assert compiled.stats.traces == 2
+
+
+@pytest.mark.parametrize("keeps", [False, True])
+def test_a_library_that_reads_a_file_on_every_call_runs_in_eager(tmp_path, in_eager, keeps):
+    (file := tmp_path / "gain").write_text("2")
+    source = f"def gain():\n    with open({str(file)!r}) as file:\n        return float(file.read())"
+    library = in_library(
+        f"import functools\n{'@functools.cache' * keeps}\n{source}\nf = lambda x: x * gain()"
+    )
+    compiled, x = compile(library.f, "eager", fullgraph=keeps), torch.ones(())
+    assert (compiled(x) if keeps else in_eager(compiled, x, because="calls open")) == 2

@@ -100,3 +100,16 @@ def test_an_assignment_to_a_class_runs_in_eager_beside_a_thread(in_eager):
             == Counted.calls
             == 1
         )
+
+
+def test_a_branch_after_a_draw_runs_in_eager_beside_another_thread(in_eager):
+    def fn(x):
+        return x + torch.rand(()) if x.sum() > 0 else x
+
+    done = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(lambda: done.wait())
+        try:
+            in_eager(compile(fn, "eager"), torch.ones(2), because="draws random numbers and branches")
+        finally:
+            done.set()

@@ -38,5 +38,5 @@ def test_one_short_file_gives_a_probe_its_verdict_its_place_on_the_page_and_its_
         ("early_backward", "wrong")
     ]
     assert "early_backward" in (tmp_path / "out" / "index.html").read_text("utf-8")
-    assert run("-c", COMMAND, "repro", *cell, "--output", "script.py", "--budget", "0.001") == 0
+    assert run("-c", COMMAND, "repro", *cell, "--output", "script.py", "--full", "--budget", "0.001") == 0
     assert "grad(early, 'early', wrt)" in (tmp_path / "script.py").read_text()

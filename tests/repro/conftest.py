@@ -54,9 +54,9 @@ def write(tmp_path):
 def repro(tmp_path):
     """The command succeeds only if the script has done in a fresh process what the cell did."""
 
-    def repro(case, backend, probe="first_order", *more):
+    def repro(case, backend, probe="first_order", *more, form=("--full",)):
         script = tmp_path / "out" / "script.py"
-        words = ["repro", case, "--backend", backend, "--probe", probe, "--output", str(script)]
+        words = ["repro", case, "--backend", backend, "--probe", probe, "--output", str(script), *form]
         assert main([*words, "--budget", "3600", *more]) == 0
         return Written(script)
 

@@ -41,6 +41,15 @@ def test_an_op_buried_in_200_shrinks_to_a_few_with_its_stage_and_line(write, rep
     assert script.imports <= _TORCH_AND_PYTHON
 
 
+def test_the_short_form_fits_a_screen_and_passes_without_the_compiler(repro):
+    script = repro("double_backward_bilinear", "aot_eager", "second_order", form=())
+    assert len(script.text.splitlines()) <= 30 and script.imports == {"torch"}
+    assert [node.name for node in ast.parse(script.text).body if hasattr(node, "name")] == ["shrunk"]
+    assert f"under torch {torch.__version__}" in script.text and "At fault: AOTAutograd" in script.text
+    assert script.run_with("assert_close", "assert_close").returncode == 1
+    assert script.run_with("torch.compile(shrunk, backend='aot_eager')", "shrunk").returncode == 0
+
+
 @needs_torchscript
 def test_a_fault_after_warm_up_keeps_two_calls_and_vanishes_without_the_compiler(repro):
     script = repro("jit_max_tie_zero", "jit_script")

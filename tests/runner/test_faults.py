@@ -153,7 +153,7 @@ def test_a_cells_children_end_when_the_fork_server_is_killed(folder, capsys, mon
 
 
 def test_an_error_with_a_lone_surrogate_gets_its_reproducer(folder):
-    cell = ["--config-dir", str(folder), "--backend", "garble", "--probe", "first_order"]
+    cell = ["--config-dir", str(folder), "--backend", "garble", "--probe", "first_order", "--full"]
     assert main(["repro", str(folder / "model.py"), *cell, "--output", str(folder / "script.py")]) == 0
     assert b"ValueError: no file caf\\udce9" in (folder / "script.py").read_bytes()
 

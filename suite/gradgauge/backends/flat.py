@@ -83,4 +83,5 @@ def traced_on_copies(
     # Tracing runs the model, which must change no buffer and use up no random number.
     copies = [x.detach().clone().requires_grad_(x.requires_grad) for x in (*state.values(), *inputs)]
     with same_draws(copies), torch.autograd.set_multithreading_enabled(False):
-        return make_fx(flat, **options)(*copies), tracked
+        # As its users must, it takes each branch on the data as this call does.
+        return make_fx(flat, _error_on_data_dependent_ops=False, **options)(*copies), tracked

@@ -20,7 +20,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 def recipe(model, args):
     table = torch._decomp.get_decompositions([torch.ops.aten.silu_backward])
     table[torch.ops.aten.bernoulli_.float] = lambda x, p=0.5, **_: x.copy_(torch.rand_like(x) < p)
-    graph = make_fx(lambda *tensors: model(*tensors), table)(*args)
+    graph = make_fx(lambda *tensors: model(*tensors), table, _error_on_data_dependent_ops=False)(*args)
     for node in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.detach.default):
         node.replace_all_uses_with(node.args[0])
     graph.recompile()

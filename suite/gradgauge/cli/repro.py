@@ -19,6 +19,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     cell.add_arguments(parser)
     add("--output", required=True, type=Path, metavar="SCRIPT.py", help="where to write the script")
     add(
+        "--full",
+        action="store_true",
+        help="write the script with its own harness, in place of the short form",
+    )
+    add(
         "--allow-faults",
         action="store_true",
         help="write a faulty cell's calls unshrunk too; the script exits 1 only on a difference that is new",
@@ -31,7 +36,9 @@ def _prepare(output: Path, case: CaseSpec) -> None:
         raise UsageError(f"{output} is a folder. Give a file name, such as {output / 'repro.py'}.")
     if isinstance(case.source, FileSource) and output.exists() and output.samefile(case.source.path):
         raise UsageError(f"{output} is the case file itself. Give --output another name.")
-    refuse_users_file(output, "# Exits 1 if the two differ, and 0 if they do not.")
+    refuse_users_file(
+        output, "# Exits 1 if the two differ, and 0 if they do not.", "# Written by gradgauge repro"
+    )
     output.parent.mkdir(parents=True, exist_ok=True)
 
 
@@ -54,7 +61,7 @@ def _write(arguments: argparse.Namespace) -> int:
         except OSError as error:
             raise _cannot_write(output, error) from None
         try:
-            made = reproduce(request, arguments.allow_faults)
+            made = reproduce(request, arguments.allow_faults, arguments.full)
         except NotReproduced as reason:
             print(f"gradgauge: No script was written: {reason}.", file=sys.stderr)
             return 1

@@ -211,6 +211,14 @@ def compile(
     Returns:
         A callable with `fn`'s signature and results, and a module if `fn` is one. It has `stats`,
         `prepare`, `save` and `export`.
+
+    Examples:
+        >>> def slope(x):
+        ...     return torch.autograd.grad(x.pow(3).sum(), x, create_graph=True)[0]
+        >>> x = torch.tensor([2.0], requires_grad=True)
+        >>> gradgauge.compile(slope, engine="eager")(x).backward()
+        >>> x.grad
+        tensor([12.])
     """
     if not callable(fn) or isinstance(fn, type):
         raise UsageError(f"Cannot compile {fn!r}. Give a function, or an instance of a module.")

@@ -148,7 +148,9 @@ def _basis(cells: Sequence[Cell]) -> str:
     errors = sorted((c.evidence["smallest_error"], c.probe) for c in cells if "smallest_error" in c.evidence)
     sentence = f"{counted(len(judged), 'tensor')} judged."
     if errors:
-        ends = dict.fromkeys(f"{100 * error:.3g}% ({probe})" for error, probe in (errors[0], errors[-1]))
+        ends = [f"{100 * error:.3g}% ({probe})" for error, probe in dict((errors[-1], errors[0])).items()][
+            ::-1
+        ]
         sentence += f" The smallest error that would have been caught is {' to '.join(ends)}."
         coarsest = max(cells, key=lambda cell: cell.evidence.get("smallest_error", 0)).evidence.get(
             "coarsest"

@@ -1,28 +1,28 @@
 """From a cell to its script."""
 
-import math
-import os
 import subprocess
-import sys
-import tempfile
 import textwrap
-import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 from gradgauge.errors import UsageError
 from gradgauge.probes import EAGER_PROBES
 from gradgauge.repro.cause import find_cause
 from gradgauge.repro.emit import script
+from gradgauge.repro.emit.running import run_afresh
 from gradgauge.repro.emit.spec import ERROR, ReproSpec
 from gradgauge.repro.minify import diagnosis
 from gradgauge.repro.minify.candidates import CandidateRunner
 from gradgauge.repro.narrowing import Narrowing
 from gradgauge.repro.request import CellRequest, NotReproduced
+from gradgauge.repro.short.trying import shown
+from gradgauge.repro.short.writing import drafts
 from gradgauge.results import Verdict
 from gradgauge.runner.outcome import CellOutcome
+from gradgauge.runner.worker import Returned
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,11 @@ class Reproducer:
     printed: str
 
 
-def reproduce(request: CellRequest, allows_faults: bool = False) -> Reproducer:
-    """With `allows_faults`, a faulty cell is written as a passing one, which allows what differs today."""
+def reproduce(request: CellRequest, allows_faults: bool = False, full: bool = False) -> Reproducer:
+    """With `allows_faults`, a faulty cell is written as a passing one, which allows what differs today.
+
+    A fault gets the short form, unless `full` is given or that form does not show it.
+    """
     case, backend, probe = request.case, request.backend, request.probe
     request.tell("judging the cell")
     readiness = request.readiness()
@@ -68,7 +71,18 @@ def reproduce(request: CellRequest, allows_faults: bool = False) -> Reproducer:
             facts["Allows what differs here"] = "; ".join(dict.fromkeys(call.label for call in calls))
     request.tell("running the script in a fresh process")
     text = script.write(spec, _header(facts, shows_fault, request.probe)).text
+    if shows_fault and not full and outcome.verdict not in (Verdict.CRASH, Verdict.TIMEOUT):
+        if short := _short_form(request, text, facts):
+            return Reproducer(short[0], facts, short[1])
+        request.tell("the short form does not show the fault, so the full one is written")
     return Reproducer(text, facts, _run_afresh(text, shows_fault, request.patient.timeout))
+
+
+def _short_form(request: CellRequest, full: str, facts: Mapping[str, str]) -> tuple[str, str] | None:
+    reply = request.patient.run("short form", partial(drafts, full))
+    with suppress(subprocess.TimeoutExpired):
+        return shown(reply.value, facts, request.patient.timeout) if isinstance(reply, Returned) else None
+    return None
 
 
 def _versions(environment: Mapping[str, Any]) -> str:
@@ -126,25 +140,10 @@ def _of_fault(request: CellRequest, outcome: CellOutcome) -> tuple[ReproSpec, di
 
 
 def _run_afresh(text: str, must_show: bool, timeout: float) -> str:
-    with tempfile.TemporaryDirectory(prefix="gradgauge-") as folder:
-        (Path(folder) / "repro.py").write_text(text, encoding="utf-8")
-        environment = {
-            **os.environ,
-            "TORCH_COMPILE_CACHE_KEY_TAG": uuid.uuid4().hex,
-            "PYTHONIOENCODING": "utf-8",
-        }
-        try:
-            run = subprocess.run(
-                [sys.executable, str(Path(folder) / "repro.py")],
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                encoding="utf-8",
-                errors="replace",
-                timeout=None if math.isinf(timeout) else timeout,
-            )
-        except subprocess.TimeoutExpired:
-            raise NotReproduced(f"in a fresh process the script did not end within {timeout:g} s") from None
+    try:
+        run = run_afresh(text, timeout)
+    except subprocess.TimeoutExpired:
+        raise NotReproduced(f"in a fresh process the script did not end within {timeout:g} s") from None
     # An uncaught exception exits 1 as well, so the script must also say so.
     if run.returncode != must_show or (script.SHOWS if must_show else script.DOES_NOT_SHOW) not in run.stdout:
         last = (run.stdout if run.returncode == 2 else run.stderr or run.stdout).strip().rpartition("\n")[2]

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
+from html import escape
 from typing import Any, TypeVar
 
 from gradgauge.results.uses import PROBES_OF_USE
@@ -175,6 +176,28 @@ class Results:
     cells: tuple[Cell, ...] = ()
     timings: tuple[Timing, ...] = ()
     measurements: tuple[Measurement, ...] = ()
+
+    def _repr_html_(self) -> str:
+        """For a notebook: a row for each case and backend, with its verdicts and its speed-up."""
+        probes = list(dict.fromkeys(cell.probe for cell in self.cells))
+        speeds: dict[tuple[str, ...], str] = {
+            x.pair: f"{x.speedup:.2f}x" + ", no win" * bool(self.objection(x)) for x in self.timings
+        }
+
+        def entry(text: str, title: str = "") -> str:
+            return f'<td title="{escape(title)}">{escape(text)}</td>'
+
+        rows = [
+            "".join(
+                f"<th>{escape(x)}</th>" for x in ("case", "backend", *probes, *["speed-up"] * bool(speeds))
+            )
+        ]
+        for pair, cells in self._cells_by_pair.items():
+            found = {cell.probe: entry(cell.verdict.value, cell.detail) for cell in cells}
+            verdicts = [found.get(probe, entry("")) for probe in probes]
+            speed = [entry(speeds.get(pair, ""))] * bool(speeds)
+            rows.append("".join([entry(cells[0].case_label, pair[2]), entry(pair[1]), *verdicts, *speed]))
+        return f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
 
     def environment_of(self, row: Row) -> Mapping[str, Any]:
         return row.environment or self.environment

@@ -17,9 +17,9 @@ def free_stem(stem: str, is_free: Callable[[str], bool]) -> str:
     return next(filter(is_free, itertools.chain((stem, f"{stem}-gradgauge"), numbered)))
 
 
-def refuse_users_file(path: Path, mark: str) -> None:
-    """For an output whose name is not ours to choose. One of gradgauge's own holds `mark`."""
-    if path.is_file() and (content := path.read_bytes()) and mark.encode() not in content:
+def refuse_users_file(path: Path, *marks: str) -> None:
+    """For an output whose name is not ours to choose. One of gradgauge's own holds one of the `marks`."""
+    if path.is_file() and (content := path.read_bytes()) and not any(x.encode() in content for x in marks):
         raise UsageError(f"{path} exists, and gradgauge did not write it. Move it, or name another file.")
 
 

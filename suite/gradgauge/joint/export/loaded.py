@@ -156,7 +156,7 @@ def _run(trace: GuardedTrace, call: CallInputs, effort: _Effort, drops_gradients
     if drops_gradients:
         trace = replace(trace, function=trace.function.without_gradients(), thawed=(), differentiated=())
     try:
-        return trace.run(call, plan)
+        return trace.run(call, plan, give_up=lambda _: None)
     except OtherBranch as branch:
         raise _Unfit(
             str(branch) if branch.line or isinstance(branch, NotFinite) else "its sizes differ"

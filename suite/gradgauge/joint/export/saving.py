@@ -53,7 +53,8 @@ def _complete(function: GraphFunction) -> GraphFunction:
 
 
 def _without_source(trace: GuardedTrace) -> GuardedTrace:
-    return replace(trace, function=_complete(trace.function), check=None, ambient=None)
+    reads = None if trace.backward_reads is None else ()  # that state is not saved, so it cannot change
+    return replace(trace, function=_complete(trace.function), check=None, ambient=None, backward_reads=reads)
 
 
 def _model(trace_cache: TraceCache) -> SavedModel:

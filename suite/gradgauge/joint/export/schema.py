@@ -37,7 +37,7 @@ RECORDS: dict[str, tuple[Any, str]] = {
         trace.GuardedTrace,
         """function effects guards shape_guard writes conditions thawed frozen preserved addressed
         differentiated prologues names reaching edits numbers number_guards layout_matters holds_op_by_op
-        not_forward asks_about_autograd hooked_then_written""",
+        not_forward asks_about_autograd hooked_then_written backward_reads saved_results""",
     ),
     "tensor guard": (trace.TensorGuard, "dtype device requires_grad is_leaf order shape gaps"),
     "shape guard": (sizes.ShapeGuard, "holds at_first"),
@@ -51,7 +51,7 @@ RECORDS: dict[str, tuple[Any, str]] = {
     "function": (
         function.GraphFunction,
         """executable feed constants differentiable saved wrt groups answers aliases transformed holds
-        backwards stages kept leaves results hooked""",
+        backwards stages kept leaves results hooked nonlinear passed""",
     ),
     "backward key": (function.BackwardKey, "cotangents groups create_graph cuts"),
     "alias": (function.Alias, "place of_output base geometry"),

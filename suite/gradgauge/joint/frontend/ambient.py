@@ -5,6 +5,7 @@ These are guarded for each trace and not for the whole state, so that learning o
 
 import builtins
 import dis
+import marshal
 import os
 import types
 from collections.abc import Callable, Iterator
@@ -75,6 +76,10 @@ class Ambient:
             kind, name = type(frame.f_locals.get("self")), code.co_name
             self.readers[kind, name] = f"{kind.__name__}.{name}", partial(getattr, kind, name, None)
 
+    def note_table(self, scope: dict[str, Any], name: str) -> None:
+        """A library's variable that is too large or too deep to walk is compared by its content."""
+        self.readers[id(scope), name] = f"{scope.get('__name__')}.{name}", partial(_content, scope, name)
+
     def note_builtin(self, called: Any, frame: Any) -> None:
         name = getattr(called, "__name__", "")
         if name == "scaled_dot_product_attention":
@@ -90,6 +95,16 @@ class Ambient:
         if type(name) is str and not scopes.is_settled(frame.f_globals.get("__name__")):
             read = partial(vars(os.environ)["_data"].get, os.environ.encodekey(name))
             self.readers["environ", name] = f"the environment variable {name}", read
+
+
+def _content(scope: dict[str, Any], name: str) -> bytes | int:
+    """Of plain data and arrays. Anything else is known by its identity."""
+    value = scope.get(name)
+    try:
+        # Later versions of the format depend on how many references an object has.
+        return marshal.dumps(getattr(value, "__dict__", value), 2)
+    except ValueError:
+        return id(value)
 
 
 def _bindings(code: types.CodeType, globals_: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:

@@ -36,8 +36,8 @@ _OUTSIDE = {
     *(f"{clock}{unit}" for clock in ("time", "monotonic", "perf_counter") for unit in ("", "_ns")),
     *("open", "read_text", "read_bytes", "urandom", "datetime.now", "date.today", "input"),
     *("load", "loadtxt", "exists", "isfile", "is_file", "stat", "getmtime", "listdir", "glob"),
-    *("globals", "eval", "exec", "initial_seed"),
 }
+_OUTSIDE_FOR_USERS = {*_OUTSIDE, "globals", "eval", "exec", "initial_seed"}
 _MOST_SETTINGS = 64
 
 
@@ -107,6 +107,7 @@ class Observer:
         self._twins: Twins | None = None
         self._pass = -1
         self._constant_lines: set[SourceLine] = set()
+        self._library_reads: dict[SourceLine, bool] = {}  # and whether an earlier run made it
         self.functions: list[types.FunctionType] = []
         self.variables: dict[int, tuple[dict[str, Any], dict[str, None]]] = {}
         self.in_backward: list[tuple[types.CodeType, dict[str, Any], list[Any]]] = []
@@ -179,8 +180,13 @@ class Observer:
             self.in_backward.append((frame.f_code, frame.f_globals, list(frame.f_locals.values())))
 
     def _note_outside(self, name: str, frame: Any) -> None:
-        is_users = name in _OUTSIDE and frame and is_user_file(frame.f_code.co_filename)
-        if is_users and not _is_in_a_kernel(frame) and (line := _line_of(frame)) not in self._constant_lines:
+        """A library may read a file once, to fill a cache, so its read counts only if it is repeated."""
+        if name not in _OUTSIDE_FOR_USERS or not frame or _is_in_a_kernel(frame):
+            return
+        line, counts = _line_of(frame), is_user_file(frame.f_code.co_filename)
+        if not counts and name in _OUTSIDE and _runs_model_code(frame):
+            counts = self._library_reads.setdefault(line, False)
+        if counts and line not in self._constant_lines:
             if name not in self._assumed_constant:
                 raise Stopped(unguardable(f"calls {name}()", name, line))
             self._constant_lines.add(line)
@@ -198,6 +204,7 @@ class Observer:
     def learn(self, *walked: Snapshot) -> bool:
         """Add what ran or was read outside these snapshots. False if there was nothing."""
         before = self._count()
+        self._library_reads = dict.fromkeys(self._library_reads, True)
         reached = [x.__code__ for found in walked for x in found.objects if type(x) is types.FunctionType]
         known = {inner for code in reached for inner in nested_codes(code)} | self._sought
         known |= {inner for code in self._codes for inner in nested_codes(code) if inner is not code}
@@ -222,6 +229,8 @@ class Observer:
                 if not isinstance(value, types.ModuleType):
                     if not name.startswith("__") and _is_setting(value):
                         self._add(module, name, guarded)
+                    elif not (name.startswith("__") or callable(value) or name in self._assumed_constant):
+                        self.ambient.note_table(module, name)
                 elif not scopes.is_settled(value.__name__) and all(vars(value) is not x for x in modules):
                     modules.append(vars(value))
 
@@ -230,7 +239,11 @@ class Observer:
             self.variables.setdefault(id(scope), (scope, {}))[1][name] = None
 
     def _count(self) -> int:
-        return len(self.functions) + sum(len(names) for _, names in self.variables.values())
+        return (
+            len(self.functions)
+            + sum(self._library_reads.values())
+            + sum(len(names) for _, names in self.variables.values())
+        )
 
     def extend(self, state: Snapshot) -> None:
         for function in self.functions:
