@@ -1,4 +1,4 @@
-"""The README's table and picture, from the results that are committed. The picture needs Chromium.
+"""The README's table and picture, from the committed results at the large size. The picture needs Chromium.
 
 python tools/readme.py
 """
@@ -6,59 +6,61 @@ python tools/readme.py
 import re
 import shutil
 import tempfile
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from statistics import median
+from statistics import geometric_mean
 
+from build_site import ROOT, published
 from playwright.sync_api import sync_playwright
 
-from gradgauge import load_results
-from gradgauge.report.files import write_report
-from gradgauge.report.labels import kind
-from gradgauge.report.runs import Run
-from gradgauge.results import Results, Verdict
-from gradgauge.results.rows import BASELINE
+from gradgauge.report.page import page
+from gradgauge.report.runs import merged
+from gradgauge.report.summary import BackendSummary, CaseSummary, Summary
 
-ROOT = Path(__file__).parents[1]
+OURS = "joint_inductor"
 TABLE = re.compile(r"^\| Backend \|.*?\n(?!\|)", re.MULTILINE | re.DOTALL)
-_KINDS = {"pass": "`ok`", "silent": "Silently wrong", "loud": "Fails aloud", "unjudged": "Not judged"}
+_HEADINGS = ("Backend", "Right", "Speed-up where right", "Best or tied", "Surely faster than ours on")
 
 
-def _runs() -> list[Run]:
-    return [Run(name, load_results(ROOT / "results" / name)) for name in ("full.json", "models-2.13.json")]
+def _interval(block: CaseSummary, backend: str) -> tuple[float, float] | None:
+    """None unless the backend is right."""
+    line = next((line for line in block.lines if line.backend == backend and backend in block.right), None)
+    return line.standing.timing.speedup_interval if line and line.standing else None
 
 
-def _first_order(results: Results, backend: str) -> str:
-    """How many cases pass that probe, and the median speed-up among them."""
-    cells = [cell for cell in results.cells if (cell.backend, cell.probe) == (backend, "first_order")]
-    right = {cell.pair for cell in cells if cell.verdict is Verdict.OK}
-    speedups = [timing.speedup for timing in results.timings if timing.pair in right]
-    count = f"{len(right)} of {len(cells)}" if cells else ""
-    return f"{count}, {median(speedups):.2f}x" if speedups else count
+def _beats_ours(block: CaseSummary, backend: str) -> bool:
+    theirs, ours = (1.0, 1.0) if backend == "eager" else _interval(block, backend), _interval(block, OURS)
+    was_tried = any(line.backend == OURS for line in block.lines)
+    return bool(was_tried and theirs and (ours is None or theirs[0] > ours[1]))
 
 
-def _row(backend: str, matrix: Results, models: Results) -> Iterator[str]:
-    counts = Counter(kind(cell.verdict) for cell in matrix.cells if cell.backend == backend)
-    yield f"`{backend}`"
-    yield from (str(counts[key]) for key in _KINDS)
-    yield from (_first_order(results, backend) for results in (matrix, models))
+def _row(backend: str, blocks: list[CaseSummary]) -> Iterator[str]:
+    tried: list[tuple[CaseSummary, BackendSummary]] = [
+        (block, line) for block in blocks for line in block.lines if line.backend == backend
+    ]
+    speeds = [x.standing.timing.speedup for block, x in tried if x.standing and backend in block.right]
+    yield f"`{backend}`" + " (ours)" * (backend == OURS)
+    yield f"{sum(backend in block.right for block, _ in tried)} of {len(tried)}" if tried else ""
+    yield f"{geometric_mean(speeds):.2f}x" if speeds else ""
+    yield str(sum(backend in (block.winner, *block.ties) for block in blocks))
+    yield ", ".join(block.lines[0].row.scenario for block in blocks if _beats_ours(block, backend))
 
 
 def table() -> str:
-    matrix, models = (run.results for run in _runs())
-    backends = {cell.backend for cell in matrix.cells if cell.verdict is not Verdict.UNAVAILABLE} - {BASELINE}
-    head = ("Backend", *_KINDS.values(), "Scenarios", "Real models")
-    rows = (head, ["---"] * len(head), *(_row(backend, matrix, models) for backend in sorted(backends)))
+    blocks = [x for x in Summary.of(merged(published())).blocks if x.lines[0].row.params["size"] == "large"]
+    backends = sorted({"eager", *(line.backend for block in blocks for line in block.lines)})
+    rows = (_HEADINGS, ["---"] * len(_HEADINGS), *(_row(backend, blocks) for backend in backends))
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
 def draw_grid() -> None:
+    runs = published()
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
+        (file := Path(folder, "index.html")).write_text(page(Summary.of(merged(runs)), [], runs), "utf-8")
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(viewport={"width": 1366, "height": 720}, offline=True)
-        page.goto(write_report(_runs(), Path(folder)).as_uri())
-        page.locator("table.grid").screenshot(path=ROOT / "docs" / "grid.png")
+        tab = browser.new_page(viewport={"width": 1200, "height": 1600}, offline=True)
+        tab.goto(file.as_uri())
+        tab.locator("table.grid").screenshot(path=ROOT / "docs" / "grid.png")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
 """The way of compiling that a model's own library ships, for MACE and NequIP."""
 
-from collections.abc import Callable, Mapping
+import copy
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import nn
 
 from gradgauge.backends.base import Compiled, Unfit, copy_modes
 from gradgauge.backends.dynamo import Counted, TorchCompile, forget_compiled_frames
@@ -29,14 +31,17 @@ class LibraryCompile(TorchCompile):
 
     def compile(self, fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Compiled:
         forget_compiled_frames()
-        library = type(fn).__module__.partition(".")[0]
-        if library == "mace":
-            return _Rebuilt(fn, _prepared_mace(fn), self._real(), compiles_itself=False)
-        if library == "nequip":
-            from nequip.nn.compile import CompileGraphModel
-
-            made = CompileGraphModel(fn.model, model_input_fields=fn.model.irreps_in)
-            return _Rebuilt(fn, made, self._real(), compiles_itself=True)
+        for name, part in {
+            "": fn,
+            **(dict(fn.named_children()) if isinstance(fn, nn.Module) else {}),
+        }.items():
+            library = type(part).__module__.partition(".")[0]
+            if prepared := {"mace": _prepared_mace, "nequip": _prepared_nequip}.get(library):
+                made = prepared(part)
+                if name:
+                    made, inner = copy.copy(fn), made
+                    made._modules = {**fn._modules, name: inner}
+                return _Rebuilt(fn, made, self._real(), compiles_itself=library == "nequip")
         raise Unfit("only the stock models of MACE and NequIP come with a way to compile them")
 
     def recipe(self) -> None:  # type: ignore[override]
@@ -49,7 +54,13 @@ class LibraryCompile(TorchCompile):
         return None
 
 
-def _prepared_mace(model: Any) -> Callable[..., Any]:
+def _prepared_nequip(model: Any) -> Any:
+    from nequip.nn.compile import CompileGraphModel
+
+    return CompileGraphModel(model.model, model_input_fields=model.model.irreps_in)
+
+
+def _prepared_mace(model: Any) -> Any:
     """As MACE's own calculator prepares it, but with the same weights. e3nn's scripted code is left out."""
     from mace.tools.compile import prepare
     from mace.tools.scripts_utils import extract_config_mace_model

@@ -43,11 +43,23 @@ def batch(atoms: int) -> dict[str, Tensor]:
     }
 
 
+class Forces(nn.Module):
+    """The model also returns its inputs and features, which no training uses."""
+
+    def __init__(self, potential: nn.Module) -> None:
+        super().__init__()
+        self.potential = potential
+
+    def forward(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        result = self.potential(dict(batch))
+        return {key: result[key] for key in ("total_energy", "forces")}
+
+
 def loss(result: dict[str, Tensor]) -> Tensor:
     return 0.01 * result["total_energy"].square().mean() + result["forces"].square().mean()
 
 
 def case(atoms: int = 24, features: int = 8, l_max: int = 1, layers: int = 2) -> Case:
-    potential = model(features, l_max, layers)
+    potential = Forces(model(features, l_max, layers))
     weights = [name for name, weight in potential.named_parameters() if weight.requires_grad]
     return Case(potential, (batch(atoms),), wrt=weights, more_inputs=[(batch(atoms + 6),)], loss=loss)

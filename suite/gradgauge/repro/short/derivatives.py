@@ -12,11 +12,14 @@ _CHECKS = {
     "F": ["torch.autograd.gradcheck({fn}, {x}, check_forward_ad=True, check_backward_ad=False)"],
     "RR": ["torch.autograd.gradgradcheck({fn}, {x})"],
     "RF": ["torch.autograd.gradgradcheck({fn}, {x}, check_fwd_over_rev=True)"],
-    "FR": [f"torch.autograd.gradcheck(lambda {{x}}: {_JVP}, {{x}})"],
+    "FR": [
+        "tangent = torch.rand_like({x})",
+        "torch.autograd.gradcheck(lambda {x}: torch.func.jvp({fn}, ({x},), (tangent,))[1], {x})",
+    ],
     "FF": [
-        "forward = torch.func.jacfwd(torch.func.jacfwd({fn}))({x})",
-        "reverse = torch.func.jacrev(torch.func.jacrev({fn}))({x})",
-        "torch.testing.assert_close(forward, reverse)",
+        f"slope = lambda {{x}}: {_JVP}",
+        "second = torch.func.jvp(slope, ({x},), (torch.ones_like({x}),))[1]",
+        "torch.testing.assert_close(second, (slope({x} + 1e-6) - slope({x} - 1e-6)) / 2e-6)",
     ],
     "at the point": [
         "at_point = torch.autograd.functional.hessian(lambda {x}: {call}.sum(), {x})",
@@ -44,7 +47,8 @@ def transformed(source: str, model: str) -> tuple[str, Sequence[str]]:
     moved, given = match[3].strip("'"), ", ".join(names)
     if match[1] == "PerSampleGradients":
         gradient = f"torch.func.grad(lambda {given}: {model}({given}).square().sum(), {names.index(moved)})"
-        return f"torch.vmap({gradient})", [f"torch.stack([{name}, {name}])" for name in names]
+        batches = [f"torch.stack([{x}, {x} * 2, {x} * 3])" if x == moved else x for x in names]
+        return f"torch.vmap({gradient}, {tuple(0 if x == moved else None for x in names)})", batches
     if match[4] != "dual=True":
         return f"lambda {given}: " + _JVP.format(fn=f"lambda {moved}: {model}({given})", x=moved), names
     dual = f"forward_ad.make_dual({moved}, torch.ones_like({moved}))"

@@ -55,7 +55,7 @@ class Transcript:
     Attributes:
         run: What the written lines call.
         is_compiled: Whether the lines are the compiled side's, though it is eager that runs here.
-        is_final: Whether they are those of a side's last call. `start` is that call's first line.
+        reads_grads: Whether the present call's `.grad` matters. `start` is that call's first line.
         shown: The expression for each value that the full script would compare, by its key there.
     """
 
@@ -63,7 +63,7 @@ class Transcript:
         self.scope, self._functions = scope, functions
         self.lines: list[str] = []
         self.run, self.arguments = "model", list[str]()
-        self.is_compiled, self.is_final, self.start = False, False, 0
+        self.is_compiled, self.reads_grads, self.start = False, False, 0
         self.shown: dict[tuple[str, str], str] = {}
         self._names: dict[int, tuple[str, Tensor]] = {}
         self._inputs: dict[str, tuple[str, Tensor]] = {}
@@ -130,7 +130,9 @@ class Transcript:
             for tensor in (x for x in inputs if x.is_leaf):
                 tensor.requires_grad_(False)
         exec(text, self.scope)
-        self.lines += [f"{self.name(x)}.grad = None" for x in had_grads if x.grad is None and self.is_final]
+        self.lines += [
+            f"{self.name(x)}.grad = None" for x in had_grads if x.grad is None and self.reads_grads
+        ]
         for tensor in (x for x, flag in before if flag != x.requires_grad):
             name = self.name(tensor)
             made = [n for n, line in enumerate(self.lines) if line.startswith(f"{name} = ")]

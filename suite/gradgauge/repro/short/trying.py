@@ -27,7 +27,7 @@ def shown(drafts: Iterable[Draft], facts: Mapping[str, str], timeout: float) -> 
         if (
             ran.returncode == 1
             and errors
-            and (expected[0] in errors[-1] if expected else _SILENT.search(errors[-1]))
+            and (expected[0] in ran.stderr if expected else _SILENT.search(errors[-1]))
         ):
             values = "".join(ran.stdout.rpartition("eager:")[1:]) if "eager:" in ran.stdout else ""
             output = [textwrap.shorten(x, _WIDTH, placeholder=" ...") for x in (values, errors[-1]) if x]

@@ -74,6 +74,8 @@ class _Writer:
         lines = [x.replace("seed_all(", "torch.manual_seed(") for x in lines if not x.startswith("global ")]
         made = re.search(r"^def case\(\).*:\n    return \((.*),\)$", ast.unparse(self._source.tree), re.M)
         lines = [f"model = {made[1]}" if made and x == "model = case()[0]" else x for x in lines]
+        child = r"submodule_case\(case\(\), lambda model: model(.*)\)\[0\]"
+        lines = [re.sub(child, r"case()[0]\1", line) for line in lines]
         state = torch.Generator().manual_seed(0).get_state()
         for line in lines:
             exec(line, transcript.scope)
@@ -121,7 +123,8 @@ class _Writer:
 
     def _take(self, call: str, is_final: bool = False) -> None:
         transcript = self._transcript
-        transcript.is_final, transcript.start, transcript.shown = is_final, len(self._lines), {}
+        transcript.start, transcript.shown = len(self._lines), {}
+        transcript.reads_grads = is_final and self._watched[0] != "output"
         for statement in self._functions[call].body:
             if not (is_final and self._watched in transcript.shown):
                 transcript.take(statement)
@@ -184,7 +187,10 @@ class _Writer:
         source += self._source if is_typed else _without_annotations(self._source)
         kept = source.pruned(uses(body) | {"torch"}).text
         lines = (*_tightened(kept), "", *(line for line in self._lines if line not in imports))
-        return "\n".join(lines) + "\n"
+        text = "\n".join(lines) + "\n"
+        # A variable that only the next line reads is written in its place.
+        text = re.sub(r"^    (t\d+) = (.*)\n    return \1$", r"    return \2", text, flags=re.M)
+        return re.sub(r"^out = (.*)\nout(\.backward\(.*\n)(?!.*\bout\b(?! =))", r"\1\2", text, flags=re.M)
 
 
 def _tightened(source: str) -> Iterator[str]:
