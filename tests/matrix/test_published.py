@@ -1,28 +1,61 @@
+import runpy
+
 import pytest
 
 from gradgauge import load_results
 from gradgauge.catalog import Catalog
-from gradgauge.matrix.composition import compose_settings
-from gradgauge.matrix.plan import plan
+from gradgauge.report.changes import Changes
+from gradgauge.report.page.content import content
+from gradgauge.report.runs import merged
+from gradgauge.report.summary import Summary
 from gradgauge.results import Verdict
-
-NOT_PUBLISHED = ("compiled_autograd", "precompile")  # as the manual says
+from gradgauge.results.uses import PROBES_OF_USE
 
 
 @pytest.fixture(scope="module")
+def runs(request):
+    return runpy.run_path(str(request.config.rootpath / "tools/build_site.py"))["published"]()
+
+
+@pytest.fixture(scope="module", params=["full.json", "large.json"])
 def matrix(request):
-    return load_results(request.config.rootpath / "results/full.json")
+    return load_results(request.config.rootpath / "results" / request.param)
 
 
-def test_the_committed_matrix_holds_every_cell_of_the_experiment(matrix):
-    pairings = plan(compose_settings(["experiment=full"], Catalog()), Catalog())
-    planned = {
-        (p.case.source.name, p.case.labels.get("variant"), p.backend.name, probe)
-        for p in pairings
-        for probe in p.probes
-        if p.backend.name not in NOT_PUBLISHED
-    }
-    assert {(c.scenario, c.params.get("variant"), c.backend, c.probe) for c in matrix.cells} == planned
+def test_each_committed_cell_has_its_scenarios_use(matrix):
+    uses = {name: Catalog().scenario(name).use for name in {cell.scenario for cell in matrix.cells}}
+    assert [cell for cell in matrix.cells if cell.use != uses[cell.scenario]] == []
+
+
+def test_no_squares_verdict_star_or_figure_contradicts_its_cells(runs):
+    results = merged(runs)
+    rows = content(Summary.of(results), Changes.of(runs), [], runs)["rows"]
+    timings = {timing.pair: timing for timing in results.timings}
+    for row in rows:
+        speeds = {"eager": 1.0}
+        for square in row["squares"]:
+            own = [results.cells[number] for number in square["own"]]
+            small = [
+                cell
+                for cell in results.cells
+                if (cell.case_label, cell.backend) == (own[0].case_label, own[0].backend)
+                and cell.params["size"] == "small"
+            ]
+            by_probe = {cell.probe: cell.verdict for cell in (*small, *own)}
+            verdicts = {
+                x for probe, x in by_probe.items() if probe in PROBES_OF_USE.get(row["use"], by_probe)
+            }
+            faults = {verdict for verdict in verdicts if verdict.is_fault}
+            is_right = Verdict.OK in verdicts and not faults and Verdict.NOT_COMPILED not in verdicts
+            assert (square["kind"] == "silent") == any(verdict.is_silent_fault for verdict in faults)
+            assert (square["kind"] == "pass") == (square["objection"] is None) == is_right
+            assert set(square["failing"]) <= {probe for probe, x in by_probe.items() if x in faults}
+            timing = timings.get(own[0].pair)
+            assert square["speedup"] == (timing and timing.speedup)
+            if is_right and timing and timing.speedup_interval[0] > 1 and timing.backend != "eager":
+                speeds[timing.backend] = timing.speedup
+        if any(square["speedup"] for square in row["squares"]):
+            assert row["winner"] == max(speeds, key=speeds.get), row["label"]
 
 
 def test_every_backend_that_is_right_on_a_timed_scenario_has_its_timing(matrix):

@@ -1,3 +1,4 @@
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -11,7 +12,7 @@ from gradgauge.catalog import Catalog
 from gradgauge.catalog.uses import USES
 from gradgauge.report.page import page as render
 from gradgauge.report.page.content import glossary
-from gradgauge.report.runs import Run, merged
+from gradgauge.report.runs import merged
 from gradgauge.report.summary import Summary
 from gradgauge.results import Verdict
 
@@ -156,10 +157,7 @@ def test_every_built_in_name_is_explained():
 @pytest.fixture(scope="module")
 def published(request, tmp_path_factory):
     """The committed results, without the figures, which take a minute to draw."""
-    runs = [
-        Run(file.name, load_results(file)) for file in sorted(request.config.rootpath.glob("results/*.json"))
-    ]
-    runs.sort(key=lambda run: run.results.environment["torch"].startswith("2.13"))
+    runs = runpy.run_path(str(request.config.rootpath / "tools/build_site.py"))["published"]()
     file = tmp_path_factory.mktemp("published") / "index.html"
     file.write_text(render(Summary.of(merged(runs)), [], runs), encoding="utf-8")
     return file
