@@ -9,8 +9,8 @@ ifeq ($(shell uname -sm),Linux x86_64)
 TENSORRT := torch-tensorrt-rtx
 endif
 
-# The tests that start no compiler's build and few processes.
-QUICK := tests/results
+# The judge, the compiler and the backends, without the commands and their processes.
+QUICK := $(addprefix tests/,results util steps oracle hybrid objects joint dry_run backends test_errors.py)
 
 .PHONY: run test quick site contracts history gpu-wheels gpu gpu-results
 

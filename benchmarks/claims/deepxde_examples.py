@@ -1,6 +1,6 @@
 """DeepXDE's own examples, trained with their equations unchanged, in eager and under `gradgauge.compile`.
 
-    python benchmarks/claims/deepxde_examples.py CHECKOUT [--engine inductor] [--only NAME ...]
+    python benchmarks/claims/deepxde_examples.py CHECKOUT [--engine inductor] [--only NAME ...] [--timeout S]
 
 CHECKOUT is a clone of DeepXDE's repository, and deepxde must be installed. Each example runs in a process of
 its own, as far as its first call of `train`. Both sides then take 50 steps of Adam from the same weights.
@@ -21,7 +21,7 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-STEPS, AGREEMENT, TIMEOUT = 50, 1e-3, 600
+STEPS, AGREEMENT = 50, 1e-3
 
 
 def compare(model: Any, engine: str) -> dict[str, Any]:
@@ -65,6 +65,7 @@ def compare(model: Any, engine: str) -> dict[str, Any]:
 
 def run_example(example: Path, engine: str) -> None:
     import deepxde
+    import torch
 
     def train(model: Any, *_: Any, **__: Any) -> None:
         print(json.dumps(compare(model, engine)), flush=True)
@@ -72,19 +73,20 @@ def run_example(example: Path, engine: str) -> None:
 
     warnings.simplefilter("ignore")
     deepxde.config.set_random_seed(0)
+    deepxde.backend.tf = torch  # some examples call tf.sin, and have the same line for torch as a comment
     deepxde.Model.train = train
     runpy.run_path(str(example), run_name="__main__")
 
 
-def outcome(example: Path, engine: str) -> dict[str, Any] | str:
+def outcome(example: Path, engine: str, timeout: float) -> dict[str, Any] | str:
     command = [sys.executable, Path(__file__).resolve(), example, "--engine", engine]
     settings = {**os.environ, "DDE_BACKEND": "pytorch", "MPLBACKEND": "agg", "OMP_NUM_THREADS": "1"}
     try:
         done = subprocess.run(
-            command, cwd=example.parent, env=settings, capture_output=True, text=True, timeout=TIMEOUT
+            command, cwd=example.parent, env=settings, capture_output=True, text=True, timeout=timeout
         )
     except subprocess.TimeoutExpired:
-        return f"it took over {TIMEOUT} s"
+        return f"it took over {timeout:g} s"
     last = (done.stderr if done.returncode else done.stdout).strip().rpartition("\n")[2]
     return json.loads(last) if last.startswith("{") else last
 
@@ -94,6 +96,7 @@ def main() -> None:
     parser.add_argument("checkout", type=Path)
     parser.add_argument("--engine", default="inductor")
     parser.add_argument("--only", nargs="+")
+    parser.add_argument("--timeout", type=float, default=900)
     given = parser.parse_args()
     if given.checkout.is_file():
         return run_example(given.checkout, given.engine)
@@ -103,7 +106,7 @@ def main() -> None:
         if "pytorch" in example.read_text("utf-8").partition("\n")[0] and example.stem in (
             given.only or [example.stem]
         ):
-            found = outcome(example, given.engine)
+            found = outcome(example, given.engine, given.timeout)
             print(f"{example.stem}: {found}", flush=True)
             if isinstance(found, dict) and found["difference"] < AGREEMENT and not found["in eager"]:
                 speeds.append(found["speedup"])

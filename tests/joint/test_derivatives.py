@@ -128,7 +128,7 @@ def test_training_on_forces_needs_one_trace_for_all_sizes(agrees):
 
 
 def test_a_laplacian_loss_trains(agrees):
-    agrees(Helmholtz(4), (torch.rand(5, 2),), dynamic=False)
+    agrees(Helmholtz(2, 4, 2), (torch.rand(5, 2),), dynamic=False)
 
 
 def test_a_fourth_derivative_comes_from_the_same_trace(agrees):

@@ -102,7 +102,7 @@ function cell(query) {
   const purpose = row.use ? ` for ${row.use}` : "";
   return [
     `${row.label}, ${square.backend}`,
-    el("p.quiet", row.about, " ", meaning("backends", square.name)?.what),
+    terms([["The case", row.about], ["The backend", meaning("backends", square.name)?.what]].filter(([, text]) => text)),
     el(
       "p.verdict",
       square.objection ? `It is not shown to be right${purpose}: ${square.objection}.` : `It is right${purpose}, on ${square.restsOn}.`,
@@ -128,7 +128,7 @@ function changesOf(source) {
     changes.rows.length > 0 && table(["Cell that changed", ...changes.versions], changes.rows.map((row) => [name(row), ...row.cells.map(place(row))])),
     changes.slower.length > 0 && [el("h4", "Worse: slower, beyond the noise"), list(changes.slower)],
     changes.faster.length > 0 && [el("h4", "Better: faster, beyond the noise"), list(changes.faster)],
-    changes.notCompared.length > 0 && [el("h4", "Not compared"), list(changes.notCompared)],
+    changes.notCompared.length > 0 && folded("What was not compared, and why", list(changes.notCompared)),
   ];
 }
 
@@ -164,7 +164,7 @@ async function scale(given) {
   const query = { case: ANY, ...given };
   const section = (name) => {
     const rows = data.rows.filter((row) => row.family === name).sort((a, b) => sizes.indexOf(a.size) - sizes.indexOf(b.size));
-    const timed = data.backends.filter((backend) => backend !== "eager" && rows.filter((row) => squareOf(row, backend)).length > 1 && rows.some((row) => squareOf(row, backend)?.speedup));
+    const timed = data.backends.filter((backend) => backend !== "eager" && rows.some((row) => squareOf(row, backend)?.speedup));
     const most = Math.max(...rows.flatMap((row) => timed.map((backend) => squareOf(row, backend)?.speedup ?? 1)));
     const heading = (row) => row.size + (row.products ? `, ${row.products} matrix products` : "");
     const line = (backend) => [[breakable(backend), ours(rows.map((row) => squareOf(row, backend)).find(Boolean))], ...bars(rows, backend, most)];

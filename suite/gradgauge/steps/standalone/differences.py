@@ -169,14 +169,15 @@ def cross_check(
         centre = below(0)
         weights = weights_for(centre, len(modes))
         at_centre = inner_product(centre, weights)
-        if inner_product(below(0), weights) != at_centre:
-            raise NotImplementedError("the result is NaN, or changes from call to call")
         epsilon = max(least_epsilon, *(torch.finfo(x.dtype).eps for x in [*centre.values(), *step.values()]))
 
         # A derivative far below the function's own rounding is what a cancellation left over.
         # Each order adds more terms that may cancel.
         plain = at("", 0, "inner")
         plain_size = inner_product(plain, weights_for(plain, 0))[1] * 16 ** len(modes)
+        # A GPU's sums come in any order, so two calls may differ by their rounding.
+        if not abs(inner_product(below(0), weights)[0] - at_centre[0]) <= 16 * epsilon * at_centre[1]:
+            raise NotImplementedError("the result is NaN, or changes from call to call")
 
         def measure(length: float) -> tuple[float, float, float]:
             """The slope, its noise, and how far the slopes on its two sides differ."""
