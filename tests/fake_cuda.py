@@ -198,6 +198,7 @@ class ImitatedGpus:
         answers = {
             "is_initialized": lambda: True,
             "device_count": lambda: 2,
+            "memory_reserved": lambda _: 1,
             "synchronize": self.synchronize,
             "manual_seed_all": lambda seed: [generator.manual_seed(seed) for generator in self.generators],
             "get_rng_state": lambda device: self._generator(device).get_state(),

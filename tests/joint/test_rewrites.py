@@ -132,6 +132,8 @@ LEFT_ALONE = {
     "mean of the rows": lambda x: x - x.mean(0),
     "rolled rows": lambda x: x.roll(1, 0),
     "rows that meet by broadcasting": lambda x: (x[:, 0] * x[:, :1]).sum(1, keepdim=True) * x,
+    "complex numbers": lambda x: ((x * 1j).exp() + x).abs(),
+    "maximum of a row": lambda x: x * x.max(1, keepdim=True).values,
     "custom backward": Reversed.apply,
     "hook": hooked,
 }
@@ -175,6 +177,20 @@ def test_a_gradient_that_is_written_to_keeps_its_columns():
         return column + by_sum(slope[:, 1], x)[:, 1]
 
     assert not compared(loss, network, torch.randn(ROWS, 3).double()).stats.rewrites
+
+
+def test_one_seed_that_is_filled_again_for_each_output():
+    network = Network(1, 3)
+
+    def loss(x):
+        x = x.detach().requires_grad_()
+        u, seed, slopes = network(x), torch.zeros(ROWS, 3, dtype=x.dtype), []
+        for output in range(3):
+            seed.zero_()[:, output] = 1
+            slopes.append(torch.autograd.grad(u, x, seed.clone(), create_graph=True)[0])
+        return slopes[0] * slopes[1] - slopes[2]
+
+    assert compared(loss, network, torch.randn(ROWS, 1).double()).stats.rewrites == {"Taylor mode": 1}
 
 
 def products(case, **options):

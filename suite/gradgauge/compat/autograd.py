@@ -61,6 +61,10 @@ def shape_at(node: Any, output: int) -> tuple[Any, ...]:
     return tuple(node._input_metadata[output].shape)
 
 
+def dtype_at(node: Any, output: int) -> torch.dtype:
+    return node._input_metadata[output].dtype
+
+
 def has_hooks(tensor: Any) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 

@@ -30,10 +30,7 @@ class InProcess:
             stack.enter_context(torch.random.fork_rng(list(gpus)))
             warnings.simplefilter("ignore")  # the caller's filter could turn a warning into a verdict
             try:
-                # Any other would get a context.
-                for gpu in (
-                    x for x in gpus if torch.cuda.memory_reserved(x) or x == torch.cuda.current_device()
-                ):
+                for gpu in filter(torch.cuda.memory_reserved, gpus):  # any other would get a context
                     require_usable(torch.device("cuda", gpu))
                 return Returned(job())
             except UsageError as error:

@@ -183,4 +183,5 @@ def a_second_backward_is_refused_in_known_words() -> None:
 def a_node_shows_its_shape_and_what_it_has_saved() -> None:
     node: Any = torch.cat([leaf().expand(2, -1)[:, :1], torch.ones(2, 3)], -1).grad_fn
     assert compat.shape_at(node, 0) == (2, 4) and compat.saved(node, "dim") % 2 == 1
+    assert compat.dtype_at(node, 0) == leaf().dtype
     assert [piece.shape for piece in node(torch.ones(2, 4))] == [(2, 1), (2, 3)]

@@ -76,7 +76,7 @@ class BuildCache:
         self.engine = engine
         self.stats = Stats()
         # Inductor's settings are context variables, which a GPU's backward thread does not inherit.
-        self.context = contextvars.copy_context()
+        self.context: contextvars.Context | None = None
         self._made: dict[tuple[str, int], Executable] = {}
 
     @property
@@ -143,7 +143,8 @@ class Executable:
             own = torch.clone if others_run_user_code() else lambda tensor: tensor
             with LOCK, compat.isolated(), unshared(), torch.no_grad(), compat.no_autocast():
                 given = [own(tensor.detach()) for tensor in inputs]
-                outputs = self.build_cache.context.copy().run(self._first_run, given, key, sizes)
+                context = self.build_cache.context or contextvars.copy_context()
+                outputs = context.copy().run(self._first_run, given, key, sizes)
             return [y.clone() for y in outputs] if torch.is_inference_mode_enabled() else outputs
         if key and variant.symbolic:
             inputs[:0] = key  # type: ignore[assignment]

@@ -100,6 +100,9 @@ class Rewriter(Interceptor):
         if func is torch.autograd.grad:
             # A column is computed when it is taken, from the tensors that this call would free.
             made = super().call(func, args, {**kwargs, "retain_graph": True} if self._plan else kwargs)
+            if type(made) is not tuple:  # gradients by name
+                self._is_hopeless = True
+                return made
             root = self._root(args[0], kwargs)
             return tuple(self._gradient(y, root, x, kwargs) for y, x in zip(made, args[1], strict=True))
         made = super().call(func, args, kwargs)
@@ -136,7 +139,8 @@ class Rewriter(Interceptor):
             edge = edge[0].next_functions[0]
         if not compat.shape_at(*edge) or (seed is not None and seed.requires_grad):
             return None
-        return self._roots.setdefault(self._identity(edge, seed), Root(edge, y, seed))
+        kept = seed if seed is None else seed.clone()  # a loop over outputs may fill one seed again and again
+        return self._roots.setdefault(self._identity(edge, seed), Root(edge, y, kept))
 
     def _identity(self, edge: Edge, seed: Tensor | None) -> Hashable:
         """`u[:, 0]` is the same root each time that it is written."""

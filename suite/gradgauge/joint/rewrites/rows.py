@@ -56,7 +56,7 @@ def op_of(node: Any) -> str:
 @cache
 def is_pointwise(op: str) -> bool:
     name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", op).lower().removesuffix("_backward")
-    packet = getattr(torch.ops.aten, name, None) if name else None
+    packet = None if name in ("", "max", "min") else getattr(torch.ops.aten, name, None)  # these two reduce
     overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
     return name in _ACTIVATIONS or any(torch.Tag.pointwise in overload.tags for overload in overloads)
 
@@ -69,7 +69,7 @@ def row_rule(edge: Edge) -> RowRule:
     """A node that may mix rows, or that is not known, lets no input have a tangent."""
     node, shape = edge[0], compat.shape_at(*edge)
     sources = [compat.shape_at(*source) if source[0] else () for source in node.next_functions]
-    op = op_of(node)
+    op = op_of(node) if compat.dtype_at(*edge).is_floating_point else ""  # a complex backward conjugates
     if is_pointwise(op) or op == "Expand":
         alike = [n for n, x in enumerate(sources) if len(x) == len(shape) and same_rows(x, shape)]
         return RowRule(alike, _itself if op == "Expand" else None)
