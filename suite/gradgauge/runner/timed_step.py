@@ -115,6 +115,7 @@ def _against_eager(
     result = race(baseline, contender, seconds, stretches)
     compile_seconds = 0.0 if isinstance(backend, Eager) else max(contender.compile_seconds, first_compile)
     saved = result.contender_seconds * (result.speedup - 1)
+    in_products = devices.seconds_in_products(baseline, prepared.device)
     repays = result.interval[0] > 1 and compile_seconds > 0
     return {
         "seconds": result.contender_seconds,
@@ -126,9 +127,7 @@ def _against_eager(
         "calls_to_repay": math.ceil(compile_seconds / saved) if repays else None,
         "peak_bytes": devices.peak_bytes(contender, prepared.device),
         "eager_peak_bytes": devices.peak_bytes(baseline, prepared.device),
-        "product_share": min(
-            1.0, devices.seconds_in_products(baseline, prepared.device) / result.baseline_seconds
-        ),
+        "product_share": in_products and min(1.0, in_products / result.baseline_seconds),
         "rounds": result.rounds,
         "threads": torch.get_num_threads(),
     }

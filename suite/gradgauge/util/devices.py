@@ -153,9 +153,11 @@ def peak_bytes(step: Callable[[], object], device: torch.device) -> int:
     return max(accumulate((size for _, size in changes), initial=0))
 
 
-def seconds_in_products(step: Callable[[], object], device: torch.device) -> float:
+def seconds_in_products(step: Callable[[], object], device: torch.device) -> float | None:
     """The time that a step spends in matrix products, convolutions and attention."""
     on_gpu = device.type == "cuda"
+    if on_gpu and torch.profiler.ProfilerActivity.CUDA not in torch.profiler.supported_activities():
+        return None
     with torch.autograd.profiler.profile(use_kineto=True, use_device="cuda" if on_gpu else None) as profile:
         step()
     products = [event for event in profile.function_events if _PRODUCTS.fullmatch(event.name)]
