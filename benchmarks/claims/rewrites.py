@@ -1,4 +1,4 @@
-"""What the rewrites gain on nested derivatives, against eager and the make_fx recipe.
+"""What the rewrites gain on nested derivatives, against the make_fx recipe.
 
     python benchmarks/claims/rewrites.py [pinn] [laplacian] [beam]
 
@@ -16,8 +16,7 @@ from gradgauge.runner.specs import BackendSpec
 from gradgauge.runner.timed_step import TimedStep
 from gradgauge.runner.timing import race
 
-SECONDS = 3.0
-RIVALS = ("eager", "make_fx_inductor")
+OURS = {"with eager's matrix library": {"times_products": False}, "by default": {}}
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
@@ -25,10 +24,10 @@ if __name__ == "__main__":
         overrides = [f"scenarios={scenario}", "size=large", "device=cpu", "backends=joint_inductor"]
         (pairing,) = plan(compose_settings(overrides, Catalog()), Catalog())
         prepared = pairing.case.prepare()
-        ours = TimedStep.of(prepared, pairing.backend.build())
-        print(f"{scenario}: the first step comes after {ours.compile_seconds:.0f} s")
-        for name in RIVALS:
-            rival = TimedStep.of(prepared, BackendSpec.named(name).build())
-            result = race(rival, ours, SECONDS)
+        recipe = TimedStep.of(prepared, BackendSpec.named("make_fx_inductor").build())
+        for label, options in OURS.items():
+            result = race(
+                recipe, TimedStep.of(prepared, BackendSpec.named("joint_inductor", options).build())
+            )
             low, high = result.interval
-            print(f"  {result.speedup:.2f} ({low:.2f} to {high:.2f}) times the speed of {name}", flush=True)
+            print(f"{scenario}, {label}: {result.speedup:.2f} ({low:.2f} to {high:.2f})", flush=True)

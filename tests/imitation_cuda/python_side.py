@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
 
 cuda, own, aten = torch.cuda, torch.ops.imitation, torch.ops.aten
 NAME = "an imitation, not a GPU"
@@ -48,7 +49,15 @@ def capturing():
 
 
 properties = SimpleNamespace(
-    name=NAME, major=9, minor=0, total_memory=2**36, multi_processor_count=1, gcnArchName=""
+    name=NAME,
+    major=9,
+    minor=0,
+    total_memory=2**36,
+    multi_processor_count=1,
+    memory_clock_rate=1,
+    memory_bus_width=1,
+    clock_rate=1,
+    gcnArchName="",
 )
 ANSWERS = {
     "current_device": lambda: 0,
@@ -122,9 +131,13 @@ def product(op, operands, is_on, *args, **kwargs):
     return op.out(*given, **kwargs, out=args[operands[0]].new_empty(0))
 
 
-def convolution(x, weight, *rest):
-    operands = map(as_tf32, (x, weight)) if torch.backends.cudnn.allow_tf32 else (x, weight)
-    return aten._convolution(*operands, *rest, False, False, False, False)
+def convolution(op, operands, *args):
+    """On the CPU, since a GPU would choose kernels that only it has."""
+    rounds = torch.backends.cudnn.allow_tf32
+    given = [as_tf32(x) if place < operands and rounds else x for place, x in enumerate(args)]
+    return tree_map_only(
+        torch.Tensor, torch.Tensor.cuda, op(*tree_map_only(torch.Tensor, torch.Tensor.cpu, given))
+    )
 
 
 def index_add(x, dim, index, source, *, alpha=1, in_place=False):
@@ -143,8 +156,10 @@ KERNELS = {
     "mm": partial(product, aten.mm, (0, 1), products_use_tf32),
     "bmm": partial(product, aten.bmm, (0, 1), products_use_tf32),
     "addmm": partial(product, aten.addmm, (1, 2), products_use_tf32),
-    "convolution": convolution,
+    "convolution": partial(convolution, aten.convolution, 2),
+    "convolution_backward": partial(convolution, aten.convolution_backward, 3),
     "_efficientzerotensor": torch.zeros,  # the CPU's has no memory to move
+    "histc": lambda x, *bins: torch.histc(x.cpu().double(), *bins).to(x),  # only a GPU counts integers
     "index_add": index_add,
     "index_add_": partial(index_add, in_place=True),
 }
