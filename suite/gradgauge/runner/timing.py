@@ -14,6 +14,7 @@ from statistics import median
 Timed = Callable[[], float]
 
 _FEWEST_ROUNDS = 6  # with fewer, no pair of rounds bounds the median at 95%
+_ROUNDS_PAST_AN_OUTLIER = 9  # with fewer, the interval reaches the slowest and the quickest round
 _MOST_ROUNDS = 5000
 _USUAL_STRETCHES, _MOST_STRETCHES, _STRETCHES_OF_A_RUN = 3, 20, 120
 # Widths of an interval. Between two runs, a change of 3% shows surely at the second, and often at the third.
@@ -66,9 +67,8 @@ def race(baseline: Timed, contender: Timed, seconds: float = 1.0, stretches: int
     try:
         for done in range(1, stretches + 1):
             deadline = time.perf_counter() + seconds
-            while len(pairs) < _FEWEST_ROUNDS or (
-                time.perf_counter() < deadline and len(pairs) < _MOST_ROUNDS
-            ):
+            fewest = _FEWEST_ROUNDS if done == 1 else _ROUNDS_PAST_AN_OUTLIER
+            while len(pairs) < fewest or (time.perf_counter() < deadline and len(pairs) < _MOST_ROUNDS):
                 # The sides swap places at random, so that no rhythm of the allocator's can favour one.
                 swapped = chance.random() < 0.5
                 pairs.append(_round(contender, baseline)[::-1] if swapped else _round(baseline, contender))
