@@ -10,7 +10,8 @@ TENSORRT := torch-tensorrt-rtx
 endif
 
 # The judge, the compiler and the backends, without the commands and their processes.
-QUICK := $(addprefix tests/,results util steps oracle hybrid objects joint dry_run backends test_errors.py)
+QUICK := $(addprefix tests/,results util steps oracle hybrid objects joint backends test_errors.py) \
+	--ignore tests/joint/test_rewrites.py --ignore tests/oracle/test_planted_faults.py
 
 .PHONY: run test quick site contracts history gpu-wheels gpu gpu-results
 
