@@ -19,19 +19,13 @@ from gradgauge.report.summary import BackendSummary, CaseSummary, Summary
 
 OURS = "joint_inductor"
 TABLE = re.compile(r"^\| Backend \|.*?\n(?!\|)", re.MULTILINE | re.DOTALL)
-_HEADINGS = ("Backend", "Right", "Speed-up where right", "Best or tied", "Surely faster than ours on")
+_HEADINGS = ("Backend", "Right", "Speed-up where right", "Best or tied", "Faster than ours on")
 
 
-def _interval(block: CaseSummary, backend: str) -> tuple[float, float] | None:
-    """None unless the backend is right."""
+def _speedup(block: CaseSummary, backend: str) -> float:
+    """Zero unless the backend is right."""
     line = next((line for line in block.lines if line.backend == backend and backend in block.right), None)
-    return line.standing.timing.speedup_interval if line and line.standing else None
-
-
-def _beats_ours(block: CaseSummary, backend: str) -> bool:
-    theirs, ours = (1.0, 1.0) if backend == "eager" else _interval(block, backend), _interval(block, OURS)
-    was_tried = any(line.backend == OURS for line in block.lines)
-    return bool(was_tried and theirs and (ours is None or theirs[0] > ours[1]))
+    return line.standing.timing.speedup if line and line.standing else float(backend == "eager")
 
 
 def _row(backend: str, blocks: list[CaseSummary]) -> Iterator[str]:
@@ -43,7 +37,9 @@ def _row(backend: str, blocks: list[CaseSummary]) -> Iterator[str]:
     yield f"{sum(backend in block.right for block, _ in tried)} of {len(tried)}" if tried else ""
     yield f"{geometric_mean(speeds):.2f}x" if speeds else ""
     yield str(sum(backend in (block.winner, *block.ties) for block in blocks))
-    yield ", ".join(block.lines[0].row.scenario for block in blocks if _beats_ours(block, backend))
+    yield ", ".join(
+        block.lines[0].row.scenario for block in blocks if _speedup(block, backend) > _speedup(block, OURS)
+    )
 
 
 def table() -> str:

@@ -1,7 +1,8 @@
 """The way of compiling that a model's own library ships, for MACE and NequIP."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -41,7 +42,10 @@ class LibraryCompile(TorchCompile):
                 if name:
                     made, inner = copy.copy(fn), made
                     made._modules = {**fn._modules, name: inner}
-                return _Rebuilt(fn, made, self._real(), compiles_itself=library == "nequip")
+                compiled = _Rebuilt(fn, made, self._real(), compiles_itself=library == "nequip")
+                if library == "mace" and not name:
+                    compiled.fn = partial(_with_tracked_positions, compiled.fn)
+                return compiled
         raise Unfit("only the stock models of MACE and NequIP come with a way to compile them")
 
     def recipe(self) -> None:  # type: ignore[override]
@@ -52,6 +56,12 @@ class LibraryCompile(TorchCompile):
 
     def from_users_cache(self) -> None:
         return None
+
+
+def _with_tracked_positions(run: Callable[..., Any], batch: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    """MACE leaves this to its caller once it is compiled."""
+    batch["positions"].requires_grad_()
+    return run(batch, *args, **kwargs)
 
 
 def _prepared_nequip(model: Any) -> Any:

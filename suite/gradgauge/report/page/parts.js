@@ -93,7 +93,7 @@ function grid(rows) {
   };
   const heading = (square) => el("th", { scope: "col", title: meaning("backends", square.name)?.what }, breakable(square.backend), ours(square));
   const blanks = samples.filter((square) => rows.some((row) => !squareOf(row, square.backend)));
-  const why = (square) => meaning("backends", square.name)?.serves ?? "It has not been run on these rows.";
+  const why = (square) => `It was not run there. ${meaning("backends", square.name)?.serves ?? ""}`;
   return [
     el(
       "p.legend",
