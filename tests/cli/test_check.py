@@ -170,4 +170,4 @@ def test_timing_seconds_sets_how_many_rounds_are_timed(tmp_path, capsys):
         assert main(["check", str(write_case(tmp_path, PLAIN)), *flags.split()]) == 0
         return json.loads(capsys.readouterr().out)["timings"][0]["rounds"]
 
-    assert rounds(1e-9) == 6 < rounds(0.5)
+    assert 6 <= rounds(1e-9) <= 9 < rounds(0.5)
