@@ -27,12 +27,10 @@ from gradgauge.joint.ir.program import Scalar
 from gradgauge.joint.ir.sizes import Order, ShapeGuard, is_laid_out, laid_out, order_of
 from gradgauge.joint.record.hooks import MovedHook, unless_undefined
 from gradgauge.joint.record.recorder import Recorder
+from gradgauge.joint.rewrites.rows import Edge
 from gradgauge.objects import holders
 from gradgauge.objects.generators import unshared
 from gradgauge.objects.swapping import showing
-
-Edge = tuple[Any, int]
-"""A node of an autograd graph, and which of its outputs."""
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,13 @@ from torch import Tensor
 from gradgauge import compat
 from gradgauge.compat import example_of
 from gradgauge.engines.symbols import Sizes, at, frozen
-from gradgauge.joint.autograd.derive import Edge, under
+from gradgauge.joint.autograd.derive import under
 from gradgauge.joint.autograd.function import Alias, Stage
 from gradgauge.joint.ir.program import kernel
 from gradgauge.joint.ir.sizes import dense_strides, mapped, order_of
 from gradgauge.joint.record.functionalize import View
 from gradgauge.joint.record.recorder import Binding, Recorder
+from gradgauge.joint.rewrites.rows import Edge, edge_of
 
 
 @dataclass(frozen=True)
@@ -36,11 +37,6 @@ class ViewOf:
             for op, args, kwargs in self.ops:
                 view = kernel(op)(view, *mapped(partial(at, sizes), args), **kwargs)
             return torch.ops.aten.alias.default(view) if view is base else view
-
-
-def edge_of(tensor: Tensor) -> Edge:
-    edge = compat.gradient_edge(tensor)
-    return edge.node, edge.output_nr
 
 
 def shared_bases(

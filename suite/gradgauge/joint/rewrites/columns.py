@@ -164,9 +164,10 @@ class Rewriter(Interceptor):
         ):
             return made
         edges = [edge for edge, _ in self._coordinates]
-        if edge_of(target) not in edges:
-            self._coordinates.append((edge_of(target), target))
-        number = [*edges, edge_of(target)].index(edge_of(target))
+        coordinate = edge_of(target)
+        if coordinate not in edges:
+            self._coordinates.append((coordinate, target))
+        number = [*edges, coordinate].index(coordinate)
         if not (same_rows(compat.shape_at(*root.edge), target.shape) and self._proven(root, number)):
             return made
         if self._plan and self._plan.sweeps_back and not self._inner(root.edge):

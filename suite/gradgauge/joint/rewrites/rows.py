@@ -17,6 +17,7 @@ from gradgauge import compat
 from gradgauge.engines.symbols import frozen
 
 Edge = tuple[Any, int]
+"""A node of an autograd graph, and which of its outputs."""
 Shape = Sequence[Any]
 
 _RESHAPES = ("View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Alias")
@@ -43,7 +44,7 @@ class RowRule:
 
 
 def edge_of(tensor: Tensor) -> Edge:
-    found = torch.autograd.graph.get_gradient_edge(tensor)
+    found = compat.gradient_edge(tensor)
     return found.node, found.output_nr
 
 
