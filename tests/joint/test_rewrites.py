@@ -228,3 +228,15 @@ def test_a_rewritten_trace_is_saved_and_exported(tmp_path):
     torch.testing.assert_close([torch.from_numpy(exported), loaded(x)], [expected] * 2)
     with pytest.raises(gradgauge.errors.UsageError, match="not finite"):
         loaded(x * torch.nan)
+
+
+def test_an_exported_file_is_the_same_with_and_without_rewrites(tmp_path):
+    onnx = pytest.importorskip("onnx")
+    network, x, ops = Network(3).float().requires_grad_(False), torch.randn(ROWS, 3), []
+    for rewrite in (True, False):
+        compiled = gradgauge.compile(lambda x: laplacian_of(network)(x).detach(), "eager", rewrite=rewrite)
+        compiled(x)
+        assert bool(compiled.stats.rewrites) == rewrite
+        compiled.export(tmp_path / f"{rewrite}.onnx")
+        ops.append([node.op_type for node in onnx.load(tmp_path / f"{rewrite}.onnx").graph.node])
+    assert ops[0] == ops[1]

@@ -121,7 +121,8 @@ def trace(fn: Callable[..., Any], example: Example, engine: Engine, options: Opt
     skeleton = pytree.map_tensors(lambda _: torch.empty(0), example.arguments)
     function = FlatFunction(fn, skeleton, example.modes)
     copies = dict(zip(map(id, given), tensors, strict=True))
-    cache = TraceCache(function, BuildCache(engine), options)
+    # A rewritten derivative is eager's only while it is finite, which a file cannot check.
+    cache = TraceCache(function, BuildCache(engine), replace(options, rewrite=False))
     cache.shapes = _Chosen({(id(copies[key]), dim) for key, dim in example.free})
     call, plan = cache.new_plan(tuple(tensors), {})
     traced, first = plan.trace, len(call.state.tensors)
@@ -151,7 +152,7 @@ def _refuse_what_needs_python(traced: GuardedTrace) -> None:
 
     for prologue in traced.prologues:
         refuse(f"a size depends on the data{located(prologue.line)}", "Compute that part outside")
-    for condition in (x for x in traced.conditions if not x.of_rewrite):
+    for condition in traced.conditions:
         refuse(f"Python reads a tensor's value{located(condition.line)}", "Use torch.where in its place")
     for write in traced.writes:
         name = traced.names[write.input].removeprefix("fn.")
