@@ -11,6 +11,7 @@ from gradgauge.errors import Unavailable, UsageError, case_failure, summarise
 from gradgauge.probes import load_probe
 from gradgauge.results import Verdict
 from gradgauge.runner import worker
+from gradgauge.runner.locks import take_turns
 from gradgauge.runner.outcome import CellOutcome, FaultLocation
 from gradgauge.runner.specs import BackendSpec, CaseSpec
 from gradgauge.util import machine
@@ -177,17 +178,20 @@ def time_step(
     stretches: int,
     first_compile: float,
     generated: Path | None = None,
+    turns: Path | None = None,
 ) -> list[dict[str, Any]]:
+    """`turns` is the lock of the timings that compile beside this one."""
     from gradgauge import compat
     from gradgauge.oracle.hidden_leaves import with_hidden_leaves
     from gradgauge.runner.timed_step import measure
 
     worker.announce("the step was being timed")
+    wait = take_turns(turns) if turns else lambda: None
     try:
         prepared, backend = with_hidden_leaves(case.prepare()), spec.build()
         autocast = (prepared.device.type, case.autocast[0]) if len(case.autocast) == 1 else None
         with compat.cold_graph_caches(generated):
-            return [measure(prepared, backend, seconds, stretches, first_compile, autocast)]
+            return [measure(prepared, backend, seconds, stretches, first_compile, autocast, wait)]
     except Exception as error:  # a silent fault on an earlier call can hide this one from the cell
         raise UsageError(f"The step raised {summarise(error).rstrip('.')}.") from error
 

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
@@ -54,3 +54,14 @@ def timing_turn(device: str) -> Iterator[None]:
         for resource in resources:  # always in one order, so that two runs cannot wait for each other
             stack.enter_context(locked(folder / resource))
         yield
+
+
+def take_turns(lock: Path) -> Callable[[], None]:
+    """For timings that compile side by side. What it gives waits until this process alone is at work.
+
+    The lock is held until the process ends, since taking CUDA down would disturb the next timing.
+    """
+    import fcntl
+
+    fcntl.flock(file := os.open(lock, os.O_CREAT | os.O_RDWR), fcntl.LOCK_SH)
+    return lambda: fcntl.flock(file, fcntl.LOCK_EX)

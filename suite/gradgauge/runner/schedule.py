@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -100,8 +101,7 @@ class Schedule:
         try:
             self._drain([partial(self._look, group) for group in by_case.values()])
             order = {id(pairing): index for index, pairing in enumerate(pairings)}
-            for pairing, environment in sorted(self._ready, key=lambda entry: order[id(entry[0])]):
-                self._measure(pairing, environment)
+            self._measure(sorted(self._ready, key=lambda entry: order[id(entry[0])]))
             if self._later:
                 self.listener.answered(self.results)
                 self._drain(self._later)
@@ -219,42 +219,66 @@ class Schedule:
 
         return then
 
-    def _measure(self, pairing: Pairing, environment: dict[str, Any]) -> None:
-        identity = pairing.identity(environment["device"])
-        like = Row(**identity)
-        cells = [row for row in self._found.get(like.pair, ()) if isinstance(row, Cell)]
-        cells.sort(key=lambda cell: pairing.probes.index(cell.probe))
+    def _measure(self, ready: Sequence[tuple[Pairing, dict[str, Any]]]) -> None:
+        """A GPU should not idle while one core compiles, so its timings compile in batches and take turns."""
+        for device, group in groupby(ready, key=lambda entry: entry[1]["device"]):
+            at_once = self.workers if device.startswith("cuda") and self.workers else 1
+            turns = Path(self._scratch.name, "turns") if at_once > 1 else None
+            entries = list(group)
+            timings = [x for entry in entries for x in self._timing(*entry, turns)]
+            batches = [timings[start : start + at_once] for start in range(0, len(timings), at_once)]
+            for batch in [*batches, *([x] for entry in entries for x in self._studies(*entry))]:
+                with timing_turn(device):
+                    self._drain(batch)
+
+    def _cells_of(self, pairing: Pairing, environment: dict[str, Any]) -> list[Cell]:
+        rows = self._found.get(Row(**pairing.identity(environment["device"])).pair, ())
+        return sorted((x for x in rows if isinstance(x, Cell)), key=lambda x: pairing.probes.index(x.probe))
+
+    def _timing(self, pairing: Pairing, environment: dict[str, Any], turns: Path | None) -> list[Task]:
+        if not pairing.timed:
+            return []
+        job = partial(
+            jobs.time_step,
+            pairing.case,
+            pairing.backend,
+            self.timing_seconds,
+            stretches_for_each(sum(each.timed for each, _ in self._ready)),
+            next((x.compile_seconds for x in self._cells_of(pairing, environment) if x.compile_seconds), 0.0),
+            self._generated(pairing),
+            turns,
+        )
+        return self._if_due(pairing, environment, "timing", Timing, job)
+
+    def _studies(self, pairing: Pairing, environment: dict[str, Any]) -> list[Task]:
+        job = partial(jobs.run_studies, pairing.case, pairing.backend, pairing.studies)
+        return self._if_due(pairing, environment, "studies", Measurement, job) if pairing.studies else []
+
+    def _if_due(
+        self,
+        pairing: Pairing,
+        environment: dict[str, Any],
+        what: str,
+        kind: type[Row],
+        job: Callable[[], Any],
+    ) -> list[Task]:
+        """No task if an earlier run has these rows, or if the backend cannot run the case."""
+        identity, cells = pairing.identity(environment["device"]), self._cells_of(pairing, environment)
         runs = not cells or any(cell.call_seconds or cell.verdict is Verdict.INCONCLUSIVE for cell in cells)
         runs = runs and not any(cell.probe == "first_order" and cell.verdict.is_loud_fault for cell in cells)
-        first_compile = next((cell.compile_seconds for cell in cells if cell.compile_seconds), 0.0)
-        case, backend = pairing.case, pairing.backend
+        title, kept = _title(pairing, what), self._kept(Row(**identity), kind)
+        if kept or not runs:
+            self._add(title, environment, kept, is_new=not kept)
+            return []
 
-        def take(what: str, kind: type[Row], job: Callable[[], Any]) -> None:
-            title, rows = _title(pairing, what), self._kept(like, kind)
-            is_new = not rows
-            if runs and is_new:
-                with timing_turn(environment["device"]):
-                    reply = self.executor.run(title, job)
-                if isinstance(reply, Returned):
-                    rows = [kind(**identity, **fields) for fields in reply.value]
-                else:
-                    self.listener.failed(f"{title}: {CellOutcome.on(reply).detail}")
-            self._add(title, environment, rows, is_new=is_new)
+        def note(reply: Outcome) -> Iterable[Task]:
+            if not isinstance(reply, Returned):
+                self.listener.failed(f"{title}: {CellOutcome.on(reply).detail}")
+            found = reply.value if isinstance(reply, Returned) else ()
+            self._add(title, environment, [kind(**identity, **fields) for fields in found])
+            return ()
 
-        if pairing.timed:
-            stretches = stretches_for_each(sum(each.timed for each, _ in self._ready))
-            job = partial(
-                jobs.time_step,
-                case,
-                backend,
-                self.timing_seconds,
-                stretches,
-                first_compile,
-                self._generated(pairing),
-            )
-            take("timing", Timing, job)
-        if pairing.studies:
-            take("studies", Measurement, partial(jobs.run_studies, case, backend, pairing.studies))
+        return [lambda: partial(note, self.executor.run(title, job))]
 
 
 def judge_in_worker(

@@ -95,25 +95,24 @@ def measure(
     stretches: int,
     first_compile: float,
     autocast: tuple[str, str] | None = None,
+    wait_for_turn: Callable[[], None] = lambda: None,
 ) -> dict[str, Any]:
     """The fields of a timing. `first_compile` is what compiling took before it had filled the caches."""
+    call = replace(GIVEN, autocast=autocast)
     with devices.one_precision(prepared.device, backend.uses_tf32()) as tf32:
-        return {
-            **_against_eager(
-                prepared, backend, seconds, stretches, first_compile, replace(GIVEN, autocast=autocast)
-            ),
-            "tf32": tf32,
-        }
+        baseline, contender = TimedStep.of(prepared, Eager(), call), TimedStep.of(prepared, backend, call)
+        compiling = 0.0 if isinstance(backend, Eager) else max(contender.compile_seconds, first_compile)
+        wait_for_turn()
+        return {**_against_eager(baseline, contender, seconds, stretches, compiling), "tf32": tf32}
 
 
 def _against_eager(
-    prepared: PreparedCase, backend: Backend, seconds: float, stretches: int, first_compile: float, call: Call
+    baseline: TimedStep, contender: TimedStep, seconds: float, stretches: int, compile_seconds: float
 ) -> dict[str, Any]:
-    baseline, contender = TimedStep.of(prepared, Eager(), call), TimedStep.of(prepared, backend, call)
+    prepared = baseline.interpreter.prepared
     # Where a weight happens to lie in memory is worth up to a percent, so both sides use the same ones.
     baseline.interpreter.model_copy.share_equal_weights(contender.interpreter.model_copy)
     result = race(baseline, contender, seconds, stretches)
-    compile_seconds = 0.0 if isinstance(backend, Eager) else max(contender.compile_seconds, first_compile)
     saved = result.contender_seconds * (result.speedup - 1)
     in_products = devices.seconds_in_products(baseline, prepared.device)
     repays = result.interval[0] > 1 and compile_seconds > 0

@@ -18,6 +18,7 @@ import cloudpickle
 from gradgauge.errors import UsageError, summarise
 
 _COMPILERS = ("torch._inductor.", "sympy.", "gradgauge.joint.")  # no case can tell whether these are imported
+_COMPILE_THREADS = "TORCHINDUCTOR_COMPILE_THREADS"
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -33,6 +34,7 @@ class WorkerRequest:
     title: str
     timeout: float
     threads: int
+    compile_threads: int
     log: str | None
     folder: str
     import_path: list[str]
@@ -54,6 +56,7 @@ class WorkerRequest:
             title,
             timeout,
             threads,
+            int(os.environ.get(_COMPILE_THREADS) or threads),
             str(log.resolve()) if log else None,
             os.getcwd(),
             path,
@@ -180,6 +183,10 @@ def _run(request: WorkerRequest) -> Outcome:
         sys.path[:] = request.import_path
         del sys.argv[1:]  # a case file may parse them
         torch.set_num_threads(request.threads)
+        if request.compile_threads > 1 and torch.cuda.is_available():
+            from torch._inductor import config
+
+            config.compile_threads = request.compile_threads  # a graph has dozens of Triton kernels
         torch.manual_seed(0)  # reaches a GPU that the case starts for itself
         # Pickled here, so that the server need not import what the value is made of.
         return Returned(cloudpickle.dumps(cloudpickle.loads(request.job)()))
@@ -197,7 +204,7 @@ def environment() -> dict[str, str]:
     """This process's variables, with what a worker needs on top."""
     defaults = {
         # Cells already fill the cores, and each of Inductor's compile workers would import torch again.
-        "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        _COMPILE_THREADS: "1",
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # asks for a GPU without starting CUDA
     }
     tools = str(Path(sys.executable).parent)  # ninja lives here, even if the environment is not activated
