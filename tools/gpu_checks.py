@@ -28,41 +28,50 @@ UNFINISHED = 3  # the exit status that asks for another call
 # Well inside one call, so that a cell or test that hangs is recorded and does not block every later call.
 LONGEST_CHECK = 240
 SECONDS_BETWEEN_SAVES = 15
-FIRST = (
-    "scenario=forces,per_sample_keyed,warmup_switch,custom_backward",
-    "variant=one_key,distinct_boxes,function",
-    "backend=eager,fuser_legacy,fuser_nnc,aot_eager,inductor,joint_inductor",
-    "probe=first_order",
-    "size=large",
-    "timing_seconds=0.2",
-)
+LARGE = ("size=large", "probe=first_order", "timing_seconds=0.15")
+VARIANTS = "variant=one_key,distinct_boxes,function"
+CAPTURING = "inductor_cudagraphs,joint_inductor,joint_cudagraphs"
+FIRST = "forces,per_sample_keyed,warmup_switch,custom_backward"
+OTHERS = "pinn,laplacian,beam,force_training,frozen_forces,hessian,per_sample,finetune_head"
+MATRIX_STEPS = {
+    "first": (
+        f"scenario={FIRST}",
+        "backend=eager,fuser_legacy,fuser_nnc,aot_eager,inductor,joint_inductor",
+        VARIANTS,
+        *LARGE,
+    ),
+    "verdicts": ("timing=false",),
+    "scenarios": (
+        f"scenario={FIRST},{OTHERS}",
+        f"backend=inductor,inductor_traced_autograd,make_fx_inductor,make_fx_cudagraphs,{CAPTURING}",
+        VARIANTS,
+        *LARGE,
+    ),
+    "models": ("experiment=models", f"backend=inductor,make_fx_cudagraphs,{CAPTURING}", *LARGE),
+    "known_faults": ("experiment=known_faults",),
+}
 
 
 def steps(device: str, folder: Path, name: str, overrides: Sequence[str]) -> dict[str, list[str]]:
     """Each step's arguments to Python."""
-    workers = min(8, len(machine.cores()))
+    workers = min(16, len(machine.cores()))
     matrix = ["-m", "gradgauge", "run", f"device={device}", f"output={folder}", "resume=true"]
-    matrix += [f"workers={workers}", f"threads={min(2, len(machine.cores()) // workers)}"]
-    matrix += [f"timeout={LONGEST_CHECK}"]
+    matrix += [f"workers={workers}", "threads=1", f"timeout={LONGEST_CHECK}"]
+    matrix += [f"expected={folder / name}.yaml", "record=true"]
     # Only the files that hold one: others import packages, such as a browser's, that the machine may lack.
     files = [str(file) for file in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.cuda" in file.read_text()]
-    tests = ["-m", "pytest", "--quiet", "-m", "cuda", f"--numprocesses={min(4, workers)}", *files]
+    tests = ["-m", "pytest", "--quiet", "-m", "cuda", f"--numprocesses={min(8, workers)}", *files]
     tests += ["-p", "resumable_tests", f"--outcomes={folder / 'tests.jsonl'}", f"--longest={LONGEST_CHECK}"]
-    record = [f"expected={folder / name}.yaml", "record=true"]
-    return {
-        "first": [*matrix, *(overrides or FIRST)],
-        "tests": tests,
-        "verdicts": [*matrix, *overrides, "timing=false"],
-        "timings": [*matrix, *record, *overrides],
-    }
+    runs = {step: [*matrix, *keys] for step, keys in MATRIX_STEPS.items()}
+    if overrides:
+        return {"first": [*matrix, *overrides], "tests": tests}
+    return {"first": runs.pop("first"), "tests": tests, **runs}
 
 
 def run_until(deadline: float, arguments: Sequence[str], save: Callable[[], None]) -> int | None:
     """The exit status, or None if the time ran out. It saves as it goes, since the call may be killed."""
     path = os.pathsep.join(filter(None, (str(ROOT / "tools"), os.environ.get("PYTHONPATH"))))
-    # A user's Triton kernels are compiled side by side, and the time to compile should be a user's.
-    settings = {"TORCHINDUCTOR_COMPILE_THREADS": str(max(1, len(machine.cores()) // 8)), **os.environ}
-    with subprocess.Popen([sys.executable, *arguments], env={**settings, "PYTHONPATH": path}) as process:
+    with subprocess.Popen([sys.executable, *arguments], env={**os.environ, "PYTHONPATH": path}) as process:
         while (left := deadline - time.monotonic()) > 0:
             with suppress(subprocess.TimeoutExpired):
                 return process.wait(min(left, SECONDS_BETWEEN_SAVES))
