@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 cuda, own, aten = torch.cuda, torch.ops.imitation, torch.ops.aten
 NAME = "an imitation, not a GPU"
-state = SimpleNamespace(process=None, waits=0, is_capturing=False)
+state = SimpleNamespace(process=None, waits=0, is_capturing=False, stream=0)
 
 
 def initialise():
@@ -37,11 +37,21 @@ def wait():
 
 
 @contextmanager
+def side_stream():
+    before, state.stream = state.stream, 1
+    try:
+        yield
+    finally:
+        state.stream = before
+
+
+@contextmanager
 def capturing():
     """Raises if the block did what `torch.cuda.graph` could not capture."""
     before, state.is_capturing = own.host_reads() + state.waits, True
     try:
-        yield
+        with side_stream():
+            yield
     finally:
         state.is_capturing = False
     if count := own.host_reads() + state.waits - before:
@@ -63,7 +73,7 @@ ANSWERS = {
     "current_device": lambda: 0,
     "set_device": lambda: None,
     "synchronize": wait,
-    "current_stream": partial(torch.Stream, stream_id=0, device_index=0, device_type=1),
+    "current_stream": lambda: torch.Stream(stream_id=state.stream, device_index=0, device_type=1),
     "get_device_name": lambda: NAME,
     "get_device_properties": lambda: properties,
     "get_device_capability": lambda: (properties.major, properties.minor),

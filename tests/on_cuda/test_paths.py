@@ -4,7 +4,8 @@ import contextvars
 import copy
 import io
 import threading
-from contextlib import contextmanager
+from contextlib import nullcontext
+from importlib import import_module
 
 import pytest
 import torch
@@ -14,7 +15,10 @@ import gradgauge
 from gradgauge.case import Case
 from gradgauge.case.prepared import prepare
 from gradgauge.engines.eager import EagerEngine
+from gradgauge.objects.threads import others_run_user_code
 from gradgauge.probes import PROBES
+from gradgauge.runner.in_process import InProcess
+from gradgauge.runner.isolation import Isolation
 from gradgauge.scenarios import force_training, pinn
 from gradgauge.steps.interpreter import really_eager
 
@@ -152,23 +156,74 @@ def test_a_backward_is_built_under_the_callers_context():
     assert seen == [1, 1]
 
 
-@contextmanager
 def capturing():
-    if torch.version.cuda:
-        with torch.cuda.graph(torch.cuda.CUDAGraph()):
-            yield
-    else:
-        with __import__("python_side").capturing():
-            yield
+    return torch.cuda.graph(torch.cuda.CUDAGraph()) if torch.version.cuda else imitation().capturing()
+
+
+def side_stream():
+    torch.cuda.synchronize()
+    return torch.cuda.stream(torch.cuda.Stream()) if torch.version.cuda else imitation().side_stream()
+
+
+def imitation():
+    return __import__("python_side")
+
+
+def pinn_step():
+    case = pinn.case(points=8, width=4)
+    compiled, points = gradgauge.compile(case.fn.cuda(), "eager"), case.args[0].cuda()
+    return compiled, lambda: torch.autograd.grad(compiled(points), list(case.fn.parameters()))
 
 
 def test_a_warm_call_can_be_captured_though_the_backstop_is_due():
-    case = pinn.case(points=8, width=4)
-    compiled, points = gradgauge.compile(case.fn.cuda(), "eager"), case.args[0].cuda()
-    weights = list(case.fn.parameters())
-    for _ in range(3):
-        torch.autograd.grad(compiled(points), weights)
+    compiled, step = pinn_step()
+    step()
+    assert compiled.stats.rewrites
+    with side_stream():
+        step(), step()
     with capturing():
         for _ in range(10):
-            torch.autograd.grad(compiled(points), weights)
-    assert compiled.stats.rewrites and compiled.stats.backward_runs == 13
+            step()
+    assert (compiled.stats.traces, compiled.stats.backward_runs, compiled.stats.eager_runs) == (2, 13, 0)
+
+
+def test_a_capture_runs_in_eager_rather_than_leave_a_rewritten_derivative_unchecked():
+    compiled, step = pinn_step()
+    step()
+    with pytest.warns(RuntimeWarning, match="Warm up on a side stream"), capturing():
+        step()
+    step()
+    assert (compiled.stats.traces, compiled.stats.eager_runs) == (1, 1)
+
+
+def test_the_thread_that_waits_for_a_backward_is_no_other_thread():
+    x, seen, idle = leaf(2), [], threading.Timer(60, print)
+    x.register_hook(lambda _: seen.append(others_run_user_code()))
+    idle.start()
+    x.sin().sum().backward()
+    idle.cancel()
+    assert seen == [False]
+
+
+def test_timings_that_compile_side_by_side_are_all_taken():
+    backends = ["eager", "joint_eager"]
+    results = gradgauge.check(torch.sin, (leaf(4),), backends=backends, probes="first_order", timing=True)
+    assert [timing.backend for timing in results.timings] == backends
+
+
+def test_a_cell_compiles_its_kernels_on_its_share_of_the_cores(monkeypatch):
+    monkeypatch.delenv("TORCHINDUCTOR_COMPILE_THREADS", raising=False)
+    reply = Isolation(60, 3, None).run(
+        "threads", lambda: import_module("torch._inductor.config").compile_threads
+    )
+    assert reply.value == 3
+
+
+def test_a_cell_in_this_process_touches_no_other_gpu(monkeypatch):
+    x, touched = leaf(4), set()
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda gpu: int(gpu == 0))
+    monkeypatch.setattr(torch.random, "fork_rng", nullcontext)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: touched.add(device.index))
+    InProcess().run("nothing", x.sin)
+    assert touched == {0}

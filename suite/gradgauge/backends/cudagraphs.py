@@ -1,4 +1,4 @@
-"""Inductor with CUDA graphs: `torch.compile(mode="reduce-overhead")`."""
+"""`torch.compile(mode="reduce-overhead")`, which adds CUDA graphs, on a model or on the recipe's trace."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,6 +10,11 @@ import torch
 from gradgauge import compat
 from gradgauge.backends.base import Compiled, Evidence
 from gradgauge.backends.dynamo import TorchCompile
+from gradgauge.backends.make_fx_inductor import MakeFxInductor
+
+
+def needs_gpu(device: torch.device, instead: str) -> str:
+    return f"CUDA graphs need an NVIDIA GPU, and this case is on the {device.type}. Use {instead}."
 
 
 def _uses_cuda_graphs() -> bool:
@@ -41,14 +46,24 @@ class _Captured(Compiled):
         return found if self._captured else replace(found, forward=0, backward=0)
 
 
-class CudaGraphs(TorchCompile):
-    def __init__(self, mode: str = "reduce-overhead", **options: Any) -> None:
-        super().__init__("inductor", mode=mode, **options)
+class _Capturing(TorchCompile):
+    without: str
 
     def unavailable(self, device: torch.device) -> str | None:
         if device.type != "cuda":
-            return f"CUDA graphs need an NVIDIA GPU, and this case is on the {device.type}. Use inductor."
+            return needs_gpu(device, self.without)
         return compat.turned_off("dynamo", "cudagraphs")
 
     def compile(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Compiled:
         return _Captured(super().compile(fn, args, kwargs))
+
+
+class CudaGraphs(_Capturing):
+    without = "inductor"
+
+    def __init__(self, mode: str = "reduce-overhead", **options: Any) -> None:
+        super().__init__("inductor", mode=mode, **options)
+
+
+class MakeFxCudaGraphs(_Capturing, MakeFxInductor):
+    without = "make_fx_inductor"

@@ -244,6 +244,9 @@ class TorchCompile(Backend):
             yield
 
     def compile(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Compiled:
+        return self._counted(fn)
+
+    def _counted(self, fn: Callable[..., Any]) -> Counted:
         forget_compiled_frames()
         real = self._real()
         captures = self._backend == "cudagraphs" or getattr(real, "config", {}).get("triton.cudagraphs")

@@ -8,6 +8,7 @@ import torch
 
 from gradgauge import compat, joint
 from gradgauge.backends.base import Backend, Compiled, Evidence
+from gradgauge.backends.cudagraphs import needs_gpu
 from gradgauge.backends.recipe import Recipe, keywords
 from gradgauge.case import Inputs
 from gradgauge.engines import find_engine
@@ -18,9 +19,15 @@ _FILE = "model.joint"
 class _Joined(Compiled):
     fn: Any
 
-    def __init__(self, fn: Any, module: torch.nn.Module | None = None, example: Inputs | None = None) -> None:
+    def __init__(
+        self,
+        fn: Any,
+        module: torch.nn.Module | None = None,
+        example: Inputs | None = None,
+        cudagraphs: bool = False,
+    ) -> None:
         super().__init__(fn, module)
-        self._example = example
+        self._example, self._cudagraphs = example, cudagraphs
 
     def evidence(self) -> Evidence:
         stats = self.fn.stats
@@ -32,6 +39,8 @@ class _Joined(Compiled):
         }
         if stats.eager_runs:  # the other calls must not make a pass of it
             return Evidence(0, stats.backward_runs, facts, stats.last_refusal)
+        if self._cudagraphs and not stats.cuda_graph_runs:
+            return Evidence(0, 0, facts, "no call was replayed as a CUDA graph")
         return Evidence(stats.forward_runs, stats.backward_runs, facts)
 
     def save(self, folder: Path) -> None:
@@ -48,10 +57,12 @@ class Joint(Backend):
     ) -> None:
         self.engine = find_engine(engine, **options)
         self.dynamic = dynamic
-        self.rewrite = rewrite
-        self._given = {"engine": engine, **options, **({} if rewrite else {"rewrite": False})}
+        self._rewrite: dict[str, Any] = {} if rewrite else {"rewrite": False}
+        self._given = {"engine": engine, **options, **self._rewrite}
 
     def unavailable(self, device: torch.device) -> str | None:
+        if self.engine.cudagraphs and device.type != "cuda":
+            return needs_gpu(device, "joint_inductor")
         return compat.turned_off(
             "compile", *compat.features_of_engine(self.engine.name)
         ) or self.engine.unavailable(device)
@@ -60,10 +71,8 @@ class Joint(Backend):
         return self.engine.uses_tf32()
 
     def compile(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Compiled:
-        return _Joined(
-            joint.compile(fn, self.engine, dynamic=self.dynamic, rewrite=self.rewrite),
-            example=Inputs(args, kwargs),
-        )
+        compiled = joint.compile(fn, self.engine, dynamic=self.dynamic, **self._rewrite)
+        return _Joined(compiled, example=Inputs(args, kwargs), cudagraphs=self.engine.cudagraphs)
 
     def load(self, folder: Path) -> Compiled:
         loaded = joint.load(folder / _FILE)

@@ -8,9 +8,9 @@ from torch import Tensor, fx, nn
 
 from gradgauge import compat
 from gradgauge.backends.base import Compiled
-from gradgauge.backends.dynamo import Counted, TorchCompile, forget_compiled_frames
+from gradgauge.backends.dynamo import TorchCompile
 from gradgauge.backends.flat import Layout, constants_of, flattened, traced_on_copies
-from gradgauge.backends.recipe import Recipe
+from gradgauge.backends.recipe import Recipe, keywords
 from gradgauge.objects import pytree
 
 _decompositions = compat.private("torch._decomp.get_decompositions")
@@ -24,7 +24,7 @@ def recipe(model, args):
     for node in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.detach.default):
         node.replace_all_uses_with(node.args[0])
     graph.recompile()
-    return torch.compile(graph, dynamic=False)"""
+    return torch.compile(graph, dynamic=False{})"""
 
 
 def _drawn_mask(target: Tensor, share: float = 0.5, **_: Any) -> Tensor:
@@ -71,8 +71,7 @@ class MakeFxInductor(TorchCompile):
         super().__init__("inductor", dynamic=False, mode=mode, options=options)
 
     def compile(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Compiled:
-        forget_compiled_frames()
-        counted = Counted(_run, self._real(), own_blocks=False, dynamic=False)
+        counted = self._counted(_run)
         run, holder = counted.fn, flattened(fn, args, kwargs)[0]
         traces: dict[tuple[Any, ...], tuple[fx.GraphModule, Layout]] = {}
 
@@ -89,7 +88,9 @@ class MakeFxInductor(TorchCompile):
         return counted
 
     def recipe(self) -> Recipe:
-        return Recipe("the trace, or the code for it", "recipe(model, args)", (_AS_SOURCE,), traces=True)
+        given = {"mode": self._mode, "options": self._options}
+        source = _AS_SOURCE.format(keywords(**{key: value for key, value in given.items() if value}))
+        return Recipe("the trace, or the code for it", "recipe(model, args)", (source,), traces=True)
 
     def on_own_blocks(self) -> None:
         return None

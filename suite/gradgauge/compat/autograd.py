@@ -26,6 +26,17 @@ _pop_saved_tensors_hooks = private("torch._C._autograd._pop_saved_tensors_defaul
 _push_saved_tensors_hooks = private("torch._C._autograd._push_saved_tensors_default_hooks")
 
 
+def caller_of_this_backward() -> int | None:
+    """On a GPU's backward thread, the thread that waits for it."""
+    frames = sys._current_frames().items() if backward_pass() >= 0 else ()
+    waiting = [thread for thread, top in frames if top.f_code is _run_backward.__code__]
+    return waiting[0] if len(waiting) == 1 and not _has_called_backward() else None
+
+
+def _has_called_backward() -> bool:
+    return any(frame.f_code is _run_backward.__code__ for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
 def in_forward_mode() -> bool:
     return _forward_ad._current_level >= 0
 

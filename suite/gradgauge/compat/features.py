@@ -37,7 +37,7 @@ FEATURES = {
     "onnxruntime_engine": "The onnxruntime engine",
     "aot_inductor": "Exporting a .pt2 file",
     "dynamo": "Every torch.compile backend",
-    "cudagraphs": "The backend inductor_cudagraphs",
+    "cudagraphs": "Every backend with Inductor's CUDA graphs",
     "compiled_autograd": "The backend compiled_autograd",
     "precompile": "The backend precompile",
     "torchscript": "Every TorchScript backend",

@@ -1,5 +1,6 @@
 """Changes that only one thread sees."""
 
+import gc
 import sys
 import threading
 import traceback
@@ -19,13 +20,24 @@ def others_run_user_code() -> bool:
     """Whether another thread runs the user's code, or is a pool's and may begin to at any moment."""
     if threading.active_count() == 1:
         return False
-    harmless = {threading.get_ident(), *compat.compiler_threads()}
+    harmless = {threading.get_ident(), compat.caller_of_this_backward(), *compat.compiler_threads()}
     return any(
         is_user_file(frame.f_code.co_filename) or frame.f_globals.get("__name__") in _POOLS
         for thread, top in sys._current_frames().items()
         if thread not in harmless
         for frame, _ in traceback.walk_stack(top)
     )
+
+
+@contextmanager
+def not_collecting() -> Iterator[None]:
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 @contextmanager

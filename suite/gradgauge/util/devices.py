@@ -88,6 +88,11 @@ def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
+def may_be_captured() -> bool:
+    """A CUDA graph is captured on a side stream, and its warm-up runs on one too."""
+    return torch.cuda.is_initialized() and torch.cuda.current_stream().stream_id != 0
+
+
 @contextmanager
 def full_float32(device: torch.device) -> Iterator[None]:
     """Turn TF32 and its like off: a 10-bit mantissa would hide a fault of 0.1%.

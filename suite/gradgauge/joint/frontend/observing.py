@@ -25,6 +25,7 @@ from gradgauge.joint.record.conversions import Scope
 from gradgauge.objects import scopes
 from gradgauge.objects.introspection import mentioned_names, nested_codes
 from gradgauge.objects.snapshot import Snapshot
+from gradgauge.objects.threads import not_collecting
 from gradgauge.objects.twins import Twins, original_scope
 
 _TORCH = Path(torch.__file__).parent
@@ -79,17 +80,6 @@ def _is_setting(value: Any) -> bool:
         return False  # a memo, such as one by type, which tracing itself would fill
     parts = list(held.values() if isinstance(held, dict) else held or ())
     return 0 < len(parts) <= _MOST_SETTINGS and all(map(scopes.is_setting, parts))
-
-
-@contextmanager
-def not_collecting() -> Iterator[None]:
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_collecting:
-            gc.enable()
 
 
 class Observer:

@@ -263,6 +263,10 @@ class GuardedTrace:
             guard.note_results({place: outputs[place] for place in self.saved_results})
         return result
 
+    @property
+    def is_rewritten(self) -> bool:
+        return any(condition.of_rewrite for condition in self.conditions)
+
     def is_current(self) -> bool:
         return not (self.ambient and self.ambient.changed())
 
@@ -321,7 +325,7 @@ class GuardedTrace:
             return self.function.run(values, sizes)
 
     def _require_conditions(self, outputs: Sequence[Tensor]) -> None:
-        for condition in (x for x in self.conditions if not (x.of_rewrite and is_capturing())):
+        for condition in self.conditions:
             if outputs[condition.output].item() != condition.expected:
                 raise NotFinite if condition.of_rewrite else OtherBranch(condition.line)
 

@@ -18,7 +18,7 @@ from gradgauge.joint.autograd.executable import LOCK, BuildCache
 from gradgauge.joint.frontend import tracer
 from gradgauge.joint.frontend.ambient import AmbientGuard
 from gradgauge.joint.frontend.eager_run import EagerRun
-from gradgauge.joint.frontend.observing import Observer, not_collecting
+from gradgauge.joint.frontend.observing import Observer
 from gradgauge.joint.frontend.substitute import CallInputs, StandIns, argument_name, begin_call
 from gradgauge.joint.frontend.trace import BoundTrace, GuardedTrace, OtherBranch, TensorGuard
 from gradgauge.joint.frontend.unread import Unread, WasRead, stands_for
@@ -33,8 +33,8 @@ from gradgauge.joint.record.interception import UsesGrads
 from gradgauge.objects.generators import same_draws
 from gradgauge.objects.introspection import positional_names
 from gradgauge.objects.snapshot import Snapshot, is_number, name_of
-from gradgauge.objects.threads import others_run_user_code
-from gradgauge.util.devices import is_capturing
+from gradgauge.objects.threads import not_collecting, others_run_user_code
+from gradgauge.util.devices import is_capturing, may_be_captured
 
 _KEPT_STATES = 16
 _KEPT_TRACES = 64
@@ -221,6 +221,8 @@ class TraceCache:
         for plan in plans:
             if plan.trace.ambient and (name := plan.trace.ambient.changed()):
                 stale = f"{name} changed"
+            elif plan.trace.conditions and plan.trace.is_rewritten and may_be_captured():
+                stale = "a CUDA graph could not check a rewritten derivative"
             elif plan.holds == plan.trace.shape_guard.holds or plan.trace.plan(
                 call.tensors, self.guards(call)
             ):
@@ -237,6 +239,8 @@ class TraceCache:
                 return result
         if why := state.family.refusal_of(*exact) or self._fallback.of_new_calls:
             raise _bare(why)
+        if is_capturing():
+            raise refusal("a CUDA graph is captured before its trace", "Warm up on a side stream first")
         self._data_has_varied |= branch is not None
         begin_call()
         with LOCK:
@@ -429,7 +433,7 @@ class TraceCache:
             stand_ins,
             self._observer,
             review,
-            self.options.rewrite,
+            self.options.rewrite and not may_be_captured(),
         )
         if compat.forward_mode_depth() > 1:
             raise refusal(

@@ -60,6 +60,16 @@ backends:
           node.replace_all_uses_with(node.args[0])
       graph.recompile()
       compiled = torch.compile(graph, dynamic=False)
+  make_fx_cudagraphs:
+    what: The recipe of make_fx_inductor, with CUDA graphs.
+    code: |-
+      from torch.fx.experimental.proxy_tensor import make_fx
+      graph = make_fx(lambda *tensors: model(*tensors))(*args)
+      for node in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.detach.default):
+          node.replace_all_uses_with(node.args[0])
+      graph.recompile()
+      compiled = torch.compile(graph, dynamic=False, mode="reduce-overhead")
+    serves: *gpu
   aot_inductor:
     what: AOTInductor, on a trace by make_fx. Its results have no backward.
     code: |-
@@ -107,6 +117,10 @@ backends:
   joint_inductor:
     what: This project's gradgauge.compile, which compiles a model together with its derivatives.
     code: compiled = gradgauge.compile(model)
+  joint_cudagraphs:
+    what: This project's gradgauge.compile, with CUDA graphs.
+    code: compiled = gradgauge.compile(model, cudagraphs=True)
+    serves: *gpu
   joint_onnxruntime:
     what: This project's gradgauge.compile, on ONNX Runtime.
     code: compiled = gradgauge.compile(model, engine="onnxruntime")

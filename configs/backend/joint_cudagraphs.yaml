@@ -1,0 +1,3 @@
+_target_: gradgauge.backends.joint.Joint
+engine: inductor
+cudagraphs: true

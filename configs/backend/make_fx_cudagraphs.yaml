@@ -1,0 +1,2 @@
+_target_: gradgauge.backends.cudagraphs.MakeFxCudaGraphs
+mode: reduce-overhead
