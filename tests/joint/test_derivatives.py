@@ -7,6 +7,7 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.func import functional_call, grad, jacrev, vmap
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from gradgauge.joint import compile
 from gradgauge.scenarios.pinn import Helmholtz
@@ -109,6 +110,24 @@ def test_ctc_loss_takes_its_lengths_in_either_form(agrees, lengths):
 def test_experts_in_float32_need_one_trace_however_the_tokens_are_routed(agrees):
     calls = [(leaf(8, 4), leaf(3, 4, 8), torch.tensor(ends).int()) for ends in ([2, 5, 8], [4, 4, 8])]
     assert agrees(lambda x, w, ends: torch._grouped_mm(x, w, offs=ends).tanh(), *calls).stats.traces == 1
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="the op has no kernel for the CPU")
+@pytest.mark.parametrize("rewrite", [True, False])
+def test_each_row_meets_only_its_own_expert_to_any_order(rewrite):
+    def by_hand(x, w, ends):
+        return torch.cat([x[:4] @ w[0], x[4:] @ w[2]])
+
+    def second(fn):
+        first = torch.autograd.grad(fn(x, w, ends).sin().sum(), (x, w), create_graph=True)
+        return first, torch.autograd.grad(sum(each.square().sum() for each in first), (x, w))
+
+    x, w, ends = leaf(8, 4), leaf(3, 4, 8), torch.tensor([4, 4, 8]).int()
+    compiled = compile(lambda x, w, ends: torch._grouped_mm(x, w, offs=ends), "eager", rewrite=rewrite)
+    torch.testing.assert_close(second(compiled), second(by_hand), rtol=1e-4, atol=1e-4)
+    with FlopCounterMode(display=False) as dense:
+        compiled(x, w, ends)
+    assert (dense.get_total_flops() >= 3 * 2 * 8 * 4 * 8) != rewrite
 
 
 def test_a_deep_copy_made_in_the_call_follows_the_weights():

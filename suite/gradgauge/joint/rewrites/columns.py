@@ -18,6 +18,7 @@ from gradgauge import compat
 from gradgauge.engines.symbols import frozen
 from gradgauge.joint.record.interception import Interceptor
 from gradgauge.joint.record.recorder import Recorder
+from gradgauge.joint.rewrites.experts import by_groups
 from gradgauge.joint.rewrites.plan import Plan, cheapest
 from gradgauge.joint.rewrites.rows import Edge, Unproven, edge_of, op_of, row_rule, same_rows
 from gradgauge.joint.rewrites.taylor import Direction, Index, Root, Taylor
@@ -97,6 +98,8 @@ class Rewriter(Interceptor):
         return self._number_of(is_finite)
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func is compat.grouped_mm and (made := by_groups(*args, **kwargs)) is not NotImplemented:
+            return made
         if func is torch.autograd.grad:
             # A column is computed when it is taken, from the tensors that this call would free.
             made = super().call(func, args, {**kwargs, "retain_graph": True} if self._plan else kwargs)
