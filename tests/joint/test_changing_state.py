@@ -379,6 +379,46 @@ def test_a_librarys_own_table_is_guarded(table):
     assert compiled.stats.traces == 2
 
 
+@pytest.mark.parametrize("entry", ["Entry()", "types.SimpleNamespace()"])
+def test_an_object_deep_in_a_librarys_table_is_guarded(entry):
+    library = in_library(
+        f"import types\nclass Entry: pass\nTABLE = {{'a': [{entry}]}}\n"
+        "def f(x): return x * TABLE['a'][0].gain"
+    )
+    compiled, x = compile(lambda x: library.f(x), "eager", fullgraph=True), torch.ones(())
+    for value in (2, 3, 3):
+        library.TABLE["a"][0].gain = value
+        assert compiled(x) == value
+    assert compiled.stats.traces == 2
+
+
+_BESIDE_A_WRITER = """
+import queue, torch
+GAIN, COUNT, _ask, _seen = {held}, 0, queue.SimpleQueue(), queue.SimpleQueue()
+def meanwhile(ask=_ask.put, wait=_seen.get): ask(True); wait()
+def f(x): meanwhile(); return x * GAIN if COUNT < 99 else x
+"""
+
+
+@pytest.mark.parametrize("held", ["torch.ones(())", "1.0"])
+def test_another_thread_neither_meets_a_stand_in_in_a_library_nor_loses_a_write_there(held):
+    library, seen = in_library(_BESIDE_A_WRITER.format(held=held)), []
+
+    def write():
+        while library._ask.get():
+            seen.append(library.GAIN)
+            library.COUNT += 1
+            library._seen.put(None)
+
+    threading.Thread(target=write, daemon=True).start()
+    with pytest.warns(RuntimeWarning, match="shares a library's variable"):
+        try:
+            result = compile(library.f, "eager")(torch.ones(()))
+        finally:
+            library._ask.put(False)
+    assert result == 1 and len(seen) == library.COUNT and all(each is library.GAIN for each in seen)
+
+
 @pytest.mark.parametrize("keeps", [False, True])
 def test_a_library_that_reads_a_file_on_every_call_runs_in_eager(tmp_path, in_eager, keeps):
     (file := tmp_path / "gain").write_text("2")

@@ -5,6 +5,8 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -113,3 +115,21 @@ def test_a_branch_after_a_draw_runs_in_eager_beside_another_thread(in_eager):
             in_eager(compile(fn, "eager"), torch.ones(2), because="draws random numbers and branches")
         finally:
             done.set()
+
+
+class Pair(NamedTuple):
+    value: torch.Tensor
+    shape: tuple = (0, 0)
+
+
+@dataclass
+class Record:
+    value: torch.Tensor
+    notes: list = field(default_factory=list)
+
+
+@pytest.mark.parametrize("kind", [Pair, Record])
+def test_a_named_tuple_or_a_dataclass_is_compiled_beside_a_pool(kind):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        assert compile(lambda x: kind(x + 1).value, "eager", fullgraph=True)(torch.ones(())) == 2

@@ -24,6 +24,7 @@ from gradgauge.objects import holders, scopes, walk
 from gradgauge.objects.holders import Absent, ClassFields, Fields
 from gradgauge.objects.introspection import mentioned_names
 from gradgauge.objects.snapshot import GENERATORS, Snapshot
+from gradgauge.objects.swapping import differ
 from gradgauge.objects.threads import PerThread, PerThreadProperty
 
 _ORIGINAL = "__original_globals__"
@@ -36,6 +37,16 @@ def original_scope(scope: dict[str, Any]) -> dict[str, Any]:
 
 def _is_a_librarys_scope(holder: Any) -> bool:
     return isinstance(holder, Fields) and type(holder.owner) is dict and not scopes.is_users(holder.owner)
+
+
+def _is_generated(function: types.FunctionType) -> bool:
+    """The methods that Python writes for a named tuple or a dataclass read only their defaults."""
+    names = function.__globals__.get("__name__", ""), getattr(function.__code__, "co_qualname", "")
+    return any(name.startswith(("namedtuple_", "__create_fn__")) for name in names)
+
+
+def _owner(holder: Any) -> int:
+    return id(holder.owner if isinstance(holder, Fields) else holder)
 
 
 class Twins:
@@ -53,16 +64,18 @@ class Twins:
         self._stateful: set[types.CodeType] = set()
         self._assigned: set[str] = set()
         every = [holder for found in snapshots for holder in found.holders]
-        self._holding = {id(x.owner if isinstance(x, Fields) else x) for x in every}
+        self._holding = set(map(_owner, every))
         self._slots = {
             (id(x.holder.owner), x.key) for s in snapshots for x in s.slots if type(x.holder) is Fields
         }
         self._found = {id(thing) for found in snapshots for thing in found.objects}
         self._found -= {id(thing) for found in snapshots for thing, _ in found.unguarded}
-        for holder in filter(_is_a_librarys_scope, every):  # its code would not see a twin of a setting
-            settings = [value for value in holder.values() if not callable(value)]
-            self._found -= set(map(id, settings))
-            self._made.update({id(place): place for value in settings for place in holders.holders_of(value)})
+        shared = list(filter(_is_a_librarys_scope, every))  # its code would not see a twin of a setting
+        settings = [value for holder in shared for value in holder.values() if not callable(value)]
+        self._found -= set(map(id, settings))
+        shared += [place for value in settings for place in holders.holders_of(value)]
+        owners = set(map(_owner, shared))
+        self._shared = {id(x): (x, dict(holders.items(x))) for x in every if _owner(x) in owners}
         for found in snapshots:
             for thing in found.objects:
                 self.of(thing)
@@ -77,6 +90,13 @@ class Twins:
         for name in ("objects", "arrays", "generators"):
             setattr(twin, name, list(map(self.of, getattr(found, name))))
         return twin
+
+    def require_shared_state_alike(self) -> None:
+        """A library reads its own globals, so they can neither hold a stand-in nor be put back."""
+        for holder, twin in self._shared.values():
+            for key, value in holders.items(holder):
+                if differ([(key, value)], [(key, twin.get(key, Absent))]):
+                    raise Unfit(f"another thread is running, and shares a library's variable {key!r}")
 
     def known(self, thing: Any) -> Any:
         """The twin of a module's globals or of a tensor's attributes, if they have one."""
@@ -141,7 +161,7 @@ class Twins:
 
     def _instance(self, thing: Any) -> Any:
         held = holders.holders_of(thing)
-        if not any(id(x.owner if isinstance(x, Fields) else x) in self._holding for x in held):
+        if not any(_owner(x) in self._holding for x in held):
             return thing
         if isinstance(thing, threading.local):
             self._made[id(vars(thing))] = vars(thing)
@@ -188,7 +208,7 @@ class Twins:
         code, scope = function.__code__, function.__globals__
         if scopes.is_users(function):
             self._assigned.update(mentioned_names(code, "STORE_ATTR"))
-            if any(map(self._has_state, scopes.of_function(function))):
+            if not _is_generated(function) and any(map(self._has_state, scopes.of_function(function))):
                 self._stateful.add(code)
             if scopes.imports_users_module(code):  # which would give it the original
                 self._stateful.add(code)
@@ -216,6 +236,8 @@ class Twins:
         )
 
     def _holder(self, holder: Any) -> Any:
+        if id(holder) in self._shared:
+            return self._shared[id(holder)][1]
         if not isinstance(holder, Fields):
             if id(holder) not in self._made:  # such as a tensor's attributes
                 self._made[id(holder)] = twin = copy.copy(holder)

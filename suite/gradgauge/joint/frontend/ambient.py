@@ -8,14 +8,17 @@ import dis
 import marshal
 import os
 import types
+from argparse import Namespace
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
+from gradgauge import compat
 from gradgauge.objects import scopes
 from gradgauge.objects.twins import original_scope
 
@@ -23,6 +26,7 @@ Reader = Callable[[], Any]
 _PLAIN = (bool, int, float, str, type(None))
 _SWITCHES = tuple(str(Path(torch.__file__).with_name(name)) for name in ("backends", "__init__.py"))
 _ATTENTION = [f"{kernel}_sdp_enabled" for kernel in ("flash", "math", "mem_efficient", "cudnn")]
+_DEPTH_OF_A_TABLE = 6
 ENVIRONMENT_LOOKUP = type(os.environ).__getitem__.__code__
 
 
@@ -78,7 +82,7 @@ class Ambient:
 
     def note_table(self, scope: dict[str, Any], name: str) -> None:
         """A library's variable that is too large or too deep to walk is compared by its content."""
-        self.readers[id(scope), name] = f"{scope.get('__name__')}.{name}", partial(_content, scope, name)
+        self.readers[id(scope), name] = f"{scope.get('__name__')}.{name}", partial(_table, scope, name)
 
     def note_builtin(self, called: Any, frame: Any) -> None:
         name = getattr(called, "__name__", "")
@@ -97,14 +101,32 @@ class Ambient:
             self.readers["environ", name] = f"the environment variable {name}", read
 
 
-def _content(scope: dict[str, Any], name: str) -> bytes | int:
-    """Of plain data and arrays. Anything else is known by its identity."""
-    value = scope.get(name)
+def _table(scope: dict[str, Any], name: str) -> bytes:
+    return marshal.dumps(_content(scope.get(name), _DEPTH_OF_A_TABLE), 2)
+
+
+def _content(value: Any, depth: int) -> Any:
+    """Plain data that differs once this has changed. What Python or PyTorch defines is known by identity."""
     try:
         # Later versions of the format depend on how many references an object has.
-        return marshal.dumps(getattr(value, "__dict__", value), 2)
+        return marshal.dumps(value, 2)
     except ValueError:
-        return id(value)
+        pass
+    if isinstance(value, torch.Tensor):
+        return id(value), compat.versions([value])
+    if isinstance(value, dict):
+        parts: Any = [list(value), *value.values()]
+    elif isinstance(value, (list, tuple, set, deque)):
+        parts = value
+    else:
+        parts = [getattr(value, "__dict__", None)] if _has_settings(cast(Any, type(value))) else ()
+    return [id(x) if callable(x) else _content(x, depth - 1) for x in parts] if depth and parts else id(value)
+
+
+@cache
+def _has_settings(kind: type) -> bool:
+    is_record = issubclass(kind, types.SimpleNamespace | Namespace)
+    return is_record or not (kind is types.ModuleType or scopes.is_settled(kind.__module__))
 
 
 def _bindings(code: types.CodeType, globals_: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:

@@ -236,8 +236,11 @@ def _call_with_tensors(
                 tensor.grad = grad
         ((args, kwargs),) = call.arguments.root
         histories = [tensor.grad_fn for tensor in tensors]
+        require_alike = call.twins.require_shared_state_alike if call.twins else _nothing
+        require_alike()
         with substituting(), patched(spy.hooks), _quiet_if_repeated(), around, spy:
             result = call.state.root[0](*args, **kwargs)
+        require_alike()
         if stand_ins.reads:  # the function caught the exception
             raise WasRead
         if call.grads is not None:
