@@ -23,11 +23,11 @@ test: .venv/for-test
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --durations 40 $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal --durations 40 $(ARGS)
 
 quick: .venv/for-test
 	$(BIN)/ruff check
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(QUICK) $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal $(QUICK) $(ARGS)
 
 site: .venv/for-test
 	$(BIN)/python tools/build_site.py outputs/site
@@ -59,4 +59,5 @@ $(BIN)/python:
 
 .venv/for-test: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable ".[$(TEST_EXTRAS)]" $(TENSORRT)
+	cp tests/rare_collections.pth .venv/lib/python3*/site-packages
 	touch $@ .venv/for-run

@@ -170,6 +170,7 @@ def _fork_workers(caller: Connection) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     worker.on_death_of_parent(signal.SIGTERM)
     worker.adopt_orphans()
+    gc.disable()  # collections would take half of the time of these imports
     for module in _PRELOADED:
         with suppress(ImportError):  # whatever needs a module that torch has lost will say so
             import_module(module)
@@ -177,6 +178,7 @@ def _fork_workers(caller: Connection) -> None:
             return
     import_module("gradgauge.compat").share_compiler_checks()
     gc.freeze()  # or a worker's first collection would copy every page
+    gc.enable()
     with suppress(EOFError, OSError):
         caller.send("ready")
         imported: list[str] = []

@@ -59,11 +59,13 @@ def main() -> int:
     parser.add_argument("--json", action="store_true", help="print the broken ones as one line of JSON")
     as_json = parser.parse_args().json
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a backward would start CUDA in each fork
+    gc.disable()  # collections would take half of the time of these imports
     for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
         if module.name != "__main__":
             import_module(f"{__package__}.{module.name}")
     private("torch._inductor.compile_fx")  # or each fork would import it
     gc.freeze()
+    gc.enable()
     breaches = []
     for contract in CONTRACTS:
         started = time.monotonic()

@@ -1,3 +1,4 @@
+import sys
 from typing import Any
 
 import torch
@@ -185,3 +186,13 @@ def a_node_shows_its_shape_and_what_it_has_saved() -> None:
     assert compat.shape_at(node, 0) == (2, 4) and compat.saved(node, "dim") % 2 == 1
     assert compat.dtype_at(node, 0) == leaf().dtype
     assert [piece.shape for piece in node(torch.ones(2, 4))] == [(2, 1), (2, 3)]
+
+
+@contract("check", "compile", "watch")
+def one_python_function_waits_for_every_backward() -> None:
+    found: list[object] = []
+    (x := leaf()).register_hook(
+        lambda _: found.extend([sys._getframe(1).f_code.co_name, compat.caller_of_this_backward()])
+    )
+    x.sum().backward()
+    assert found == ["_engine_run_backward", None]
