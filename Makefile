@@ -13,6 +13,9 @@ endif
 QUICK := $(addprefix tests/,results util steps oracle hybrid objects joint backends test_errors.py) \
 	--ignore tests/joint/test_rewrites.py --ignore tests/oracle/test_planted_faults.py
 
+# Or each process would compile the package, and pytest the tests, anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run test quick site contracts history gpu-wheels gpu gpu-results
 
 run: .venv/for-run
