@@ -9,7 +9,7 @@ variants:
   library_op: {written_as: library_op}
   cpp_op: {written_as: cpp_op}
 # Eager itself refuses all three under torch.func.
-probes: [first_order, second_order, switch, reshape, reload]
+probes: [first_order, second_order, switch, reshape, reload, layout, state, training, autocast]
 default_cells:
   eager: [first_order]
   jit_script: [first_order, reload]

@@ -4,7 +4,7 @@ for_use: deployment
 sizes:
   small: {atoms: 64, width: 32, layers: 2}
   large: {atoms: 512, width: 128, layers: 3}  # the 128 features of SchNet on QM9
-probes: [first_order, second_order, switch, reshape, reload]
+probes: [first_order, second_order, switch, reshape, reload, layout]
 default_cells:
   eager: [first_order, reshape]
   jit_script: [first_order, reshape, reload]

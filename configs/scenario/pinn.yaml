@@ -4,7 +4,7 @@ for_use: training
 sizes:
   small: {points: 1024, width: 64}
   large: {points: 8192, width: 100, depth: 5}  # the 100 units of Raissi's Schrödinger PINN
-probes: [first_order, second_order, switch, reshape, reload]
+probes: [first_order, second_order, switch, reshape, reload, layout, state, training, autocast]
 default_cells:
   eager: [first_order]
   aot_eager: [first_order]
