@@ -1,6 +1,7 @@
 // Energy, forces and stress from the file that molecular_dynamics.py exports, with no Python.
-// docs/exporting.md has the command that builds it.
 //
+//   TORCH=$(python -c "import torch; print(torch.__path__[0])")
+//   c++ -std=c++20 forces.cpp -o forces -I$TORCH/include -L$TORCH/lib -Wl,-rpath,$TORCH/lib -ltorch_cpu -lc10
 //   ./forces argon.pt2 < structure.txt
 //
 // The structure is the nine numbers of the cell, and then an atomic number and a position for each atom.

@@ -1,5 +1,6 @@
 # The partition scenario for the default run, on an engine that `make run` installs.
 _target_: gradgauge.scenarios.partition.case
+summary: How force_training would be split for ONNX Runtime.
 model: force_training
 engine: onnxruntime
 route: joint

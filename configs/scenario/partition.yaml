@@ -1,4 +1,5 @@
 _target_: gradgauge.scenarios.partition.case
+summary: How a model would be split for an engine.
 model: force_training  # a scenario, or a case file
 engine: tensorrt
 route: joint

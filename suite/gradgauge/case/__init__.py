@@ -56,9 +56,10 @@ class Case:
         kwargs: Its keyword arguments.
         wrt: The tensors to take gradients for, by argument name, dict key, parameter name or
             submodule name. By default, every argument and parameter that requires grad.
+            Other parameters are frozen.
         more_inputs: Further examples for the `reshape` probe, each `args` or `(args, kwargs)`.
         batch_dims: The dimension along which inputs hold independent samples: one number for
-            every input, or a mapping from names as in `wrt`.
+            every input, or a mapping from names as in `wrt`. `vmap_grad` and `reshape` use it.
         loss: Turns `fn`'s result into the scalar to differentiate. It is never compiled.
         reference: A plain function with the same arguments, which `fn` must agree with in `consistency`.
         watched_calls: The calls that led a training run to a fault. `first_order` repeats them first.

@@ -18,12 +18,16 @@ FORMAT = 1
 class Partition(nn.Module):
     """The split model. It takes the original's arguments, and each segment is a method of it.
 
-    Every segment runs in PyTorch until something is put back in its place.
+    Every segment runs in PyTorch until something is put back in its place. `document()` gives the settings
+    and these attributes as JSON values, with each graph as its `name`, `coverage` and `segments`.
 
     Attributes:
+        coverage: The share of ops in engines, counted after lowering.
         graphs: The segments of `forward` and of `backward`, in running order.
-        lost_gradients: What the stock route's engines would cut.
-        missing_converters: The ops that the engine lacks, those that cost most segments first.
+        lost_gradients: What the stock route's engines would cut: each `name`, its `kind` (`parameter` or
+            `input`), and `whole`, which is false if only some paths are cut.
+        missing_converters: Each `op` that the engine lacks, the `nodes` that use it, and the
+            `segments_saved` if it had a converter.
         notes: Anything else worth knowing, as sentences.
     """
 

@@ -18,6 +18,9 @@ from gradgauge.errors import UsageError
 class Segment:
     """Call it with its inputs, such as `example_inputs`, to get a tuple of its outputs.
 
+    In the partition's document, `target` (`engine` or `torch`) and the `shape` and `dtype` of its `inputs`
+    stand for `module`, `engine` and `example_inputs`.
+
     Attributes:
         name: Its method on the partition.
         block: The partitioner's name for it, as in Torch-TensorRT's own dry run.
@@ -26,7 +29,7 @@ class Segment:
         ops: Its ATen ops, in order.
         reason: Why it stays in PyTorch.
         needs_grad: Whether a gradient passes through it.
-        lines: The source lines that it comes from.
+        lines: The source lines that it comes from. A backward op has its forward's line.
         example_inputs: Its inputs in the dry run.
         built: Whether its last build succeeded; None before any.
         failure: Why that build failed, with the op to blame.

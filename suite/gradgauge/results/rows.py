@@ -68,7 +68,11 @@ def in_release_order(version: str) -> list[int]:
 
 @dataclass(frozen=True, kw_only=True)
 class Row:
-    """What every row has. Without an `environment` of its own, it has the document's."""
+    """What every row has. Without an `environment` of its own, it has the document's.
+
+    `params` holds the size, dtype, seed, device and variant, the backend's `options`, and a named release
+    under `torch`. With the `scenario`, the `backend` and a cell's probe, it identifies the row.
+    """
 
     scenario: str
     backend: str
@@ -111,6 +115,19 @@ class TensorError:
 
 @dataclass(frozen=True, kw_only=True)
 class Cell(Row):
+    """The `verdict` of one `probe`.
+
+    Attributes:
+        detail: The verdict's sentence.
+        notes: Further sentences, such as on calls that were skipped.
+        evidence: What a pass rests on, or the `faulty_call` and the `faults`, each with `call` and `tensors`.
+        tensors: The 16 that come nearest to their tolerance, each with `name`, `error` and `allowance`.
+        call_seconds: Each call's name and time, under observation.
+        compile_seconds: The time to compile.
+        command: The command that repeats it.
+        use: The use whose probes decide whether the backend is right.
+    """
+
     probe: str
     verdict: Verdict
     detail: str = ""
@@ -129,6 +146,24 @@ class Cell(Row):
 
 @dataclass(frozen=True, kw_only=True)
 class Timing(Row):
+    """A backend's step beside eager's.
+
+    Attributes:
+        seconds: The median step.
+        speedup: The median of the `rounds`' ratios.
+        speedup_interval: Its 95% interval, for the machine as it was during the timing.
+        compile_seconds: The run's first compile, with no cached graph, and built kernels as they were found.
+        eager_seconds: `seconds` times the speed-up.
+        calls_to_repay: The steps after which the time saved equals that of compiling.
+        peak_bytes: The most that a step adds to torch's allocator, as `eager_peak_bytes` is for eager.
+            An engine's own memory is not counted, nor is a CUDA graph's pool.
+        threads: torch's threads.
+        sway: The share by which the speed-up differs between the quickest and the slowest third of the
+            rounds, beyond chance.
+        tf32: Whether both sides could round to TF32, by the engine's option or else by torch's switch.
+        product_share: The share of eager's step that matrix products, convolutions and attention take.
+    """
+
     seconds: float
     speedup: float
     speedup_interval: tuple[float, float]
@@ -146,7 +181,7 @@ class Timing(Row):
 
 @dataclass(frozen=True, kw_only=True)
 class Measurement(Row):
-    """A figure that a scenario takes besides its timing. `detail` says it as a sentence."""
+    """A figure that a scenario takes besides its timing: a `name`, `value`, `unit`, `detail` and `data`."""
 
     name: str
     value: float

@@ -1,7 +1,8 @@
 """A compiled function as one file that runs without its source.
 
 The file is a zip archive. `format` has the format's number and the release of torch that wrote it.
-`model.json` has the engine and the model, as `schema.py` describes them. The other entries are attachments.
+`model.json` has the engine and the model, as `schema.py` describes them. `tensors.pt` has the weights and
+constants, and `attached/` the engine's builds and any class or function of the user's that a result holds.
 """
 
 import hashlib
