@@ -149,12 +149,22 @@ def test_terms_that_cancel_under_any_rounding_leave_room_for_another_order(leak,
     assert judged(lambda x: x * w - x * w, (leaf(4, 4),), reordered).verdict == verdict
 
 
+@pytest.fixture(params=["native_batch_norm", "cudnn_batch_norm"])
+def batch_norm(request):
+    """cuDNN's op gets the CPU's kernel."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl(
+            "cudnn_batch_norm", lambda *args: (*torch.native_batch_norm(*args), torch.empty(0)), "CPU"
+        )
+        yield getattr(torch, request.param)
+
+
 @pytest.mark.parametrize(("offset", "verdict"), [(0, "ok"), (1e-2, "wrong")])
-def test_a_constant_leaves_room_for_the_rounding_of_its_mean(offset, verdict):
+def test_a_constant_leaves_room_for_the_rounding_of_its_mean(batch_norm, offset, verdict):
     rows = torch.tensor([1.0, 2.0, -4.0, 0.5]).expand(4, 4)
 
     def normalised(w):
-        return functional.batch_norm(rows, None, None, training=True), w * 2
+        return batch_norm(rows, torch.ones(4), None, None, None, True, 0.1, 1e-5)[0], w * 2
 
     def with_a_rounded_mean(w):
         return (rows - rows * (1 + torch.finfo().eps)) * 1e-5**-0.5 + offset, w * 2

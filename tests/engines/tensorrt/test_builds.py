@@ -1,6 +1,9 @@
 """Real TensorRT engines, built with no GPU. Only the tests marked `cuda` execute one."""
 
+import sys
 from importlib.util import find_spec
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -126,3 +129,14 @@ def test_a_frozen_trunk_runs_in_the_engine():
     hybrid = Hybrid(model, "tensorrt")
     torch.testing.assert_close(hybrid(images), model(images), atol=1e-2, rtol=1e-2)
     assert hybrid.engine_runs == 1
+
+
+def test_standard_tensorrt_keeps_its_tuning_for_the_next_build(tmp_path, monkeypatch):
+    segment = gradgauge.partition(nn.Linear(3, 3), (torch.randn(2, 3),)).forward_0_engine
+    interpreter = sys.modules["torch_tensorrt.dynamo.conversion._TRTInterpreter"]
+    for method in ("_create_timing_cache", "_save_timing_cache"):  # each does nothing in the RTX flavour
+        real = getattr(interpreter.TRTInterpreter, method)
+        standard = patch.object(interpreter, "ENABLED_FEATURES", SimpleNamespace(tensorrt_rtx=False))
+        monkeypatch.setattr(interpreter.TRTInterpreter, method, standard(real))
+    segment.build(timing_cache_path=str(tmp_path / "timings.bin"))
+    assert (tmp_path / "timings.bin").read_bytes()

@@ -289,9 +289,11 @@ def build(segment: GraphModule, given: Mapping[str, Any], ranges: SizeRanges | N
         varying = [end.name for end in takes if VARYING in tuple(end.shape)]
         if varying:
             config.add_optimization_profile(sizes.profile)
-        timings = settings.timing_cache_path
-        interpreter._create_timing_cache(config, timings if is_private(Path(timings).parent) else "")
+        timings = settings.timing_cache_path if is_private(Path(settings.timing_cache_path).parent) else ""
+        interpreter._create_timing_cache(config, timings)
         blob = interpreter.builder.build_serialized_network(network, config)
+        if timings:
+            interpreter._save_timing_cache(config, timings)
     if blob is None:
         raise BuildError(errors[0] if errors else "the builder gave no engine and no reason")
     gives = [network.get_output(index) for index in range(network.num_outputs)]
