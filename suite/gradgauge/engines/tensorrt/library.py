@@ -4,6 +4,7 @@ Import this file, and call its functions, only inside `stand_ins.torch_tensorrt(
 """
 
 import dataclasses
+import inspect
 import logging
 import textwrap
 import warnings
@@ -109,10 +110,8 @@ def converts_at_fixed_sizes(node: Node) -> bool:
 
 
 def decompositions(settings: CompilationSettings) -> dict[Any, Callable[..., Any]]:
-    options = ("enable_experimental_decompositions", "decompose_attention", "use_distributed_mode_trace")
-    return lowering.get_decompositions(
-        *(getattr(settings, name) for name in options if hasattr(settings, name))
-    )
+    taken = inspect.signature(lowering.get_decompositions).parameters  # later releases take more settings
+    return lowering.get_decompositions(**{name: getattr(settings, name) for name in taken})
 
 
 def after_decompositions(graph: GraphModule, settings: CompilationSettings) -> GraphModule:
