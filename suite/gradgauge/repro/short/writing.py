@@ -15,6 +15,8 @@ from gradgauge.repro.short import derivatives
 from gradgauge.repro.short.statements import NoShortForm, Transcript
 from gradgauge.repro.source.listing import Edit, Listing, binds, uses
 
+_WIDTH = 100
+
 
 @dataclass(frozen=True)
 class Draft:
@@ -171,6 +173,10 @@ class _Writer:
         arguments, leaves = re.findall(r"tensors_in\(run\((.*)\)\)\)|= \((only\(wrt, .*?\]\))", text)
         leaf = transcript.name(next(iter(transcript.value(leaves[1]).values())))
         if modes != "at the point":
+            with (stops := transcript.value("FrozenStops(submodules(model).values())")).forward():
+                transcript.value(f"run({arguments[0]})")
+            if stops.found:
+                raise NoShortForm("gradcheck always fails on a gradient that is stopped on purpose")
             self._lines[:0] = ["torch.set_default_dtype(torch.float64)"]
             self._lines[:] = [x.replace("complex64", "complex128") for x in self._lines]
         self._lines += derivatives.check_of_eager(modes, self._model, arguments[0], leaf)
@@ -185,7 +191,7 @@ class _Writer:
         is_typed = "jit." in self._source.text + self._program or "custom_op" in self._source.text
         source = Listing.of("\n".join(["import torch", *imports]))
         source += self._source if is_typed else _without_annotations(self._source)
-        kept = source.pruned(uses(body) | {"torch"}).text
+        kept = _on_single_lines(source.pruned(uses(body) | {"torch"})).text
         lines = (*_tightened(kept), "", *(line for line in self._lines if line not in imports))
         text = "\n".join(lines) + "\n"
         # A variable that only the next line reads is written in its place.
@@ -198,6 +204,16 @@ def _tightened(source: str) -> Iterator[str]:
     lines = source[re.search(r"^[^#\n]", source, re.M).start() :].splitlines()  # type: ignore[union-attr]
     for line, alike in groupby(line for line in lines if line != "import sys" or "sys." in source):
         yield from alike if line else [line]
+
+
+def _on_single_lines(source: Listing) -> Listing:
+    """A statement that was wrapped may fit on one line once it has been shrunk."""
+    edits = []
+    for node in (x for x in ast.walk(source.tree) if isinstance(x, ast.Expr | ast.Assign | ast.Return)):
+        first, last, text = node.lineno - 1, (node.end_lineno or 0) - 1, ast.unparse(node)
+        if first < last and node.col_offset + len(text) <= _WIDTH:
+            edits.append(Edit((first, node.col_offset), (last, node.end_col_offset or 0), text))
+    return source.edited(edits)
 
 
 def _without_annotations(source: Listing) -> Listing:
