@@ -165,9 +165,13 @@ class Isolation:
             if self._is_stopped:
                 raise InterruptedError
             # torch reads many variables when it is imported, so a server fits only its own environment.
-            while _idle and not (_idle[-1].is_alive and _idle[-1].environment == _server_environment()):
-                _idle.pop().close()
-            server = _idle.pop() if _idle else _Server()
+            wanted = _server_environment()
+            others = [x for x in _idle if x.environment != wanted]
+            for server in {*others[:-_MOST_WORKERS], *(x for x in _idle if not x.is_alive)}:
+                _idle.remove(server)
+                server.close()
+            fitting = [n for n, x in enumerate(_idle) if x.environment == wanted]
+            server = _idle.pop(fitting[-1]) if fitting else _Server()
             self._busy.add(server)
             return server
 
