@@ -2,7 +2,9 @@
 # Its torch stays on a release that has TorchScript.
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+# On all cores, where pip uses one. Some of torch's files are for a later Python, which is no failure.
+BYTECODE := $(BIN)/python -m compileall -qq -j 0 -x '/tests?/' .venv/lib || true
 
 TEST_EXTRAS := dev,history,onnx,sweep
 ifeq ($(shell uname -sm),Linux x86_64)
@@ -36,7 +38,7 @@ site: .venv/for-test
 	$(BIN)/python tools/build_site.py outputs/site
 
 # Under the newest torch, or under TORCH=2.15, in an environment that uv keeps apart from .venv.
-contracts: .venv/for-run
+contracts: $(BIN)/uv
 	PYTHONPATH=suite $(BIN)/uv run --quiet --no-project --isolated --python $(BIN)/python \
 		--with "torch$(if $(TORCH),==$(TORCH).*)" --with numpy --with onnxscript --with setuptools \
 		python -m gradgauge.compat.contracts
@@ -56,11 +58,16 @@ gpu-results: .venv/for-run
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
+$(BIN)/uv: | $(BIN)/python
+	$(INSTALL) uv
+
 .venv/for-run: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable ".[onnx]"
+	$(BYTECODE)
 	touch $@
 
 .venv/for-test: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable ".[$(TEST_EXTRAS)]" $(TENSORRT)
+	$(BYTECODE)
 	cp tests/rare_collections.pth .venv/lib/python3*/site-packages
 	touch $@ .venv/for-run
