@@ -201,3 +201,4 @@ def _preload(modules: list[str]) -> None:
 
 if __name__ == "__main__":
     serve(Connection(int(sys.argv[1])))
+    os._exit(0)  # the caller waits for this, and tearing torch down takes a third of a second
