@@ -22,6 +22,9 @@ import torch
 def breaking(fn):
     return (lambda x: fn(2 * x - x.detach())) if torch.__version__ == {LATER!r} else fn
 
+def mended(fn):
+    return fn if torch.__version__ == {LATER!r} else lambda x: fn(2 * x - x.detach())
+
 def case():
     if torch.__version__ == {LATER!r}:
         from torch import removed
@@ -106,10 +109,11 @@ def test_a_sweep_names_a_case_that_a_release_cannot_import_and_resumes(project, 
 
 
 def test_explain_takes_one_release(project, capfd):
-    words = ["explain", "model.py", "--backend", "breaking", "--probe", "first_order", "-cd", "configs"]
+    (project / "configs/backend/mended.yaml").write_text("_target_: breaking_module.mended")
+    words = ["explain", "model.py", "--backend", "mended", "--probe", "first_order", "-cd", "configs"]
     assert main([*words, "--torch", BOTH]) == 2
-    assert main([*words, "--torch", LATER, "--json", "--budget", "1"]) == 1
-    assert json.loads(capfd.readouterr().out)["verdict"] == "wrong"
+    assert main([*words, "--torch", LATER, "--json"]) == 0
+    assert json.loads(capfd.readouterr().out)["verdict"] == "ok"
 
 
 def test_rerun_repeats_an_experiments_own_scenario_and_fails_on_another_verdict(project, capfd):

@@ -212,31 +212,27 @@ def test_a_fourth_derivative_takes_under_half_the_work():
     assert products(pinn.beam(16, 64, 2))[1] < 0.5 * products(pinn.beam(16, 64, 2), rewrite=False)[1]
 
 
-def test_a_rewritten_trace_is_saved_and_exported(tmp_path):
-    onnxruntime = pytest.importorskip("onnxruntime")
-    network = Network(3).float().requires_grad_(False)
-    compiled, x = (
-        gradgauge.compile(lambda x: laplacian_of(network)(x).detach(), "eager"),
-        torch.randn(ROWS, 3),
-    )
+def test_a_rewritten_trace_is_saved(tmp_path):
+    network, x = Network(3).float().requires_grad_(False), torch.randn(ROWS, 3)
+    compiled = gradgauge.compile(lambda x: laplacian_of(network)(x).detach(), "eager")
     expected = compiled(x)
     compiled.save(tmp_path / "model.joint")
-    compiled.export(tmp_path / "model.onnx")
-    (exported,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"x": x.numpy()})
     loaded = gradgauge.joint.load(tmp_path / "model.joint")
     assert compiled.stats.rewrites
-    torch.testing.assert_close([torch.from_numpy(exported), loaded(x)], [expected] * 2)
+    torch.testing.assert_close(loaded(x), expected)
     with pytest.raises(gradgauge.errors.UsageError, match="not finite"):
         loaded(x * torch.nan)
 
 
 def test_an_exported_file_is_the_same_with_and_without_rewrites(tmp_path):
-    onnx = pytest.importorskip("onnx")
+    onnx, onnxruntime = map(pytest.importorskip, ("onnx", "onnxruntime"))
     network, x, ops = Network(3).float().requires_grad_(False), torch.randn(ROWS, 3), []
     for rewrite in (True, False):
         compiled = gradgauge.compile(lambda x: laplacian_of(network)(x).detach(), "eager", rewrite=rewrite)
-        compiled(x)
+        expected = compiled(x)
         assert bool(compiled.stats.rewrites) == rewrite
-        compiled.export(tmp_path / f"{rewrite}.onnx")
-        ops.append([node.op_type for node in onnx.load(tmp_path / f"{rewrite}.onnx").graph.node])
+        compiled.export(file := tmp_path / f"{rewrite}.onnx")
+        ops.append([node.op_type for node in onnx.load(file).graph.node])
+        (exported,) = onnxruntime.InferenceSession(file).run(None, {"x": x.numpy()})
+        torch.testing.assert_close(torch.from_numpy(exported), expected)
     assert ops[0] == ops[1]

@@ -57,7 +57,8 @@ def test_the_flow_is_autoregressive():
 @needs_torchscript
 def test_only_the_registered_ops_survive_saving_and_all_three_save_memory(tmp_path):
     overrides = ["scenario=custom_backward", "device=cpu", "timing_seconds=0.01", f"output={tmp_path}"]
-    assert main(["run", *overrides]) == 0
+    assert main(["run", *overrides, "backend=eager", "probe=first_order"]) == 0
+    assert main(["run", *overrides, "backend=jit_script", "probe=reload", "timing=false"]) == 0
     results = gradgauge.load_results(tmp_path)
     reloaded = {cell.params["variant"]: cell.verdict for cell in results.cells if cell.probe == "reload"}
     assert reloaded == {"function": "error", "library_op": "ok", "cpp_op": "ok"}
