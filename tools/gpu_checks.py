@@ -30,7 +30,7 @@ LONGEST_CHECK = 240
 SECONDS_BETWEEN_SAVES = 15
 LARGE = ("size=large", "probe=first_order", "timing_seconds=0.15")
 VARIANTS = "variant=one_key,distinct_boxes,function"
-CAPTURING = "inductor_cudagraphs,joint_inductor,joint_cudagraphs"
+FASTEST = "inductor,inductor_cudagraphs,make_fx_cudagraphs,joint_inductor"
 FIRST = "forces,per_sample_keyed,warmup_switch,custom_backward"
 OTHERS = "pinn,laplacian,beam,force_training,frozen_forces,hessian,per_sample,finetune_head"
 MATRIX_STEPS = {
@@ -43,11 +43,11 @@ MATRIX_STEPS = {
     "verdicts": ("timing=false",),
     "scenarios": (
         f"scenario={FIRST},{OTHERS}",
-        f"backend=inductor,inductor_traced_autograd,make_fx_inductor,make_fx_cudagraphs,{CAPTURING}",
+        f"backend={FASTEST},inductor_traced_autograd,make_fx_inductor",
         VARIANTS,
         *LARGE,
     ),
-    "models": ("experiment=models", f"backend=inductor,make_fx_cudagraphs,{CAPTURING}", *LARGE),
+    "models": ("experiment=models", f"backend={FASTEST}", *LARGE),
     "known_faults": ("experiment=known_faults",),
 }
 

@@ -21,5 +21,5 @@ def test_the_cuda_paths_run_on_the_imitation(request):
 
 
 def test_inductors_cuda_graphs_are_refused():
-    with pytest.raises(UsageError, match=r"cudagraphs=True"):
+    with pytest.raises(UsageError, match=r"torch\.cuda\.graph"):
         gradgauge.compile(torch.sin, **{"triton.cudagraphs": True})

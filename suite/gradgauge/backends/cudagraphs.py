@@ -13,10 +13,6 @@ from gradgauge.backends.dynamo import TorchCompile
 from gradgauge.backends.make_fx_inductor import MakeFxInductor
 
 
-def needs_gpu(device: torch.device, instead: str) -> str:
-    return f"CUDA graphs need an NVIDIA GPU, and this case is on the {device.type}. Use {instead}."
-
-
 def _uses_cuda_graphs() -> bool:
     """A GPU gets a manager when its first graph runs, and loses it when Dynamo is reset."""
     from torch._inductor import cudagraph_trees
@@ -51,7 +47,9 @@ class _Capturing(TorchCompile):
 
     def unavailable(self, device: torch.device) -> str | None:
         if device.type != "cuda":
-            return needs_gpu(device, self.without)
+            return (
+                f"CUDA graphs need an NVIDIA GPU, and this case is on the {device.type}. Use {self.without}."
+            )
         return compat.turned_off("dynamo", "cudagraphs")
 
     def compile(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Compiled:

@@ -8,7 +8,6 @@ import torch
 
 from gradgauge import compat, joint
 from gradgauge.backends.base import Backend, Compiled, Evidence
-from gradgauge.backends.cudagraphs import needs_gpu
 from gradgauge.backends.recipe import Recipe, keywords
 from gradgauge.case import Inputs
 from gradgauge.engines import find_engine
@@ -19,15 +18,9 @@ _FILE = "model.joint"
 class _Joined(Compiled):
     fn: Any
 
-    def __init__(
-        self,
-        fn: Any,
-        module: torch.nn.Module | None = None,
-        example: Inputs | None = None,
-        cudagraphs: bool = False,
-    ) -> None:
+    def __init__(self, fn: Any, module: torch.nn.Module | None = None, example: Inputs | None = None) -> None:
         super().__init__(fn, module)
-        self._example, self._cudagraphs = example, cudagraphs
+        self._example = example
 
     def evidence(self) -> Evidence:
         stats = self.fn.stats
@@ -39,8 +32,6 @@ class _Joined(Compiled):
         }
         if stats.eager_runs:  # the other calls must not make a pass of it
             return Evidence(0, stats.backward_runs, facts, stats.last_refusal)
-        if self._cudagraphs and not stats.cuda_graph_runs:
-            return Evidence(0, 0, facts, "no call was replayed as a CUDA graph")
         return Evidence(stats.forward_runs, stats.backward_runs, facts)
 
     def save(self, folder: Path) -> None:
@@ -61,8 +52,6 @@ class Joint(Backend):
         self._given = {"engine": engine, **options, **self._rewrite}
 
     def unavailable(self, device: torch.device) -> str | None:
-        if self.engine.cudagraphs and device.type != "cuda":
-            return needs_gpu(device, "joint_inductor")
         return compat.turned_off(
             "compile", *compat.features_of_engine(self.engine.name)
         ) or self.engine.unavailable(device)
@@ -72,7 +61,7 @@ class Joint(Backend):
 
     def compile(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Compiled:
         compiled = joint.compile(fn, self.engine, dynamic=self.dynamic, **self._rewrite)
-        return _Joined(compiled, example=Inputs(args, kwargs), cudagraphs=self.engine.cudagraphs)
+        return _Joined(compiled, example=Inputs(args, kwargs))
 
     def load(self, folder: Path) -> Compiled:
         loaded = joint.load(folder / _FILE)

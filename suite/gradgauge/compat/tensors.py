@@ -13,7 +13,6 @@ copy_all: Callable[..., Any] = private("torch._foreach_copy_")
 negative_view: Callable[[Tensor], Tensor] = private("torch._neg_view")
 is_copy_on_write: Callable[[Tensor], bool] = private("torch._C._is_cow_tensor")
 
-_use_count = private("torch._C._storage_Use_Count")
 _lazy_clone = private("torch._lazy_clone")
 _TensorGuards = private("torch._C._dynamo.guards.TensorGuards")
 
@@ -25,11 +24,6 @@ def view_base(tensor: Tensor) -> Tensor | None:
 def memory_of(tensor: Tensor) -> int:
     """The same for tensors that share memory, fake ones included."""
     return tensor.untyped_storage()._cdata
-
-
-def users_of(memory: Any) -> int:
-    """It grows by one with each tensor on this storage."""
-    return _use_count(memory._cdata)
 
 
 def make_copy_on_write(tensor: Tensor) -> None:

@@ -42,13 +42,11 @@ class Engine:
             nodes may do arithmetic on them. If not, each new size is built anew. A build serves the sizes
             that the graph's shape environment allows afterwards; if it raises, fixed sizes are tried.
         fuses: Whether recomputing a cheap op in the backward costs less than saving its result.
-        cudagraphs: Whether its builds are to be replayed as CUDA graphs.
     """
 
     name: ClassVar[str]
     symbolic: ClassVar[bool] = False
     fuses: ClassVar[bool] = False
-    cudagraphs: bool = False
 
     def unavailable(self, device: torch.device) -> str | None:
         """Why this machine cannot run the engine on `device`, with the remedy."""

@@ -44,15 +44,14 @@ class InductorEngine(Engine):
     """Takes any of `torch._inductor.config`'s settings as options.
 
     With `times_products`, each large matrix product on a CPU goes to the library that is faster for it.
-    With `cudagraphs`, a GPU's kernels are launched as CUDA graphs.
     """
 
     name = "inductor"
     symbolic = True
     fuses = True
 
-    def __init__(self, times_products: bool = True, cudagraphs: bool = False, **settings: Any) -> None:
-        self.times_products, self.cudagraphs = times_products, cudagraphs
+    def __init__(self, times_products: bool = True, **settings: Any) -> None:
+        self.times_products = times_products
         if settings:
             from torch._inductor import config
 
@@ -60,8 +59,8 @@ class InductorEngine(Engine):
                 raise TypeError(f"Inductor has no setting {unknown[0]!r}")
         if settings.get("triton.cudagraphs"):
             raise UsageError(
-                "Inductor's own CUDA graphs would overwrite results that are still in use. "
-                "Pass cudagraphs=True in place of triton.cudagraphs."
+                "gradgauge.compile makes no CUDA graphs of its own. "
+                "Leave triton.cudagraphs out, and capture the warm call with torch.cuda.graph."
             )
         self.settings = {**_SETTINGS, **settings}
 

@@ -206,7 +206,7 @@ def compile(
         fullgraph: Raise `UsageError` in place of running a call in eager.
         assume_constant: Things that no guard can watch and that never change, as the warning names them.
         rewrite: Compute nested derivatives in Taylor mode where that takes less work.
-        options: The engine's own. Inductor's are `cudagraphs`, `times_products` and its config's keys.
+        options: The engine's own. Inductor's are `times_products` and the keys of its config.
 
     Returns:
         A callable with `fn`'s signature and results, and a module if `fn` is one. It has `stats`,

@@ -17,15 +17,6 @@ def a_view_knows_its_base_and_its_memory() -> None:
     assert compat.memory_of(x[1:]) == compat.memory_of(x) != compat.memory_of(x.clone())
 
 
-@contract("compile")
-def memory_counts_the_tensors_on_it() -> None:
-    memory = (x := torch.ones(3)).untyped_storage()
-    before, alias = compat.users_of(memory), x.detach()
-    assert compat.users_of(memory) == before + 1
-    del alias
-    assert compat.users_of(memory) == before
-
-
 @contract("check")
 def a_tensor_says_whether_it_is_a_zero_without_memory() -> None:
     assert not torch.zeros(1)._is_zerotensor()

@@ -19,7 +19,6 @@ from gradgauge.engines.base import Decompositions
 from gradgauge.engines.symbols import Sizes, at, evaluate
 from gradgauge.errors import UsageError, summarise
 from gradgauge.joint.autograd import disk, inductor_cache
-from gradgauge.joint.autograd.cuda_graphs import CudaGraphs, can_be_captured
 from gradgauge.joint.autograd.progress import announced
 from gradgauge.joint.ir.agreement import Replay
 from gradgauge.joint.ir.lines import Refusal, located, refusal
@@ -55,7 +54,6 @@ class Stats:
         eager_runs: Calls that ran the Python code in place of a graph.
         last_refusal: Why the latest of those did.
         rewrites: How derivatives were computed with less work, with the number of traces that did so.
-        cuda_graph_runs: Runs of a forward or backward graph that were replays of a CUDA graph.
     """
 
     traces: int = 0
@@ -69,7 +67,6 @@ class Stats:
     eager_runs: int = 0
     last_refusal: str | None = None
     rewrites: Counter[str] = field(default_factory=Counter)
-    cuda_graph_runs: int = 0
 
 
 class BuildCache:
@@ -111,7 +108,6 @@ class _Variant:
     holds: str
     symbolic: bool
     to_copy: Sequence[int] = ()
-    cuda_graphs: CudaGraphs | None = None
 
 
 class Executable:
@@ -152,15 +148,6 @@ class Executable:
             return [y.clone() for y in outputs] if torch.is_inference_mode_enabled() else outputs
         if key and variant.symbolic:
             inputs[:0] = key  # type: ignore[assignment]
-        if variant.cuda_graphs and (
-            made := variant.cuda_graphs.replayed(partial(self._run, variant), inputs)
-        ):
-            self.build_cache.stats.cuda_graph_runs += 1
-            inputs.clear()
-            return made
-        return self._run(variant, inputs)
-
-    def _run(self, variant: _Variant, inputs: list[Tensor]) -> list[Tensor]:
         with compat.below_autograd():
             if compat.autocast_active():
                 with compat.no_autocast():
@@ -249,7 +236,6 @@ class Executable:
         stats.cache_hits += bool(stored)
         stats.builds += not stored
         stats.in_torch.update(variant.built.in_torch)
-        variant.cuda_graphs = CudaGraphs() if engine.cudagraphs and can_be_captured(self.program) else None
         self._variants.append(variant)
         return variant, outputs
 

@@ -117,10 +117,6 @@ backends:
   joint_inductor:
     what: This project's gradgauge.compile, which compiles a model together with its derivatives.
     code: compiled = gradgauge.compile(model)
-  joint_cudagraphs:
-    what: This project's gradgauge.compile, with CUDA graphs.
-    code: compiled = gradgauge.compile(model, cudagraphs=True)
-    serves: *gpu
   joint_onnxruntime:
     what: This project's gradgauge.compile, on ONNX Runtime.
     code: compiled = gradgauge.compile(model, engine="onnxruntime")

@@ -1,3 +1,0 @@
-_target_: gradgauge.backends.joint.Joint
-engine: inductor
-cudagraphs: true
