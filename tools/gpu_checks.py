@@ -131,7 +131,8 @@ def main() -> int:
             status = visit(steps(given.device, folder, name, overrides), overrides, folder, deadline, save)
         finally:
             save()
-    then = "The time ran out. Go on with: make gpu" if status == UNFINISHED else "Next: make gpu-results"
+    cause = "The time ran out" if status == UNFINISHED else "Mend the error above"
+    then = f"{cause}. Go on with: make gpu" if status > 1 else "Next: make gpu-results"
     print(f"{then} FROM={archive}")
     return status
 

@@ -6,6 +6,7 @@ import io
 import threading
 from contextlib import nullcontext
 from importlib import import_module
+from pkgutil import resolve_name
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torch import nn
 import gradgauge
 from gradgauge.case import Case
 from gradgauge.case.prepared import prepare
+from gradgauge.catalog import known_faults
 from gradgauge.engines.eager import EagerEngine
 from gradgauge.objects.threads import others_run_user_code
 from gradgauge.probes import PROBES
@@ -227,3 +229,11 @@ def test_a_cell_in_this_process_touches_no_other_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "synchronize", lambda device: touched.add(device.index))
     InProcess().run("nothing", x.sin)
     assert touched == {0}
+
+
+@pytest.mark.parametrize("name", known_faults())
+def test_each_case_of_the_corpus_runs_on_the_gpu(name):
+    given = resolve_name(known_faults()[name]["_target_"])()
+    case = given if isinstance(given, Case) else Case(*given)
+    results = gradgauge.check(case, backends="eager", probes="reload", device="cuda", isolate=False)
+    assert [cell.params["device"] for cell in results.cells] == ["cuda"]  # a case that cannot run raises

@@ -6,7 +6,7 @@ from torch import Tensor
 
 def fn(scores: Tensor) -> Tensor:
     labels = torch.tensor([[0, 2, -1, -1, -1], [1, -1, -1, -1, -1], [0, 3, 4, -1, -1]])
-    return torch.nn.functional.multilabel_margin_loss(scores, labels)
+    return torch.nn.functional.multilabel_margin_loss(scores, labels.to(scores.device))
 
 
 def case() -> tuple:
