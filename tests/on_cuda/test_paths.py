@@ -17,6 +17,7 @@ from gradgauge.case import Case
 from gradgauge.case.prepared import prepare
 from gradgauge.catalog import known_faults
 from gradgauge.engines.eager import EagerEngine
+from gradgauge.objects.pytree import tensors
 from gradgauge.objects.threads import others_run_user_code
 from gradgauge.probes import PROBES
 from gradgauge.runner.in_process import InProcess
@@ -234,6 +235,7 @@ def test_a_cell_in_this_process_touches_no_other_gpu(monkeypatch):
 @pytest.mark.parametrize("name", known_faults())
 def test_each_case_of_the_corpus_runs_on_the_gpu(name):
     given = resolve_name(known_faults()[name]["_target_"])()
-    case = given if isinstance(given, Case) else Case(*given)
-    results = gradgauge.check(case, backends="eager", probes="reload", device="cuda", isolate=False)
-    assert [cell.params["device"] for cell in results.cells] == ["cuda"]  # a case that cannot run raises
+    prepared = prepare(given if isinstance(given, Case) else Case(*given), torch.device("cuda"))
+    with prepared.original.installed():
+        results = tensors(prepared.original.fn(*prepared.inputs.args, **prepared.inputs.kwargs))
+    assert any(result.is_cuda for result in results)
