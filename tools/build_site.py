@@ -14,11 +14,11 @@ from gradgauge.report.runs import Run
 ROOT = Path(__file__).parents[1]
 _PAGES = ("*.md", "LICENSE", "docs/*", "examples/*.*", "results/*.md", "results/findings/*.md")
 # Where files hold the same row, the last one's is shown.
-PUBLISHED = ("models-2.8.json", "models-2.14.json", "full.json", "models-2.13.json", "large.json")
+PUBLISHED = ("torch-2.8", "torch-2.14", "torch-2.16", "full", "models-2.13", "large")
 
 
 def published() -> list[Run]:
-    return [Run(name, load_results(ROOT / "results" / name)) for name in PUBLISHED]
+    return [Run(f"{name}.json", load_results(ROOT / "results" / f"{name}.json")) for name in PUBLISHED]
 
 
 def build_manual(folder: Path) -> None:

@@ -33,7 +33,7 @@ jobs:
         run: git push origin history
       - name: Draw the dashboard beside asv's site
         if: ${{ !cancelled() }}
-        run: gradgauge report results/{models-2.8,models-2.14,full,models-2.13,large}.json --output .asv/html/dashboard
+        run: gradgauge report results/{torch-2.8,torch-2.14,torch-2.16,full,models-2.13,large}.json --output .asv/html/dashboard
       - name: Upload the site
         if: ${{ !cancelled() }}
         uses: actions/upload-artifact@v4

@@ -27,6 +27,22 @@ def test_each_committed_cell_has_its_scenarios_use(matrix):
     assert [cell for cell in matrix.cells if cell.use != uses[cell.scenario]] == []
 
 
+def test_every_row_has_both_sizes_and_a_verdict_under_the_oldest_and_the_newest_torch(runs):
+    held = {run.name: {cell.case_label for cell in run.results.cells} for run in runs}
+    rows = (held["full.json"] | held["models-2.13.json"]) - {"dry_run", "partition"}
+    assert {row.partition("/")[0] for row in rows} >= {*Catalog().files("scenario")} - {
+        "dry_run",
+        "partition",
+    }
+    assert rows - held["large.json"] == {"warmup_switch/identical_boxes", "warmup_switch/few_boxes"}  # tiny
+    assert rows <= held["torch-2.8.json"] & held["torch-2.16.json"]
+
+
+def test_no_square_shows_a_cell_of_another_release(runs):
+    results = merged(runs)
+    assert {results.environment_of(cell)["torch"] for cell in results.cells} == {"2.13.0+cpu"}
+
+
 def test_no_squares_verdict_star_or_figure_contradicts_its_cells(runs):
     results = merged(runs)
     rows = content(Summary.of(results), Changes.of(runs), [], runs)["rows"]
