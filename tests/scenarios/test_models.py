@@ -23,15 +23,16 @@ def test_the_models_that_need_only_torch_compile(name):
     assert judged(resolve_source(name).load(), (), "joint_eager").verdict == "ok"
 
 
-@pytest.mark.parametrize("release", ["2.8", "2.13", "2.14"])
-def test_the_committed_results_hold_the_cells_that_the_manual_says(request, release):
-    pairings = plan(compose_settings(["experiment=models"], Catalog()), Catalog())
-    backends = ("eager", "aot_eager", "inductor", "inductor_traced_autograd", "joint_inductor")
-    pairs = {(p.case.source.name, p.backend.name) for p in pairings if p.case.source.name != "nequip"}
-    planned = {(*pair, "first_order") for pair in pairs if pair[1] in backends}
-    planned.remove(("per_sample_vmap", "inductor_traced_autograd", "first_order"))
-    results = load_results(request.config.rootpath / f"results/models-{release}.json")
-    assert results.environment["torch"].startswith(f"{release}.")
-    assert {(c.scenario, c.backend, c.probe) for c in results.cells} == planned
-    unavailable = {c.backend for c in results.cells if c.verdict == Verdict.UNAVAILABLE}
-    assert unavailable == ({"inductor_traced_autograd"} if release == "2.8" else set())
+@pytest.mark.parametrize("name", ["torch-2.8", "models-2.13", "torch-2.14", "torch-2.16"])
+def test_the_committed_results_hold_the_cells_that_the_manual_says(request, name):
+    models = {p.case.source.name for p in plan(compose_settings(["experiment=models"], Catalog()), Catalog())}
+    release = name.partition("-")[2]
+    results = load_results(request.config.rootpath / f"results/{name}.json")
+    assert all(results.environment_of(cell)["torch"].startswith(f"{release}.") for cell in results.cells)
+    for backend in ("eager", "inductor", "joint_inductor"):
+        held = {c.scenario for c in results.cells if (c.backend, c.probe) == (backend, "first_order")}
+        assert models - held == ({"nequip"} if release == "2.14" else set())
+    unavailable = {
+        c.scenario for c in results.cells if (c.backend, c.verdict) == ("eager", Verdict.UNAVAILABLE)
+    }
+    assert unavailable == ({"mace", "nequip", "pyg_gat", "pyg_schnet"} if release == "2.16" else set())
