@@ -159,6 +159,7 @@ def test_the_example_of_a_dry_run_puts_a_segment_back():
 
 def commands():
     for page in PAGES:
+        yield from (shlex.split(block.splitlines()[0])[2:] for block in blocks(page, "console"))
         for block in (*blocks(page, "sh"), *blocks(page, "")):
             lines = block.replace("\\\n", " ").splitlines()
             yield from (

@@ -38,6 +38,11 @@ def test_every_row_has_both_sizes_and_a_verdict_under_the_oldest_and_the_newest_
     assert rows <= held["torch-2.8.json"] & held["torch-2.16.json"]
 
 
+def test_a_file_is_listed_with_every_commit_that_it_was_measured_at(runs):
+    for run in runs:
+        assert all(run.results.environment_of(row)["commit"][:10] in run.label for row in run.results.rows)
+
+
 def test_no_square_shows_a_cell_of_another_release(runs):
     results = merged(runs)
     assert {results.environment_of(cell)["torch"] for cell in results.cells} == {"2.13.0+cpu"}

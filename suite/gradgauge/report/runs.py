@@ -16,8 +16,10 @@ class Run:
 
     @property
     def label(self) -> str:
-        commit = str(self.results.environment.get("commit") or "")[:10]
-        return f"{self.name}: {machine(self.results.environment)}{f', commit {commit}' if commit else ''}"
+        found = [*map(self.results.environment_of, self.results.rows)] or [self.results.environment]
+        commits = list(dict.fromkeys(str(each["commit"])[:10] for each in found if each.get("commit")))
+        named = f", commit{'s' * bool(commits[1:])} {', '.join(commits)}" if commits else ""
+        return f"{self.name}: {machine(self.results.environment)}{named}"
 
 
 def merged(runs: Sequence[Run]) -> Results:
