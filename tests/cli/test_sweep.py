@@ -5,7 +5,10 @@ import time
 import pytest
 
 from gradgauge import load_results
+from gradgauge.catalog import Catalog
 from gradgauge.cli import main
+from gradgauge.matrix.sweep import Sweep
+from gradgauge.results import Cell, Results, Verdict
 from tiny_configs import write_configs
 
 
@@ -119,3 +122,15 @@ def test_a_users_experiment_sweeps_without_the_flag(words, tmp_path):
     )
     assert main(words("experiment=seeds")) == 0
     assert [cell.params["seed"] for cell in load_results("out").cells] == [3, 4]
+
+
+def test_the_cells_that_only_a_gpu_node_planned_are_in_the_summary(monkeypatch):
+    monkeypatch.setattr("gradgauge.matrix.gpu._torch_has_gpu", lambda: True)
+    ((_, on_node),) = Sweep.of(["scenario=forces"], Catalog()).jobs
+    cells = [
+        Cell(**x.identity("cuda"), probe=probe, verdict=Verdict.OK) for x in on_node for probe in x.probes
+    ]
+    monkeypatch.setattr("gradgauge.matrix.gpu._torch_has_gpu", lambda: False)
+    chosen, missing = Sweep.of(["scenario=forces"], Catalog()).select(Results({}, tuple(cells)))
+    assert "tensorrt" in {cell.backend for cell in chosen.cells}
+    assert (len(chosen.cells), missing) == (len(cells), 0)

@@ -71,15 +71,12 @@ class Sweep:
     def with_environments(self) -> "Sweep":
         """Ready to launch: its releases of torch are built, and its pairings name their versions."""
         environments = provide(self.releases) if self.releases else {}
-        jobs = [
-            (
-                settings,
-                [each for x in settings.releases for each in under(environments[x].release, pairings)]
-                or pairings,
-            )
-            for settings, pairings in self.jobs
-        ]
-        return replace(self, jobs=tuple(jobs), environments=environments)
+        ready = replace(self, environments=environments)
+        return replace(ready, jobs=tuple((job, ready._named(job, pairings)) for job, pairings in self.jobs))
+
+    def _named(self, settings: Settings, pairings: Sequence[Pairing]) -> Sequence[Pairing]:
+        releases = [self.environments[x].release for x in settings.releases if x in self.environments]
+        return [each for release in releases for each in under(release, pairings)] or pairings
 
     @property
     def settings(self) -> Settings:
@@ -119,13 +116,16 @@ class Sweep:
         pairs, missing = set(), set()
         for settings, pairings in self.jobs:
             asked = settings.device.strip().lower().removesuffix(":0")
-            for pairing in pairings:
+            # A job on a node with a GPU adds cells that this process, perhaps on a login node, did not plan.
+            is_on_gpu = asked == "auto" and "cuda" in devices
+            more = plan(replace(settings, device="cuda"), self.catalog) if is_on_gpu else ()
+            for number, pairing in enumerate([*pairings, *self._named(settings, more)]):
                 own = [Row(**pairing.identity(each)).pair for each in devices if asked in ("auto", each)]
                 pairs.update(own)
                 for probe in pairing.probes:
                     found = {key: held[key] for pair in own if (key := (*pair, probe)) in held}
                     cells |= found
-                    if not found:
+                    if not found and number < len(pairings):
                         missing.add((*Row(**pairing.identity(asked)).pair, probe))
         chosen = replace(
             stored,
