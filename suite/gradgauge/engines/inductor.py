@@ -18,6 +18,8 @@ from gradgauge.compat import enable_python_dispatcher
 from gradgauge.engines.alignment import aligned
 from gradgauge.engines.base import Built, Decompositions, Engine
 from gradgauge.engines.inductor_folders import private_caches
+from gradgauge.engines.inductor_kernels import kernels_together
+from gradgauge.engines.inductor_strides import quick_strides
 from gradgauge.engines.matrix_library import choose_libraries
 from gradgauge.engines.stitching import stitch
 from gradgauge.errors import UsageError
@@ -109,6 +111,8 @@ class InductorEngine(Engine):
         with (
             config.patch(self.build_settings()),
             private_caches(),
+            kernels_together(),
+            quick_strides(),
             tracing(TracingContext(mode)),
             V.set_fake_mode(mode),
             mode,
@@ -133,7 +137,7 @@ class InductorEngine(Engine):
         from torch._inductor.codecache import PyCodeCache
 
         source, constants, on_gpu = pickle.loads(dumped)
-        with config.patch(self.settings), private_caches():
+        with config.patch(self.settings), private_caches(), kernels_together():
             key, path = PyCodeCache.write(source)
             call = PyCodeCache.load_by_key_path(key, path, attrs=constants).call
         return Built(_aligning(call) if on_gpu else call, dump=lambda: dumped)

@@ -87,6 +87,11 @@ def inductor_takes_one_graph_without_aot_autograd() -> None:
     takes("torch._inductor.virtualized.V.set_fake_mode")
     takes("torch._inductor.config.save_config_portable")
     takes("torch._inductor.config.get_config_copy")
+    takes("torch._inductor.codegen.cpp.stride_at_vec_range", "index", "var", "vec_length")
+    takes("torch._inductor.async_compile.AsyncCompile.cpp_pybinding", "argtypes", "source_code")
+    takes("torch._inductor.async_compile.AsyncCompile.wait", "scope")
+    bindings = compat.inductor_codecache().CppPythonBindingsCodeCache.suffix_template
+    assert all(part in bindings for part in (" parse_arg(", "{extra_parse_arg}", "{call_entry_func}"))
     takes("torch._guards.TracingContext", "fake_mode")
     takes("torch._guards.detect_fake_mode")
     takes("torch._guards.tracing")

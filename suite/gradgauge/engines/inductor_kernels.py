@@ -1,0 +1,83 @@
+"""Compiles a graph's C++ kernels together, where Inductor would start the compiler once for each.
+
+Most of a small kernel's build is spent on the headers and templates that all of them share.
+"""
+
+import re
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+_WORTH_A_THREAD = 50_000  # characters of source
+_INCLUDE = re.compile(r"^#include .*$", re.MULTILINE)
+_CALLER = """
+static PyObject* call_{number}(PyObject*, PyObject* args) {{
+    try {{
+        kernel_{number}::kernel({arguments});
+        Py_RETURN_NONE;
+    }} catch (std::exception const& error) {{
+        PyErr_SetString(PyExc_RuntimeError, error.what());
+        return nullptr;
+    }}
+}}
+"""
+
+
+class _Kernel(NamedTuple):
+    types: tuple[str, ...]
+    source: str
+
+
+@contextmanager
+def kernels_together() -> Iterator[None]:
+    """A module of Inductor's names each of its kernels, and then waits for them with its globals."""
+    from torch._inductor.async_compile import AsyncCompile
+
+    thread, compile_one, wait = threading.get_ident(), AsyncCompile.cpp_pybinding, AsyncCompile.wait
+
+    def note(pool: Any, types: list[str], source: str) -> Any:
+        is_ours = threading.get_ident() == thread
+        return _Kernel(tuple(types), source) if is_ours else compile_one(pool, types, source)
+
+    def compile_all(pool: Any, scope: dict[str, Any]) -> None:
+        noted = {name: kernel for name, kernel in scope.items() if isinstance(kernel, _Kernel)}
+        built = dict(_built(list(dict.fromkeys(noted.values())), pool.submit))
+        scope.update({name: built[kernel] for name, kernel in noted.items()})
+        wait(pool, scope)
+
+    with patch.multiple(AsyncCompile, cpp_pybinding=note, wait=compile_all):
+        yield
+
+
+def _built(kernels: Sequence[_Kernel], submit: Callable[..., Any]) -> Iterator[tuple[_Kernel, Any]]:
+    from torch._inductor.async_compile import get_compile_threads
+
+    by_length, threads = sorted(kernels, key=lambda kernel: -len(kernel.source)), get_compile_threads()
+    count = min(threads, len(kernels), 1 + sum(len(kernel.source) for kernel in kernels) // _WORTH_A_THREAD)
+    shares = [by_length[first::count] for first in range(count)]
+    started = [_start(share, submit if count > 1 else None) for share in shares]
+    for share, finish in zip(shares, started, strict=True):
+        yield from zip(share, map(finish(), range(len(share))), strict=True)
+
+
+def _start(kernels: Sequence[_Kernel], submit: Callable[..., Any] | None) -> Callable[[], Any]:
+    """The library's one function takes a kernel's number, and returns that kernel."""
+    from torch._inductor.codecache import CppPythonBindingsCodeCache
+
+    code = list(dict.fromkeys(line for kernel in kernels for line in _INCLUDE.findall(kernel.source)))
+    callers, table = "", ""
+    for number, (types, source) in enumerate(kernels):
+        body = _INCLUDE.sub("", source).replace('extern "C"', "")
+        code.append(f"namespace kernel_{number} {{{body}}}")
+        arguments = (f"parse_arg<{x.replace('const ', '')}>(args, {n})" for n, x in enumerate(types))
+        callers += _CALLER.format(number=number, arguments=", ".join(arguments))
+        table += f'{{"kernel", call_{number}, METH_VARARGS, ""}},'
+    bindings = f"{callers}static PyMethodDef kernels[] = {{{table}}};"
+
+    class Library(CppPythonBindingsCodeCache):
+        extra_parse_arg = bindings.replace("{", "{{").replace("}", "}}")  # Inductor formats it
+        call_entry_function = "return PyCFunction_New(&kernels[{}], nullptr);"
+
+    return Library.load_pybinding_async(["int64_t"], "\n".join(code), submit_fn=submit)
