@@ -2,8 +2,8 @@
 
     python benchmarks/claims/rewrites.py [pinn] [laplacian] [beam] [mace] ...
 
-Each case has its large size and one thread. The caches start empty, but for what any first build leaves there.
-A speed is the median ratio of alternating steps. The rewrites' own cases also run with eager's matrix library.
+Each case has its large size and one thread. The caches hold only what any first build leaves there.
+A speed is the median ratio of alternating steps. The PINNs also run with eager's matrix library.
 """
 
 import os

@@ -43,7 +43,10 @@ def export(trace_cache: TraceCache, path: str | os.PathLike[str], metadata: Mapp
     texts, (name, write) = _as_text(metadata or {}), _FORMATS[path.suffix.lower()]
     engine = _engine(name, trace_cache.build_cache.engine, example)
     plain = Modes(True, dict.fromkeys(example.modes.autocast), example.modes.default_dtype)
-    options = replace(trace_cache.options, dynamic=None)
+    # A rewritten file needs a branch, which our TensorRT networks do not have.
+    options = replace(
+        trace_cache.options, dynamic=None, rewrite=trace_cache.options.rewrite and name != "tensorrt"
+    )
     with torch.random.fork_rng([]), torch.inference_mode(False), plain.restored():
         exported = graph.trace(trace_cache.fn, example, engine, options)
         written, caveats = _judged(exported, write(exported, engine, texts), engine, path)

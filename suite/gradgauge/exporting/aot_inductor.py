@@ -29,11 +29,27 @@ class _ReadingItsSizes(nn.Module):
         super().__init__()
         self.inner, self.shapes, self.holds = exported.lowered.graph, exported.shapes, exported.holds
         self.symbols = list(exported.lowered.symbols)
+        self.unrewritten = exported.unrewritten and _ReadingItsSizes(exported.unrewritten)
+        with exported.lowered.mode:
+            stitch(self.inner.graph)
+        self.inner.recompile()
 
     def forward(self, *tensors: Tensor) -> Any:
+        results = self.inner(*self._sizes(tensors), *tensors)
+        if not self.unrewritten:
+            return results
+        *results, is_finite = results
+        otherwise, sizes = self.unrewritten.inner, self.unrewritten._sizes(tensors)
+        return torch.cond(
+            is_finite,
+            lambda: [result.clone() for result in results],
+            lambda: [result.clone() for result in otherwise(*sizes, *tensors)],
+        )
+
+    def _sizes(self, tensors: Sequence[Tensor]) -> list[Any]:
         sizes = sizes_of(self.shapes, tensors)
         bool(evaluate(self.holds, sizes))  # adds the guards
-        return self.inner(*(sizes[symbol] for symbol in self.symbols), *tensors)
+        return [sizes[symbol] for symbol in self.symbols]
 
 
 def write(exported: ExportedGraph, engine: InductorEngine, metadata: Mapping[str, str]) -> Written:
@@ -50,10 +66,7 @@ def write(exported: ExportedGraph, engine: InductorEngine, metadata: Mapping[str
 
 
 def _built(exported: ExportedGraph, engine: InductorEngine, metadata: Mapping[str, str]) -> Written:
-    lowered, dim = exported.lowered, torch.export.Dim
-    with lowered.mode:
-        stitch(lowered.graph.graph)
-    lowered.graph.recompile()
+    dim = torch.export.Dim
     free = tuple(
         [dim.AUTO if isinstance(size, Size) else dim.STATIC for size in shape] for shape in exported.shapes
     )

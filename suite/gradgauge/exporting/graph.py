@@ -58,6 +58,8 @@ class ExportedGraph:
         shapes: Those of the tensors. A `Size` is a bare symbol.
         holds: The sizes for which the Python code takes the traced path, given that each is at least 2.
         comparisons: The tests that the Python code made of the sizes, each with its traced answer.
+        unrewritten: If the derivatives are rewritten, the last output says whether they are finite. Where
+            they are not, the file must run this graph to give eager's results.
     """
 
     function: FlatFunction
@@ -67,6 +69,7 @@ class ExportedGraph:
     holds: str
     comparisons: str
     input_names: Sequence[str]
+    unrewritten: "ExportedGraph | None"
 
     def served_sizes(self) -> ServedSizes:
         """With all that has been assumed so far: by the Python code, and by each step of lowering."""
@@ -80,7 +83,8 @@ class ExportedGraph:
         formulas = {key: compat.expression(size) for key, size in sizes.items()}
         tied = {compat.symbol_of(size): formulas[key] for key, size in sizes.items()}
         facts = compat.assumptions(self.lowered.mode)
-        return unbounded.narrowed(formulas, (fact.xreplace(tied) for fact in facts))
+        served = unbounded.narrowed(formulas, (fact.xreplace(tied) for fact in facts))
+        return served & self.unrewritten.served_sizes() if self.unrewritten else served
 
 
 @dataclass(frozen=True)
@@ -121,8 +125,7 @@ def trace(fn: Callable[..., Any], example: Example, engine: Engine, options: Opt
     skeleton = pytree.map_tensors(lambda _: torch.empty(0), example.arguments)
     function = FlatFunction(fn, skeleton, example.modes)
     copies = dict(zip(map(id, given), tensors, strict=True))
-    # A rewritten derivative is eager's only while it is finite, which a file cannot check.
-    cache = TraceCache(function, BuildCache(engine), replace(options, rewrite=False))
+    cache = TraceCache(function, BuildCache(engine), options)
     cache.shapes = _Chosen({(id(copies[key]), dim) for key, dim in example.free})
     call, plan = cache.new_plan(tuple(tensors), {})
     traced, first = plan.trace, len(call.state.tensors)
@@ -133,12 +136,16 @@ def trace(fn: Callable[..., Any], example: Example, engine: Engine, options: Opt
     outputs = traced.effects.result.fill(Filling(program.outputs, ((), (), ()), plan.sizes))  # type: ignore[arg-type]
     if not outputs:
         raise UsageError("Cannot export a function that returns no tensor. Return its results as tensors.")
-    lowered = lower(replace(program, outputs=outputs), plan.sizes, symbolic=True)
+    is_finite = [program.outputs[condition.output] for condition in traced.conditions]
+    unrewritten = trace(fn, example, engine, replace(options, rewrite=False)) if is_finite else None
+    lowered = lower(replace(program, outputs=(*outputs, *is_finite)), plan.sizes, symbolic=True)
     names = _input_names(fn, Inputs(*example.arguments))
     shapes = [guard.shape for guard in traced.guards[first:]]
     detached = [tensor.detach() for tensor in tensors]
     holds = traced.shape_guard.holds
-    found = ExportedGraph(function, lowered, detached, shapes, holds, traced.holds_op_by_op, names)
+    found = ExportedGraph(
+        function, lowered, detached, shapes, holds, traced.holds_op_by_op, names, unrewritten
+    )
     nodes = dict(zip(feed, (node for node in placeholders(lowered.graph) if not is_size(node)), strict=True))
     arguments = {n: nodes.pop(first + n) for n in range(len(tensors)) if first + n in nodes}
     _put_in_order(found, arguments)
@@ -152,7 +159,7 @@ def _refuse_what_needs_python(traced: GuardedTrace) -> None:
 
     for prologue in traced.prologues:
         refuse(f"a size depends on the data{located(prologue.line)}", "Compute that part outside")
-    for condition in traced.conditions:
+    for condition in (x for x in traced.conditions if not x.of_rewrite):
         refuse(f"Python reads a tensor's value{located(condition.line)}", "Use torch.where in its place")
     for write in traced.writes:
         name = traced.names[write.input].removeprefix("fn.")

@@ -73,9 +73,10 @@ def write_onnx(exported: ExportedGraph, engine: SegmentedEngine, metadata: Mappi
         with engine.library():
             from gradgauge.exporting import onnx_file
 
-            graph, _ = _whole(exported, engine)
-            _compute_sizes(graph.graph)
-            return onnx_file.write(graph, exported, metadata)
+            graphs = [_whole(each, engine)[0] for each in (exported, exported.unrewritten) if each]
+            for graph in graphs:
+                _compute_sizes(graph.graph)
+            return onnx_file.write(graphs, exported, metadata)
     except BuildError as error:
         raise _refusal(engine, error) from error
 

@@ -19,15 +19,35 @@ from gradgauge.exporting.graph import SIZES_KEY, ExportedGraph, Written
 from gradgauge.exporting.sizes import ServedSizes, computed
 
 
-def write(graph: fx.GraphModule, exported: ExportedGraph, metadata: Mapping[str, str]) -> Written:
+def write(graphs: Sequence[fx.GraphModule], exported: ExportedGraph, metadata: Mapping[str, str]) -> Written:
+    """A second graph is the unrewritten one."""
+    model, *unrewritten = (_model(graph, exported.input_names) for graph in graphs)
+    for other in unrewritten:
+        _unless_finite(model.graph, other.graph)
+    return _checking(model, metadata, exported.served_sizes())
+
+
+def _model(graph: fx.GraphModule, input_names: Sequence[str]) -> onnx.ModelProto:
     model = translate(graph, threaded=True)  # ONNX Runtime takes every core unless it is told otherwise
-    ends = {*exported.input_names, *(f"output_{place}" for place in range(len(model.graph.outputs)))}
+    ends = {*input_names, *(f"output_{place}" for place in range(len(model.graph.outputs)))}
     for value in (*model.graph.initializers.values(), *(y for node in model.graph for y in node.outputs)):
         if value.name in ends:  # an argument may be called `mul` or `weight_0`
             value.name = f"inner/{value.name}"
-    for value, name in zip(model.graph.inputs, exported.input_names, strict=True):
+    for value, name in zip(model.graph.inputs, input_names, strict=True):
         value.name = name
-    return _checking(ir.to_proto(model), metadata, exported.served_sizes())
+    return ir.to_proto(model)
+
+
+def _unless_finite(graph: onnx.GraphProto, unrewritten: onnx.GraphProto) -> None:
+    otherwise = onnx.compose.add_prefix_graph(unrewritten, "unrewritten/", rename_inputs=False)
+    del otherwise.input[:]  # a branch reads them from the graph around it
+    is_finite, ends = graph.output.pop().name, [end.name for end in graph.output]
+    copies = [helper.make_node("Identity", [end], [f"finite/{end}"]) for end in ends]
+    outputs = [helper.make_value_info(f"finite/{end.name}", end.type) for end in graph.output]
+    branches = {"then_branch": helper.make_graph(copies, "finite", [], outputs), "else_branch": otherwise}
+    for end in graph.output:
+        end.name = f"chosen/{end.name}"
+    graph.node.append(helper.make_node("If", [is_finite], [end.name for end in graph.output], **branches))
 
 
 def _checking(unchecked: onnx.ModelProto, metadata: Mapping[str, str], sizes: ServedSizes) -> Written:

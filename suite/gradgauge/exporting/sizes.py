@@ -49,6 +49,10 @@ class ServedSizes:
     def __str__(self) -> str:
         return all_of(self.facts)
 
+    def __and__(self, other: "ServedSizes") -> "ServedSizes":
+        facts = tuple(dict.fromkeys((*self.facts, *other.facts)))
+        return ServedSizes({**self.dimensions, **other.dimensions}, {**self.example, **other.example}, facts)
+
     @staticmethod
     def spelt(fact: sympy.Basic) -> str:
         return all_of([fact])[1:-1]
