@@ -2,6 +2,7 @@
 
 import random
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -149,6 +150,57 @@ def test_what_cannot_be_proved_is_left_alone(between):
     assert not compared(laplacian_of(network), network, torch.randn(ROWS, 3).double()).stats.rewrites
 
 
+def each(read):
+    return lambda f, x: torch.vmap(lambda point: read(torch.func.hessian(f)(point)))(x)
+
+
+def every(read):
+    return lambda f, x: read(torch.vmap(torch.func.hessian(f))(x))
+
+
+DIAGONALS = {
+    "trace": each(torch.trace),
+    "diag": each(lambda h: h.diag().cumsum(0)),
+    "elements": each(lambda h: h[0, 0] - 2 * h[2][2]),
+    "diagonal": every(lambda h: h.diagonal(dim1=-2, dim2=-1).sum(-1)),
+    "einsum": every(lambda h: torch.einsum("bii->b", h)),
+    "columns": every(lambda h: h[:, 1, 1] * h[..., 2, 2]),
+    "an output of one element": lambda f, x: each(lambda h: h[0].trace())(lambda p: f(p)[None], x),
+    "a second argument": lambda f, x: torch.vmap(
+        lambda t, p: torch.func.hessian(lambda t, p: f(p * t), 1)(t, p).trace(), (0, 1)
+    )(x[:, 0], x.T),
+}
+MORE_THAN_DIAGONALS = {
+    "a mixed derivative": each(lambda h: h.trace() + h[0, 1]),
+    "the next diagonal": every(lambda h: h.diagonal(1, -2, -1)),
+    "a diagonal across the rows": every(lambda h: h[:3].diagonal()),
+    "no rule": lambda f, x: each(torch.trace)(lambda p: f(p.softmax(0)), x),
+    "what only forward mode follows": lambda f, x: each(torch.trace)(
+        lambda p: f(p) * torch.no_grad()(f)(p), x
+    ),
+}
+
+
+@pytest.mark.parametrize("name", DIAGONALS | MORE_THAN_DIAGONALS)
+def test_only_the_diagonal_of_a_functional_hessian_is_computed(name):
+    network, read = Network(3, activation=torch.sin), (DIAGONALS | MORE_THAN_DIAGONALS)[name]
+    points = [torch.randn(ROWS + more, 3).double() for more in range(1 + (name == "trace"))]
+    loss = partial(read, lambda point: network(point).sum())
+    stats = compared(loss, network, points, None if name == "trace" else False).stats
+    assert list(stats.rewrites) == ["a Hessian's diagonal"] * (name in DIAGONALS)
+
+
+@pytest.mark.parametrize("writes", [False, True])
+def test_a_frozen_networks_hessian_needs_no_gradient_and_may_be_written_to(writes):
+    network, x = Network(3).requires_grad_(False), torch.randn(ROWS, 3).double()
+    loss = partial(
+        every(lambda h: [h.diagonal(0, 1, 2), writes and h.mul_(2)][0] + 1), lambda p: network(p).sum()
+    )
+    compiled = gradgauge.compile(loss, "eager", dynamic=False, fullgraph=True)
+    torch.testing.assert_close(made := compiled(x), loss(x))
+    assert not made.requires_grad and bool(compiled.stats.rewrites) != writes
+
+
 def test_a_detached_factor_stays_constant():
     network = Network(3, between=lambda x: x * x.detach().cos())
     assert compared(laplacian_of(network), network, torch.randn(ROWS, 3).double()).stats.rewrites
@@ -224,15 +276,21 @@ def test_a_rewritten_trace_is_saved(tmp_path):
         loaded(x * torch.nan)
 
 
-def test_an_exported_file_is_the_same_with_and_without_rewrites(tmp_path):
-    onnx, onnxruntime = map(pytest.importorskip, ("onnx", "onnxruntime"))
-    network, x, ops = Network(3).float().requires_grad_(False), torch.randn(ROWS, 3), []
-    for rewrite in (True, False):
-        compiled = gradgauge.compile(lambda x: laplacian_of(network)(x).detach(), "eager", rewrite=rewrite)
-        expected = compiled(x)
-        assert bool(compiled.stats.rewrites) == rewrite
-        compiled.export(file := tmp_path / f"{rewrite}.onnx")
-        ops.append([node.op_type for node in onnx.load(file).graph.node])
-        (exported,) = onnxruntime.InferenceSession(file).run(None, {"x": x.numpy()})
-        torch.testing.assert_close(torch.from_numpy(exported), expected)
-    assert ops[0] == ops[1]
+@pytest.mark.parametrize("suffix", [".onnx", ".pt2"])
+def test_an_exported_file_is_rewritten_and_gives_eagers_nan(suffix, tmp_path):
+    network, x = Network(3).float().requires_grad_(False), torch.randn(ROWS, 3)
+    compiled = gradgauge.compile(lambda x: laplacian_of(network)(x).detach(), "eager")
+    compiled(x)
+    with patch("torch.cond", wraps=torch.cond) as cond:
+        compiled.export(file := tmp_path / f"laplacian{suffix}")
+    if suffix == ".onnx":
+        assert "If" in [node.op_type for node in pytest.importorskip("onnx").load(file).graph.node]
+        session = pytest.importorskip("onnxruntime").InferenceSession(file)
+        run = lambda x: session.run(None, {"x": x.numpy()})  # noqa: E731
+    else:
+        assert cond.called
+        run = torch._inductor.aoti_load_package(str(file))
+    x = torch.randn(ROWS + 3, 3)
+    for given in (x, x.index_fill(0, torch.tensor([1]), torch.nan)):
+        expected = laplacian_of(network)(given.clone()).detach()
+        torch.testing.assert_close(torch.as_tensor(run(given)[0]), expected, equal_nan=True)

@@ -1,5 +1,6 @@
 """`torch.func` transforms, and the older vmap behind `is_grads_batched`."""
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -21,6 +22,8 @@ _is_batched = private("torch._C._functorch.is_batchedtensor")
 _batch_dim = private("torch._C._functorch.maybe_get_bdim")
 _interpreter_stack = private("torch._C._functorch.get_interpreter_stack")
 _JVP = private("torch._C._functorch.TransformType.Jvp")
+_VMAP = private("torch._C._functorch.TransformType.Vmap")
+_batched = private("torch._C._functorch._add_batch_dim")
 _enter_legacy_vmap = private("torch._C._vmapmode_increment_nesting")
 _leave_legacy_vmap = private("torch._C._vmapmode_decrement_nesting")
 _remove_batch_dim = private("torch._remove_batch_dim")
@@ -41,6 +44,36 @@ def one_sample(tensor: Tensor) -> Tensor:
         if _is_batched(wrapper):
             sample = sample.select(_batch_dim(wrapper), 0)
     return sample
+
+
+def in_one_vmap() -> bool:
+    return [layer.key() for layer in _interpreter_stack() or ()] == [_VMAP]
+
+
+def whole_batch(tensor: Tensor) -> Tensor | None:
+    """What a tensor of the one vmap holds, with the batch in front. None for any other tensor."""
+    if not (in_one_vmap() and _is_batched(tensor)):
+        return None
+    with _cleared_interpreter_stack():
+        return _unwrapped(tensor).movedim(_batch_dim(tensor), 0)
+
+
+def each_row(batch: Tensor) -> Tensor:
+    """The inverse of `whole_batch`."""
+    return _batched(batch, 0, _interpreter_stack()[-1].level())
+
+
+def hessian_being_shaped() -> tuple[Callable[..., Any], tuple[Any, ...], int] | None:
+    """The function, its arguments and `argnums`, while `jacfwd(jacrev(f))` unflattens its result."""
+    frame, forward = inspect.currentframe(), torch.func.jacfwd(abs).__code__
+    while frame and frame.f_code is not forward:
+        frame = frame.f_back
+    own = frame.f_locals if frame else {}
+    if "jac_outs" not in own or getattr(own["func"], "__code__", 0) is not torch.func.jacrev(abs).__code__:
+        return None
+    inner = inspect.getclosurevars(own["func"]).nonlocals
+    is_plain = type(own["argnums"]) is int and own["argnums"] == inner["argnums"] and not inner["has_aux"]
+    return (inner["func"], own["args"], own["argnums"]) if is_plain and len(own["jac_outs"]) == 1 else None
 
 
 def is_transformed(tensor: Tensor) -> bool:

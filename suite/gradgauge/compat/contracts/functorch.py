@@ -75,3 +75,15 @@ def batched_cotangents_can_be_handed_to_vmap() -> None:
     (y := x.clone()).register_hook(double)
     (jacobian,) = torch.autograd.grad(y, x, torch.eye(3), is_grads_batched=True)
     assert torch.equal(jacobian, 2 * torch.eye(3))
+
+
+@contract("compile")
+def a_batch_can_leave_vmap_and_enter_it() -> None:
+    batch = torch.randn(3, 2)
+
+    def inside(x: Tensor) -> Tensor:
+        whole = compat.whole_batch(x)
+        assert whole is not None
+        return compat.each_row(whole)
+
+    assert torch.equal(torch.vmap(inside, 1)(batch), batch.T)

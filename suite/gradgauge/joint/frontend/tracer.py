@@ -52,7 +52,7 @@ from gradgauge.joint.record.data_dependent import RealValues
 from gradgauge.joint.record.interception import Interceptor, optimisers_unbatched
 from gradgauge.joint.record.numbers import Number
 from gradgauge.joint.record.recorder import Recorder
-from gradgauge.joint.rewrites.columns import Rewriter
+from gradgauge.joint.rewrites.hessians import HessianRewriter
 from gradgauge.joint.rewrites.plan import Plan
 from gradgauge.objects import holders
 from gradgauge.objects.generators import unshared
@@ -221,12 +221,12 @@ class _Tracer:
             ]
             histories = [fake.grad_fn for fake in fakes]
             rewrites = self.job.rewrites and not self.transformed
-            kind = partial(Rewriter, recorder, plan) if rewrites else Interceptor
+            kind = partial(HessianRewriter, recorder, plan) if rewrites else Interceptor
             spy = kind(fakes, call.grads is not None, self.defers_hooks)
             called = self._call(leaves, fakes, spy, bool(free), with_numbers)
-            if isinstance(spy, Rewriter) and plan:
+            if isinstance(spy, HessianRewriter) and plan:
                 self.finite = spy.require_finite([*called.outputs, *fakes])
-            elif isinstance(spy, Rewriter) and (better := spy.better_plan([*called.outputs, *fakes])):
+            elif isinstance(spy, HessianRewriter) and (better := spy.better_plan([*called.outputs, *fakes])):
                 raise _Rewritable(better)
         recorder.real_values = None
         self._note_asked_gradients(leaves, fakes, spy)

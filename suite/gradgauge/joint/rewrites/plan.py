@@ -18,16 +18,23 @@ class Plan:
         columns: The columns of gradients whose values are read, by the order in which they are taken.
         sweeps_back: Whether a reverse sweep stands in for the tangents of the highest order.
         batches: The columns of a tensor whose derivatives are taken together, by its number and their order.
+        hessians: The Hessians of `torch.func` whose diagonals are read, by the order in which they are taken.
     """
 
     columns: Collection[int]
     sweeps_back: bool
     batches: Mapping[tuple[int, int], tuple[int, ...]]
+    hessians: Collection[int] = ()
 
     @property
     def names(self) -> list[str]:
         mode = "Taylor mode with one reverse sweep" if self.sweeps_back else "Taylor mode"
-        return [mode, *["directions in one batch"] * bool(self.batches)]
+        named = {
+            mode: self.columns,
+            "directions in one batch": self.batches,
+            "a Hessian's diagonal": self.hessians,
+        }
+        return [name for name, uses in named.items() if uses]
 
     def batched(self, index: Index) -> tuple[Index, int]:
         """The batch that holds this derivative, and its place there."""

@@ -97,6 +97,9 @@ def _rearrangement(op: str, edge: Edge, shape: Shape, sources: Sequence[Shape]) 
     node, number = edge
     if op in _RESHAPES:
         return RowRule([0], lambda t: t.reshape(*t.shape[:2], *shape[1:]))
+    if op == "Permute":
+        order = [dim % len(shape) + 1 for dim in compat.saved(node, "dims")]
+        return RowRule([0], lambda t: t.permute(0, *order)) if order[0] == 1 else None
     if op == "Index":  # as in x[:, [0]]
         rows, *picks = compat.saved(node, "indices")
         is_plain = rows is None and len(picks) == 1 and picks[0].dtype == torch.int64
