@@ -27,7 +27,7 @@ class ModelCopy:
     Functions themselves are not copied, because compilers need their source and their identity.
 
     Attributes:
-        guests: Modules that are passed as arguments, and arguments that are also the callable's state.
+        stateful_arguments: Modules among the arguments, and arguments that are also the callable's state.
         bindings: This copy's value for each closure variable, global, default and class attribute.
         hidden: Leaves that autograd reaches and the walk does not. Copies share such a tensor, and each
             binds its own data and `.grad` to it.
@@ -38,7 +38,7 @@ class ModelCopy:
 
     fn: Callable[..., Any]
     loss: Callable[[Any], Any] | None
-    guests: dict[str, Any]
+    stateful_arguments: dict[str, Any]
     bindings: list[tuple[Edge, Any]] = field(default_factory=list)
     hidden: dict[str, Tensor] = field(default_factory=dict)
     ranks: dict[int, int] = field(default_factory=dict)
@@ -62,10 +62,10 @@ class ModelCopy:
 
     def twin(self) -> "ModelCopy":
         """An original's tensors, with functions and variables that no other thread uses."""
-        parts = self.fn, self.loss, self.guests, self.reference
+        parts = self.fn, self.loss, self.stateful_arguments, self.reference
         twins = Twins(Snapshot(parts))
-        fn, loss, guests, reference = twins.of(parts)
-        return ModelCopy(fn, loss, guests, reference=reference, attributes=twins.attributes)
+        fn, loss, stateful_arguments, reference = twins.of(parts)
+        return ModelCopy(fn, loss, stateful_arguments, reference=reference, attributes=twins.attributes)
 
     @contextmanager
     def rewinding(self) -> Iterator[None]:
@@ -86,7 +86,7 @@ class ModelCopy:
                 scope.update(before)
 
     def reach(self) -> Reach:
-        others = {**self.guests, "loss": self.loss, "reference": self.reference}
+        others = {**self.stateful_arguments, "loss": self.loss, "reference": self.reference}
         return reach(self.fn, others, self.ranks, self.uncopied)
 
     def share_equal_weights(self, other: "ModelCopy") -> None:
@@ -116,8 +116,8 @@ class ModelCopy:
                     members = dict(duplicate.named_modules())
                     memo.update({id(member): members[path] for path, member in module.named_modules()})
             memo.update({id(leaf): leaf for leaf in self.hidden.values()})
-            parts = self.fn, self.loss, self.guests, self.reference
-            fn, loss, guests, reference = copy.deepcopy(parts, memo)
+            parts = self.fn, self.loss, self.stateful_arguments, self.reference
+            fn, loss, stateful_arguments, reference = copy.deepcopy(parts, memo)
             for module in found.modules.values():
                 _adopt_scripted(module, memo)
             bindings = [(variable, copy_or_share(variable.get(), memo)) for variable in found.variables]
@@ -137,7 +137,7 @@ class ModelCopy:
                 compat.compile_alike(module, memo.get(id(module), module))
             ranks = {id(memo.get(id(each), each)): rank for rank, each in enumerate(found.unordered)}
             return ModelCopy(
-                fn, loss, guests, bindings, self.hidden, ranks, shared, reference, self.attributes
+                fn, loss, stateful_arguments, bindings, self.hidden, ranks, shared, reference, self.attributes
             )
 
 

@@ -24,7 +24,7 @@ class PreparedCase:
     """The case as the user gave it. `original` is only ever copied, never called.
 
     Attributes:
-        guests: For each of the model copies' guests, by `id`, its name.
+        stateful_arguments: For each of the model copies' stateful arguments, by `id`, its name.
         leaves: Every floating-point argument and parameter, and whether it requires grad as given.
         arguments: Those of `leaves` that are arguments.
         chosen: Those of `leaves` that `Case.wrt` picks, or None for all.
@@ -38,7 +38,7 @@ class PreparedCase:
     more_inputs: tuple[Inputs, ...]
     device: torch.device
     positional: tuple[str, ...]
-    guests: dict[int, str]
+    stateful_arguments: dict[int, str]
     leaves: dict[str, bool]
     arguments: tuple[str, ...]
     chosen: frozenset[str] | None
@@ -58,7 +58,7 @@ class PreparedCase:
         return {
             name: tensor
             for name, tensor in _argument_tensors(self.positional, inputs)
-            if id(tensor) not in self.guests
+            if id(tensor) not in self.stateful_arguments
         }
 
     def batch_dims(self) -> dict[str, int]:
@@ -72,15 +72,15 @@ class PreparedCase:
         """Arguments that belong to one call alone."""
 
         def own(thing: Any) -> Any:
-            if id(thing) in self.guests:
-                return model_copy.guests[self.guests[id(thing)]]
+            if id(thing) in self.stateful_arguments:
+                return model_copy.stateful_arguments[self.stateful_arguments[id(thing)]]
             if isinstance(thing, Tensor):
                 return derive(thing)
             return thing
 
         def copied(argument: Any) -> Any:
             leaves = (leaf for _, leaf in pytree.named_leaves(argument, ""))
-            if any(isinstance(leaf, Tensor) or id(leaf) in self.guests for leaf in leaves):
+            if any(isinstance(leaf, Tensor) or id(leaf) in self.stateful_arguments for leaf in leaves):
                 return pytree.map_leaves(own, argument)
             return copy_or_share(argument)
 
@@ -97,14 +97,14 @@ def prepare(case: Case, device: torch.device | None = None, dtype: torch.dtype |
 
     positional = positional_names(case.fn)
     own = {id(tensor) for tensor in reach(case.fn).tensors.values()}
-    guests = {
+    stateful_arguments = {
         name: thing
         for root, argument in named_arguments(positional, case.inputs)
         for name, thing in pytree.named_leaves(argument, root)
         if isinstance(thing, nn.Module) or id(thing) in own or (callable(thing) and reach(thing).tensors)
     }
-    guest_names = {id(thing): name for name, thing in guests.items()}
-    original = ModelCopy(case.fn, case.loss, guests, reference=case.reference)
+    argument_names = {id(thing): name for name, thing in stateful_arguments.items()}
+    original = ModelCopy(case.fn, case.loss, stateful_arguments, reference=case.reference)
     if device or dtype:
         original = original.copy(place)
     with original.installed():
@@ -113,11 +113,11 @@ def prepare(case: Case, device: torch.device | None = None, dtype: torch.dtype |
     def placed(inputs: Inputs) -> Inputs:
         derive = Clones(pytree.tensors(inputs), place).deriver()
         return pytree.map_tensors(
-            lambda tensor: tensor if id(tensor) in guest_names else derive(tensor), inputs
+            lambda tensor: tensor if id(tensor) in argument_names else derive(tensor), inputs
         )
 
     inputs = placed(case.inputs)
-    given = {name: t for name, t in _argument_tensors(positional, inputs) if id(t) not in guest_names}
+    given = {name: t for name, t in _argument_tensors(positional, inputs) if id(t) not in argument_names}
     sources = named_sources(given, Clones(given.values()))
     arguments = {name: source.requires_grad for name, source in sources.items() if is_inexact(source)}
     state = {
@@ -138,7 +138,7 @@ def prepare(case: Case, device: torch.device | None = None, dtype: torch.dtype |
         more_inputs=tuple(map(placed, case.more_inputs)),
         device=next((where for where in devices if where.type != "cpu"), torch.device("cpu")),
         positional=positional,
-        guests=guest_names,
+        stateful_arguments=argument_names,
         leaves=leaves,
         arguments=tuple(arguments),
         chosen=chosen,

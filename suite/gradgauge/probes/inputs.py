@@ -18,7 +18,7 @@ def changed(prepared: PreparedCase, change: Callable[[Tensor], Tensor]) -> Input
     made: dict[int, Tensor] = {}
 
     def remake(tensor: Tensor) -> Tensor:
-        if id(tensor) in prepared.guests or not is_ordinary(tensor):
+        if id(tensor) in prepared.stateful_arguments or not is_ordinary(tensor):
             return tensor
         if id(tensor) not in made:
             leaf = change(tensor.detach()).requires_grad_(tensor.requires_grad)

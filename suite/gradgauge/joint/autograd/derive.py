@@ -116,7 +116,7 @@ class Deriver:
     """Traces and cuts the derivatives of one forward.
 
     Attributes:
-        scene: Puts the function's state back as the forward left it, for backwards written in Python.
+        python_state: Puts the function's state back as the forward left it, for backwards written in Python.
         results: The edge of each of the forward's results that a higher derivative may pass, by its place.
         python_backward: Whether the backward runs any of the model's Python code. torch's own is linear.
         read_holders: Where the traced code finds what that code reads, by the holder's place in a call.
@@ -125,7 +125,7 @@ class Deriver:
     recorder: Recorder
     build_cache: BuildCache
     examples: Sizes
-    scene: Callable[[], AbstractContextManager[object]]
+    python_state: Callable[[], AbstractContextManager[object]]
     transformed: bool
     moved_hooks: Sequence[MovedHook]
     sizes: ShapeGuard = field(default_factory=ShapeGuard)
@@ -157,7 +157,7 @@ class Deriver:
         cotangents = [recorder.new_input(y.shape, None, y).requires_grad_(flag) for y, flag in pairs]
         inputs = [recorder.value(cotangent).number for cotangent in cotangents]
         drawn = len(recorder.joint_graph.drawn)
-        with self.scene(), compat.no_autocast(), recorder.recording(), ExitStack() as stack:
+        with self.python_state(), compat.no_autocast(), recorder.recording(), ExitStack() as stack:
             cut_edges = [edge for place in request.cuts if (edge := sources[place].edge)]
             for node, number in cut_edges:
                 stack.enter_context(node.register_prehook(partial(_without, number)))
@@ -243,8 +243,8 @@ class Deriver:
         return partitioner.as_eager_saves(self.recorder.joint_graph, forward, backward.numbers, given)
 
     @contextmanager
-    def _changed_scene(self, changes: Changes) -> Iterator[None]:
-        with self.scene():
+    def _changed_python_state(self, changes: Changes) -> Iterator[None]:
+        with self.python_state():
             places, contents = [self.read_holders[place] for place in changes], []
             for holder, now in zip(places, changes.values(), strict=True):
                 is_keyed = isinstance(holder, dict | holders.Fields)
@@ -267,7 +267,7 @@ class Deriver:
             traced = replace(traced, backwards={})
             deriver = replace(
                 self,
-                scene=partial(self._changed_scene, changes),
+                python_state=partial(self._changed_python_state, changes),
                 build_cache=BuildCache(find_engine("eager")),
             )
         with LOCK, compat.isolated(), unshared():

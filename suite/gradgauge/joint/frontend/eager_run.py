@@ -29,7 +29,7 @@ from gradgauge.joint.frontend.substitute import (
 from gradgauge.joint.frontend.trace import TensorGuard
 from gradgauge.joint.ir.lines import SourceLine, refusal
 from gradgauge.joint.ir.sizes import copy_with, laid_out
-from gradgauge.joint.record.interception import GradSpy
+from gradgauge.joint.record.interception import GradTracker
 from gradgauge.objects.generators import same_draws
 from gradgauge.objects.snapshot import token
 
@@ -46,7 +46,7 @@ class EagerRun:
     copies: list[Tensor]
     versions: list[int]
     called: CallResult
-    scene: Context
+    python_state: Context
     observed: Context
 
     def written(self) -> list[int]:
@@ -55,7 +55,13 @@ class EagerRun:
     def gradients(self, outputs: list[Tensor], leaves: list[Tensor]) -> tuple[list[Tensor], Sequence[Any]]:
         """Seeded cotangents, and the gradients that they give."""
         cotangents = [_cotangent(y, seed) for seed, y in enumerate(outputs)]
-        with self.scene(), substituting(), same_draws(self.inputs), compat.no_autocast(), self.observed():
+        with (
+            self.python_state(),
+            substituting(),
+            same_draws(self.inputs),
+            compat.no_autocast(),
+            self.observed(),
+        ):
             return cotangents, torch.autograd.grad(outputs, leaves, cotangents, allow_unused=True)
 
 
@@ -99,11 +105,14 @@ def run_in_eager(
         copies = [
             x if guard.is_leaf else not_a_leaf(x, guard) for x, guard in zip(leaves, guards, strict=True)
         ]
-        versions, spy = compat.versions(copies), GradSpy(copies, call.grads is not None, defers_hooks)
+        versions, function_mode = (
+            compat.versions(copies),
+            GradTracker(copies, call.grads is not None, defers_hooks),
+        )
         with same_draws(inputs):
-            called = call_with_tensors(call, copies, spy, stand_ins, call.numbers(), observed())
-        scene = partial(call.scene().showing, called.left)
-        return EagerRun(call, inputs, leaves, copies, versions, called, scene, observed)
+            called = call_with_tensors(call, copies, function_mode, stand_ins, call.numbers(), observed())
+        python_state = partial(call.python_state().showing, called.left)
+        return EagerRun(call, inputs, leaves, copies, versions, called, python_state, observed)
 
     before, rewind = _outside_draws(call), _rewinder(call)
     try:

@@ -18,7 +18,7 @@ from gradgauge.joint.frontend.aliasing import Lineage
 from gradgauge.joint.frontend.output_spec import Contents, Entries, Template, TemplateBuilder
 from gradgauge.joint.frontend.unread import Unread, WasRead, stands_for
 from gradgauge.joint.ir.lines import naming
-from gradgauge.joint.record.interception import GradSpy
+from gradgauge.joint.record.interception import GradTracker
 from gradgauge.joint.record.substitutes import patched
 from gradgauge.objects import holders, snapshot, threads
 from gradgauge.objects.snapshot import Slot, Snapshot, is_number
@@ -61,7 +61,7 @@ def _nothing(*_: Any, **__: Any) -> None:
 
 
 @dataclass(frozen=True)
-class Scene:
+class PythonState:
     """The places of a function's state, without the arguments of the call that found them."""
 
     places: Sequence[Any]
@@ -107,8 +107,8 @@ class CallInputs:
         """A module's globals or a tensor's attributes, as the function sees them in this call."""
         return self.twins.known(place) if self.twins else place
 
-    def scene(self) -> "Scene":
-        return Scene(self.state.holders, self.twins.attributes if self.twins else ())
+    def python_state(self) -> "PythonState":
+        return PythonState(self.state.holders, self.twins.attributes if self.twins else ())
 
     def detached(self) -> "CallInputs":
         return CallInputs(self.state, self.arguments, [tensor.detach() for tensor in self.tensors], None)
@@ -188,20 +188,20 @@ class StandIns:
 def call_with_tensors(
     call: CallInputs,
     tensors: Sequence[Tensor],
-    spy: GradSpy,
+    function_mode: GradTracker,
     stand_ins: StandIns,
     numbers: Mapping[str, Any],
     around: AbstractContextManager[object] = nullcontext(),  # noqa: B008
 ) -> CallResult:
     """`numbers` stand in for the changing ones. `around` is entered for the function's call alone."""
-    with threads.installed(call.scene().attributes), naming(call.state.submodules()):
-        return _call_with_tensors(call, tensors, spy, stand_ins, numbers, around)
+    with threads.installed(call.python_state().attributes), naming(call.state.submodules()):
+        return _call_with_tensors(call, tensors, function_mode, stand_ins, numbers, around)
 
 
 def _call_with_tensors(
     call: CallInputs,
     tensors: Sequence[Tensor],
-    spy: GradSpy,
+    function_mode: GradTracker,
     stand_ins: StandIns,
     numbers: Mapping[str, Any],
     around: AbstractContextManager[object],
@@ -238,7 +238,7 @@ def _call_with_tensors(
         histories = [tensor.grad_fn for tensor in tensors]
         require_alike = call.twins.require_shared_state_alike if call.twins else _nothing
         require_alike()
-        with substituting(), patched(spy.hooks), _quiet_if_repeated(), around, spy:
+        with substituting(), patched(function_mode.hooks), _quiet_if_repeated(), around, function_mode:
             result = call.state.root[0](*args, **kwargs)
         require_alike()
         if stand_ins.reads:  # the function caught the exception
@@ -248,7 +248,7 @@ def _call_with_tensors(
         originals = call.twins.originals if call.twins else {}
         owners = (holder.owner for holder in places if isinstance(holder, holders.Fields))
         cells = {id(owner): originals.get(id(owner), owner) for owner in owners}
-        builder = TemplateBuilder(known, getattr(spy, "numbers", {}), cells)
+        builder = TemplateBuilder(known, getattr(function_mode, "numbers", {}), cells)
         template = builder.template_of(result)
         now = list(map(holders.items, places))
         changed = {n for n, held in enumerate(now) if (held or shown[n]) and differ(held, shown[n])}
@@ -260,17 +260,19 @@ def _call_with_tensors(
         ]
         stores = tuple((n, builder.entries(places[n])) for n in sorted(changed | with_numbers))
         is_plain = all(len(compat.layers(tensor)) == 1 for tensor in call.tensors)  # outside `torch.func`
-        if spy.hooks.traced and is_plain:
+        if function_mode.hooks.traced and is_plain:
             written = [x for x, node in zip(tensors, histories, strict=True) if x.grad_fn is not node]
-            shown_too = [*written, *(tensor for tensor, _ in spy.hooks.tensor_hooks())]
-            lineage = Lineage.of([*builder.outputs, *shown_too], spy.hooks.edges())
-            spy.hooks.move_off([*builder.outputs, *written], any(lineage.ancestors.values()))
+            shown_too = [*written, *(tensor for tensor, _ in function_mode.hooks.tensor_hooks())]
+            lineage = Lineage.of([*builder.outputs, *shown_too], function_mode.hooks.edges())
+            function_mode.hooks.move_off([*builder.outputs, *written], any(lineage.ancestors.values()))
         effects = CallEffects(
             template,
             stores,
             tuple(builder.call_of(*parts) for parts in (*calls, *attributes())),
-            tuple(map(builder.template_of, spy.hooks.tensor_hooks())),
-            tuple(builder.template_of((x.module, x.inputs, x.outputs)) for x in spy.hooks.module_calls),
+            tuple(map(builder.template_of, function_mode.hooks.tensor_hooks())),
+            tuple(
+                builder.template_of((x.module, x.inputs, x.outputs)) for x in function_mode.hooks.module_calls
+            ),
         )
         left = now[: len(call.state.holders)]
         moved = _moved(call.state, changed, shown, left)

@@ -30,7 +30,7 @@ from gradgauge.joint.frontend.substitute import (
     CallEffects,
     CallInputs,
     CallResult,
-    Scene,
+    PythonState,
     StandIns,
     call_with_tensors,
     substituting,
@@ -171,12 +171,14 @@ def _starts_an_optimiser(call: CallInputs, called: CallResult) -> bool:
 
 
 @contextmanager
-def _scene(scene: Scene, called: CallResult, fakes: Sequence[Tensor]) -> Iterator[None]:
+def _as_the_forward_left_it(
+    python_state: PythonState, called: CallResult, fakes: Sequence[Tensor]
+) -> Iterator[None]:
     def state() -> list[holders.Items]:
         attributes = [x for fake in fakes for x in vars(fake).items() if not compat.is_fake_attribute(x[0])]
-        return [*map(holders.items, scene.places), attributes, holders.items(called.blind_writes)]
+        return [*map(holders.items, python_state.places), attributes, holders.items(called.blind_writes)]
 
-    with scene.showing(called.left), substituting():
+    with python_state.showing(called.left), substituting():
         before = state()
         yield
         if any(map(differ, state(), before)):
@@ -222,15 +224,17 @@ class _Tracer:
             histories = [fake.grad_fn for fake in fakes]
             rewrites = self.job.rewrites and not self.transformed
             kind = partial(HessianRewriter, recorder, plan) if rewrites else Interceptor
-            spy = kind(fakes, call.grads is not None, self.defers_hooks)
-            called = self._call(leaves, fakes, spy, bool(free), with_numbers)
-            if isinstance(spy, HessianRewriter) and plan:
-                self.finite = spy.require_finite([*called.outputs, *fakes])
-            elif isinstance(spy, HessianRewriter) and (better := spy.better_plan([*called.outputs, *fakes])):
+            function_mode = kind(fakes, call.grads is not None, self.defers_hooks)
+            called = self._call(leaves, fakes, function_mode, bool(free), with_numbers)
+            if isinstance(function_mode, HessianRewriter) and plan:
+                self.finite = function_mode.require_finite([*called.outputs, *fakes])
+            elif isinstance(function_mode, HessianRewriter) and (
+                better := function_mode.better_plan([*called.outputs, *fakes])
+            ):
                 raise _Rewritable(better)
         recorder.real_values = None
-        self._note_asked_gradients(leaves, fakes, spy)
-        self._refuse_escapes(leaves, fakes, called.effects, len(spy.hooks.moved))
+        self._note_asked_gradients(leaves, fakes, function_mode)
+        self._refuse_escapes(leaves, fakes, called.effects, len(function_mode.hooks.moved))
 
         outputs, writes = list(called.outputs), []
         for place, fake in enumerate(fakes):
@@ -239,11 +243,15 @@ class _Tracer:
                 outputs.append(fake if writes[-1].tracked else recorder.detached(fake))
         seeded = [place for place, output in enumerate(outputs) if output.requires_grad]
         if not self.transformed:
-            hooked = [tensor for tensor, _ in spy.hooks.tensor_hooks()]
+            hooked = [tensor for tensor, _ in function_mode.hooks.tensor_hooks()]
             outputs += aliasing.shared_bases(recorder, called.outputs, fakes, hooked)
-        views = [] if self.transformed else aliasing.views(recorder, outputs, fakes, spy.hooks.in_graph())
+        views = (
+            []
+            if self.transformed
+            else aliasing.views(recorder, outputs, fakes, function_mode.hooks.in_graph())
+        )
         viewed = {view.place for view in views}
-        lineage = Lineage.of([] if self.transformed else outputs, spy.hooks.edges())
+        lineage = Lineage.of([] if self.transformed else outputs, function_mode.hooks.edges())
         stages = lineage.stages([place for place in lineage.edges if place not in viewed])
         new_leaves = (
             [] if self.transformed else [n for n, y in enumerate(outputs) if y.requires_grad and y.is_leaf]
@@ -264,9 +272,16 @@ class _Tracer:
         aliases = aliasing.aliases(recorder, unviewed, fakes, {write.input: write.output for write in writes})
 
         traced, conditions = self._graph(list(real_values.real), sources, outputs, kept)
-        scene = partial(_scene, call.scene(), called, fakes)
-        deriver = Deriver(recorder, self.build_cache, self.examples, scene, self.transformed, spy.hooks.moved)
-        backward = self._checked_backward(deriver, traced, seeded, spy, free is not None)
+        python_state = partial(_as_the_forward_left_it, call.python_state(), called, fakes)
+        deriver = Deriver(
+            recorder,
+            self.build_cache,
+            self.examples,
+            python_state,
+            self.transformed,
+            function_mode.hooks.moved,
+        )
+        backward = self._checked_backward(deriver, traced, seeded, function_mode, free is not None)
         verifier = Verifier(
             recorder,
             traced,
@@ -281,7 +296,7 @@ class _Tracer:
         )
         verifier.verify(self.eager_run, list(real_values.real.values()), self.examples)
         ran = self.job.observer.in_backward
-        with self.eager_run.scene():
+        with self.eager_run.python_state():
             backward_reads = state_read(self.eager_run.call, ran) if ran else None
         deriver.python_backward = bool(ran)
         deriver.read_holders = {x.holder: call.holders[x.holder] for x in backward_reads or ()}
@@ -298,7 +313,7 @@ class _Tracer:
         flips = [n for n in flips if leaves[n].is_leaf and not self.transformed]
         for place, fake in enumerate(fakes):
             is_changed = place in flips or recorder.binding(fake).memory.written
-            if not (is_changed or call.grads is not None or id(fake) in spy.asked_for_history):
+            if not (is_changed or call.grads is not None or id(fake) in function_mode.asked_for_history):
                 self.guards[place] = replace(self.guards[place], is_leaf=None)
         deriver.sizes.holds = deriver.sizes.at_first = deriver.holds()
         stores = tuple(store for store in called.effects.stores if store[0] not in called.unchanged)
@@ -324,15 +339,15 @@ class _Tracer:
             number_guards=recorder.found.guards,
             layout_matters=[*(x.input for x in writes), *(x.base for x in views if not x.of_output)],
             holds_op_by_op=self._holds_op_by_op(),
-            not_forward=self._not_forward(spy),
+            not_forward=self._not_forward(function_mode),
             asks_about_autograd=self.transformed
-            and (spy.asked_about_autograd or self.job.observer.asks_for_grad_mode),
+            and (function_mode.asked_about_autograd or self.job.observer.asks_for_grad_mode),
             fixed_at=self._fixed_at(),
             check=verifier,
             backward_reads=backward_reads,
             saved_results=list(deriver.results),
             hooked_then_written=[
-                x.input for x in writes if spy.hooks.may_miss_a_write(fakes[x.input], x.tracked)
+                x.input for x in writes if function_mode.hooks.may_miss_a_write(fakes[x.input], x.tracked)
             ],
         )
 
@@ -356,7 +371,7 @@ class _Tracer:
         self,
         leaves: Sequence[Tensor],
         fakes: Sequence[Tensor],
-        spy: Interceptor,
+        function_mode: Interceptor,
         symbolic: bool,
         with_numbers: bool,
     ) -> CallResult:
@@ -371,7 +386,9 @@ class _Tracer:
                 stack.callback(recorder.stand_ins.pop, id(real))
             for place, fake in enumerate(fakes):
                 if fake.requires_grad:
-                    stack.enter_context(fake.register_hook(partial(self._note_gradient, place, leaves, spy)))
+                    stack.enter_context(
+                        fake.register_hook(partial(self._note_gradient, place, leaves, function_mode))
+                    )
             stack.enter_context(optimisers_unbatched())
             stack.enter_context(warnings.catch_warnings())
             warnings.simplefilter("ignore")  # the eager run has given the real ones
@@ -381,24 +398,30 @@ class _Tracer:
                 stack.enter_context(torchscript.interpreted())
             scopes = [(call.own(scope), names) for scope, names in self.job.observer.scopes() if with_numbers]
             around = symbolic_conversions(recorder, scopes)
-            called = call_with_tensors(call, fakes, spy, self.job.stand_ins, numbers, around)
+            called = call_with_tensors(call, fakes, function_mode, self.job.stand_ins, numbers, around)
         if any(type(frozen(numbers[name])) is not Size for name in self.as_sizes):
             raise Mismatch("Python needs the value of a symbolic size too")
         return called
 
-    def _note_gradient(self, place: int, leaves: Sequence[Tensor], spy: Interceptor, _: Any) -> None:
+    def _note_gradient(
+        self, place: int, leaves: Sequence[Tensor], function_mode: Interceptor, _: Any
+    ) -> None:
         """The function itself is differentiating in this input."""
-        if spy.is_rewriting:
+        if function_mode.is_rewriting:
             return
         self.differentiated.add(place)
-        reached = None if spy.differentiating is None else under(edges_of(spy.differentiating))[0]
+        reached = (
+            None
+            if function_mode.differentiating is None
+            else under(edges_of(function_mode.differentiating))[0]
+        )
         self.reaching.update(n for n, leaf in enumerate(leaves) if reached is None or id(leaf) in reached)
 
     def _note_asked_gradients(
-        self, leaves: Sequence[Tensor], fakes: Sequence[Tensor], spy: Interceptor
+        self, leaves: Sequence[Tensor], fakes: Sequence[Tensor], function_mode: Interceptor
     ) -> None:
         """`grad(u, t, allow_unused=True)` reaches no `t` here, but does if the caller made `u` from it."""
-        for outputs, targets in spy.asked_gradients:
+        for outputs, targets in function_mode.asked_gradients:
             tensors = [compat.layers(x)[-1] for x in targets if isinstance(x, Tensor)]
             if not all(isinstance(x, compat.FakeTensor) for x in tensors):
                 cause = "it differentiates in a tensor that gradgauge cannot reach from the function"
@@ -423,7 +446,12 @@ class _Tracer:
         return TracedGraph(inputs, sources, outputs, numbers, drawn, orders, kept=kept), conditions
 
     def _checked_backward(
-        self, deriver: Deriver, traced: TracedGraph, seeded: Sequence[int], spy: Interceptor, symbolic: bool
+        self,
+        deriver: Deriver,
+        traced: TracedGraph,
+        seeded: Sequence[int],
+        function_mode: Interceptor,
+        symbolic: bool,
     ) -> TracedGraph | None:
         """The backward of the outputs that eager has too. If eager has none, whoever asks will hear why."""
         if not (traced.groups() and seeded):
@@ -435,7 +463,7 @@ class _Tracer:
         except Exception as error:
             if symbolic and "symbolic sizes" in str(error):
                 raise  # the call is then traced with fixed sizes
-            if can_defer and (spy.hooks.traced or spy.hooks.has_module_hooks):
+            if can_defer and (function_mode.hooks.traced or function_mode.hooks.has_module_hooks):
                 raise _UntraceableHooks from None
             if self._eager_has_backward():
                 raise
@@ -481,12 +509,12 @@ class _Tracer:
             if symbol in lines
         }
 
-    def _not_forward(self, spy: Interceptor) -> str:
+    def _not_forward(self, function_mode: Interceptor) -> str:
         if untracked := self.recorder.found.untracked:
             return f"it has a custom Function or runs ops under no_grad{located(untracked[0])}"
         for op, line in self.recorder.found.own_jvps.items():
             return f"the forward mode of {op} does not follow from its backward{located(line)}"
-        return "it has backward hooks" if spy.hooks.traced else ""
+        return "it has backward hooks" if function_mode.hooks.traced else ""
 
 
 def _hooked_modules(effects: CallEffects, lineage: Lineage) -> Iterator[tuple[float, Edit]]:

@@ -32,7 +32,7 @@ class UsesGrads(BaseException):
     """The function reads or writes `.grad`, so the call must be walked again with the gradients."""
 
 
-class GradSpy(TorchFunctionMode):
+class GradTracker(TorchFunctionMode):
     """Notices uses of `.grad`, and takes the hooks that are to run outside the graph."""
 
     def __init__(self, inputs: Collection[Tensor], grads_walked: bool, defers_hooks: bool) -> None:
@@ -64,7 +64,7 @@ class GradSpy(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-class Interceptor(GradSpy):
+class Interceptor(GradTracker):
     """Keeps `.item()` of a float in the graph, as a float64 scalar that promotes like a Python number.
 
     That is what lets an optimiser's step count change without a new trace.

@@ -90,7 +90,7 @@ class ExampleWriter:
         def inner(part: Any) -> str:
             return literal(part, self._write)
 
-        if isinstance(thing, Tensor) and id(thing) not in self._prepared.guests:
+        if isinstance(thing, Tensor) and id(thing) not in self._prepared.stateful_arguments:
             return self._tensor(thing)
         if isinstance(thing, enum.Enum):
             return f"{self._bundle.expression(type(thing))}[{thing.name!r}]"
