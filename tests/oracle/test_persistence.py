@@ -32,3 +32,18 @@ def test_a_small_fault_upstream_of_flips_is_caught():
 def test_flips_alone_raise_no_alarm(seed):
     cell = judged(network, arguments(seed), swapped_for(lambda *args: network(*args, linear=in_halves)))
     assert cell.verdict == "ok", cell.detail
+
+
+def test_a_flip_that_half_precision_repeats_raises_no_alarm():
+    """The first sum is above zero in one order and zero in the other, and no jitter changes that."""
+
+    def layer(added):
+        return lambda a, b, scale: (added(a.half(), b.half(), 1e-4).relu() * scale.half()).float()
+
+    torch.manual_seed(0)
+    a, b = torch.rand(64, 32) + 1, torch.zeros(64, 32)
+    a[0, 0], b[0, 0] = 1.001, -1.001
+    args = a, b, torch.randn(32)
+    exact, rounded = layer(lambda a, b, c: a + b + c), layer(lambda a, b, c: a + (b + c))
+    cell = judged(exact, [x.requires_grad_() for x in args], swapped_for(rounded))
+    assert cell.verdict == "ok", cell.detail

@@ -63,7 +63,9 @@ def persistent_fault(
             differences[item].append(((comparison.got - comparison.eager).nan_to_num(0, 0, 0), far))
             if _recurs(differences[item]) and (exact := answer.in_float64(variation)):
                 own_error = (comparison.eager - elements(exact.values[item]))[far].norm()
-                if differences[item][-1][0][far].double().norm() > _EAGER_IS_NEARER * own_error:
+                is_nearer = differences[item][-1][0][far].double().norm() > _EAGER_IS_NEARER * own_error
+                # Rounding that is coarser than the jitter, as in half precision, flips the same units again.
+                if is_nearer and own_error < _JITTER / 4 * comparison.eager[far].norm():
                     return difference(item, wanted, comparison, comparison.excess())
         if not differences:
             break
