@@ -11,18 +11,8 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 _WORTH_A_THREAD = 50_000  # characters of source
+_UNSCOPED = 'extern "C"'
 _INCLUDE = re.compile(r"^#include .*$", re.MULTILINE)
-_CALLER = """
-static PyObject* call_{number}(PyObject*, PyObject* args) {{
-    try {{
-        kernel_{number}::kernel({arguments});
-        Py_RETURN_NONE;
-    }} catch (std::exception const& error) {{
-        PyErr_SetString(PyExc_RuntimeError, error.what());
-        return nullptr;
-    }}
-}}
-"""
 
 
 class _Kernel(NamedTuple):
@@ -59,25 +49,28 @@ def _built(kernels: Sequence[_Kernel], submit: Callable[..., Any]) -> Iterator[t
     shares = [by_length[first::count] for first in range(count)]
     started = [_start(share, submit if count > 1 else None) for share in shares]
     for share, finish in zip(shares, started, strict=True):
-        yield from zip(share, map(finish(), range(len(share))), strict=True)
+        for number, kernel in enumerate(share):
+            yield kernel, getattr(finish()(number), f"kernel_{number}")
 
 
 def _start(kernels: Sequence[_Kernel], submit: Callable[..., Any] | None) -> Callable[[], Any]:
-    """The library's one function takes a kernel's number, and returns that kernel."""
-    from torch._inductor.codecache import CppPythonBindingsCodeCache
+    """Each kernel keeps Inductor's bindings as a module, which the library's one function makes by number."""
+    from torch._inductor.codecache import CppPythonBindingsCodeCache as Bindings
 
-    code = list(dict.fromkeys(line for kernel in kernels for line in _INCLUDE.findall(kernel.source)))
-    callers, table = "", ""
+    class Library(Bindings):
+        call_entry_function = "return modules[{}]();"
+
+    code, modules = "", ""
     for number, (types, source) in enumerate(kernels):
-        body = _INCLUDE.sub("", source).replace('extern "C"', "")
-        code.append(f"namespace kernel_{number} {{{body}}}")
         arguments = (f"parse_arg<{x.replace('const ', '')}>(args, {n})" for n, x in enumerate(types))
-        callers += _CALLER.format(number=number, arguments=", ".join(arguments))
-        table += f'{{"kernel", call_{number}, METH_VARARGS, ""}},'
-    bindings = f"{callers}static PyMethodDef kernels[] = {{{table}}};"
-
-    class Library(CppPythonBindingsCodeCache):
-        extra_parse_arg = bindings.replace("{", "{{").replace("}", "}}")  # Inductor formats it
-        call_entry_function = "return PyCFunction_New(&kernels[{}], nullptr);"
-
-    return Library.load_pybinding_async(["int64_t"], "\n".join(code), submit_fn=submit)
+        bindings = Bindings.suffix_template.format(
+            arg_len=len(types),
+            call_entry_func=Bindings.call_entry_function.format(", ".join(arguments)),
+            entry_func=f"kernel_{number}",
+            extra_parse_arg="",
+        )
+        code += f"namespace scope_{number} {{\n{source.replace(_UNSCOPED, '')}{bindings}}}\n"
+        modules += f"scope_{number}::PyInit_kernel_{number},"
+    includes = dict.fromkeys(_INCLUDE.findall(code))
+    lines = [*includes, _INCLUDE.sub("", code), f"static PyObject* (*modules[])() = {{{modules}}};"]
+    return Library.load_pybinding_async(["int64_t"], "\n".join(lines), submit_fn=submit)

@@ -91,7 +91,8 @@ def inductor_takes_one_graph_without_aot_autograd() -> None:
     takes("torch._inductor.async_compile.AsyncCompile.cpp_pybinding", "argtypes", "source_code")
     takes("torch._inductor.async_compile.AsyncCompile.wait", "scope")
     bindings = compat.inductor_codecache().CppPythonBindingsCodeCache.suffix_template
-    assert all(part in bindings for part in (" parse_arg(", "{extra_parse_arg}", "{call_entry_func}"))
+    filled = bindings.format(arg_len=0, call_entry_func="", entry_func="kernel", extra_parse_arg="")
+    assert " parse_arg(" in filled and "PyInit_kernel(" in filled
     takes("torch._guards.TracingContext", "fake_mode")
     takes("torch._guards.detect_fake_mode")
     takes("torch._guards.tracing")
