@@ -83,7 +83,22 @@ def a_batch_can_leave_vmap_and_enter_it() -> None:
 
     def inside(x: Tensor) -> Tensor:
         whole = compat.whole_batch(x)
-        assert whole is not None
+        assert compat.in_one_vmap() and whole is not None
         return compat.each_row(whole)
 
     assert torch.equal(torch.vmap(inside, 1)(batch), batch.T)
+
+
+@contract("compile")
+def a_hessian_shows_its_own_function_or_none() -> None:
+    """Where it shows none, it is merely not rewritten."""
+
+    class Asking(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if func is Tensor.unflatten and (asked := compat.hessian_being_shaped()):
+                assert asked[0] is torch.dot and asked[1][1] is point and asked[2] == 1
+            return func(*args, **(kwargs or {}))
+
+    point = torch.ones(2)
+    with Asking():
+        torch.func.hessian(torch.dot, 1)(torch.zeros(2), point)
