@@ -20,7 +20,7 @@ from gradgauge.joint.record.interception import Interceptor
 from gradgauge.joint.record.recorder import Recorder
 from gradgauge.joint.rewrites.experts import by_groups
 from gradgauge.joint.rewrites.plan import Plan, cheapest
-from gradgauge.joint.rewrites.rows import Edge, Unproven, edge_of, op_of, row_rule, same_rows
+from gradgauge.joint.rewrites.rows import Edge, Unproven, edge_of, op_of, owner_of, row_rule, same_rows
 from gradgauge.joint.rewrites.taylor import Direction, Index, Root, Taylor
 
 _PEELED = ("View", "Squeeze", "Unsqueeze", "Select", "Slice")
@@ -123,8 +123,7 @@ class Rewriter(Interceptor):
             self.is_rewriting = False
 
     def _gradients_in(self, tensor: Tensor) -> list[_Gradient]:
-        base = compat.view_base(tensor)
-        return self._gradients.get(id(tensor if base is None else base), [])
+        return self._gradients.get(id(owner_of(tensor)), [])
 
     def _root(self, outputs: Sequence[Any], options: dict[str, Any]) -> Root | None:
         seeds = options.get("grad_outputs")
@@ -175,10 +174,7 @@ class Rewriter(Interceptor):
             return made
         if self._plan and self._plan.sweeps_back and not self._inner(root.edge):
             made = self._from_own_sweep(root, number) if made.requires_grad else made
-        base = compat.view_base(made)
-        self._gradients.setdefault(id(made if base is None else base), []).append(
-            _Gradient(made, root, number)
-        )
+        self._gradients.setdefault(id(owner_of(made)), []).append(_Gradient(made, root, number))
         return self._if_column(made)
 
     def _proven(self, root: Root, coordinate: int) -> bool:

@@ -12,7 +12,7 @@ from gradgauge import compat
 from gradgauge.engines.symbols import frozen
 from gradgauge.joint.rewrites.columns import Rewriter
 from gradgauge.joint.rewrites.plan import Plan
-from gradgauge.joint.rewrites.rows import Unproven, edge_of, same_rows
+from gradgauge.joint.rewrites.rows import Unproven, edge_of, owner_of, same_rows
 from gradgauge.joint.rewrites.taylor import Direction, Root
 
 _ON_THE_DIAGONAL = re.compile(r"((?:\.\.\.|\w*)(\w))\2(->.*)")  # an equation of `einsum`, such as bii->b
@@ -29,10 +29,6 @@ class _Hessian:
 
 def _plain(tensor: Tensor) -> Tensor:
     return tensor if (batch := compat.whole_batch(tensor)) is None else batch
-
-
-def _owner(tensor: Tensor) -> Tensor:
-    return tensor if (base := compat.view_base(tensor)) is None else base
 
 
 def _steps(tensor: Tensor) -> list[Any]:
@@ -57,7 +53,7 @@ class HessianRewriter(Rewriter):
 
     def require_finite(self, outputs: Sequence[Tensor]) -> int:
         is_used = self._read_by(outputs)
-        if any(x.diagonals is not None and is_used(_owner(x.matrices)) for x in self._hessians):
+        if any(x.diagonals is not None and is_used(owner_of(x.matrices)) for x in self._hessians):
             raise Unproven("the rest of a Hessian is read too")
         return super().require_finite(outputs)
 
@@ -90,7 +86,7 @@ class HessianRewriter(Rewriter):
         return diagonal.sum() if func.__name__ == "trace" else diagonal.clone()
 
     def _holding(self, view: Tensor) -> _Hessian | None:
-        return next((x for x in self._hessians if _owner(x.matrices) is _owner(view)), None)
+        return next((x for x in self._hessians if owner_of(x.matrices) is owner_of(view)), None)
 
     def _note(self, made: Tensor, function: Callable[..., Any], arguments: Sequence[Any], place: int) -> None:
         matrices, point = compat.whole_batch(made), arguments[place]

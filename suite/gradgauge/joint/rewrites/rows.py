@@ -48,6 +48,11 @@ def edge_of(tensor: Tensor) -> Edge:
     return found.node, found.output_nr
 
 
+def owner_of(tensor: Tensor) -> Tensor:
+    """The base of a view, or else the tensor itself."""
+    return tensor if (base := compat.view_base(tensor)) is None else base
+
+
 def op_of(node: Any) -> str:
     """Empty for a custom Function, whose name has no number."""
     match = re.fullmatch(r"(\w+)Backward\d+", node.name())
