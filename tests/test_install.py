@@ -56,3 +56,15 @@ def test_the_github_workflow_installs_every_extra_that_make_test_does():
     given = dict(re.findall(r"^(\w+) := (.+)", (ROOT / "Makefile").read_text(), re.MULTILINE))
     wanted = f'".[{given["TEST_EXTRAS"]}]" {given["TENSORRT"]}'
     assert wanted in (ROOT / ".github/workflows/tests.yml").read_text()
+
+
+def test_the_workflows_pin_their_tools_and_check_out_on_a_supported_node():
+    workflows = {path.stem: path.read_text() for path in (ROOT / ".github/workflows").glob("*.yml")}
+    assert not re.findall(r"checkout@v[1-4]\b|setup-python@v[1-5]\b", "".join(workflows.values()))
+    assert "--constraint constraints.txt" in workflows["tests"]
+
+
+def test_the_history_is_kept_on_a_branch():
+    """GitHub drops a cache after a week without use."""
+    workflow = (ROOT / ".github/workflows/history.yml").read_text()
+    assert "--branch history" in workflow and "git push origin history" in workflow

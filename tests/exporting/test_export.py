@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import zipfile
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -69,6 +70,8 @@ def run_onnx(file, *tensors):
 def test_a_package_gives_forces_without_gradgauge_and_refuses_other_strides(potential, tmp_path):
     potential.export(package := tmp_path / "potential.pt2", {"cutoff": 3.0})
     assert paths_in(package) == []
+    with zipfile.ZipFile(package) as archive:  # torch 2.11 finds the metadata by a source's name
+        assert any(name.endswith(".cpp") for name in archive.namelist())
     torch.save(other_molecules(potential), examples := tmp_path / "examples.pt")
     done = subprocess.run(
         [sys.executable, "-c", LOADING_WITHOUT_GRADGAUGE, package, examples], capture_output=True

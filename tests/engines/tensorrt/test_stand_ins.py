@@ -50,3 +50,20 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
         TensorRTEngine().library(),
     ):
         pass
+
+
+@installed
+def test_a_setting_that_a_later_release_adds_reaches_its_decompositions(monkeypatch):
+    with stand_ins.torch_tensorrt():
+        from gradgauge.engines.tensorrt import library
+
+        def later(
+            enable_experimental_decompositions,
+            decompose_attention=False,
+            use_distributed_mode_trace=False,
+            use_fp32_acc=False,
+        ):
+            return use_fp32_acc
+
+        monkeypatch.setattr(library.lowering, "get_decompositions", later)
+        assert library.decompositions(library.CompilationSettings(use_fp32_acc=True)) is True
