@@ -41,7 +41,7 @@ site: .venv/for-test
 contracts: $(BIN)/uv
 	PYTHONPATH=suite $(BIN)/uv run --quiet --no-project --isolated --python $(BIN)/python \
 		--with "torch$(if $(TORCH),==$(TORCH).*)" --with numpy --with onnxscript --with setuptools \
-		python -m gradgauge.compat.contracts
+		python -m gradgauge.base.compat.contracts
 
 history: .venv/for-test
 	$(BIN)/python -m gradgauge.history run $(ARGS)

@@ -17,12 +17,12 @@ from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.weak import WeakIdKeyDictionary
 
-from gradgauge import compat
+from gradgauge.base import compat
+from gradgauge.base.objects import pytree
+from gradgauge.base.util import machine
 from gradgauge.case import prepared
-from gradgauge.catalog import Catalog
-from gradgauge.catalog.sources import ScenarioSource
-from gradgauge.objects import pytree
-from gradgauge.util import machine
+from gradgauge.runner.catalog import Catalog
+from gradgauge.runner.catalog.sources import ScenarioSource
 
 # Autograd asks a device for its stream, and without a GPU nobody answers for CUDA.
 DEVICE_GUARD = """

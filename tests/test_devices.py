@@ -9,7 +9,7 @@ import torch
 PROGRAM = """
 import torch
 from torch import backends
-from gradgauge.util.devices import full_float32, matmul_precision, one_precision
+from gradgauge.base.util.devices import full_float32, matmul_precision, one_precision
 
 def precisions():
     switches = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul

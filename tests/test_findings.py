@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from gradgauge.repro.short.writing import drafts
+from gradgauge.diagnosis.repro.short.writing import drafts
 
 
 @pytest.fixture

@@ -18,9 +18,9 @@ from torch import nn
 
 import gradgauge
 from commands import check_json
-from gradgauge.catalog import Catalog
 from gradgauge.matrix.overrides import for_hydra
 from gradgauge.matrix.sweep import Sweep
+from gradgauge.runner.catalog import Catalog
 from gradgauge.scenarios.potential import molecule
 from planting import judged, leaf
 

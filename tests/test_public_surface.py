@@ -11,10 +11,10 @@ import pytest
 
 import gradgauge
 from gradgauge.backends import base
-from gradgauge.catalog import BUILT_IN, Catalog, read_yaml
-from gradgauge.catalog.uses import USES
 from gradgauge.probes import PROBES
 from gradgauge.results import Verdict
+from gradgauge.runner.catalog import BUILT_IN, Catalog, read_yaml
+from gradgauge.runner.catalog.uses import USES
 
 SIGNATURES = {
     "check": "fn args kwargs backends probes device isolate timing timeout for_use",

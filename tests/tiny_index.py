@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from gradgauge.releases import index as uv
+from gradgauge.runner.releases import index as uv
 
 RUNNING = torch.__version__.partition("+")[0]
 SERIES = ".".join(RUNNING.split(".")[:2])

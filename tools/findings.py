@@ -20,10 +20,10 @@ from pathlib import Path
 
 from running_scripts import CANNOT_RUN, FAILS, PASSES, outcomes
 
-from gradgauge.catalog import BUILT_IN, known_faults, read_yaml
-from gradgauge.releases import parse_releases, provide
 from gradgauge.results import Verdict
+from gradgauge.runner.catalog import BUILT_IN, known_faults, read_yaml
 from gradgauge.runner.isolation import share_cores
+from gradgauge.runner.releases import parse_releases, provide
 
 FOLDER = Path(__file__).parents[1] / "results" / "findings"
 RUNS = FOLDER / "runs.json"

@@ -10,7 +10,7 @@ from pathlib import Path
 from compact import write_compact
 
 from gradgauge import load_results
-from gradgauge.util.files import replace_file
+from gradgauge.base.util.files import replace_file
 
 ROOT = Path(__file__).parents[1]
 STEPS = "steps.json"

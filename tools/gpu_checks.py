@@ -20,8 +20,8 @@ from pathlib import Path
 import gpu_archive
 from resumable_tests import outcomes
 
-from gradgauge.util import machine
-from gradgauge.util.files import replace_file
+from gradgauge.base.util import machine
+from gradgauge.base.util.files import replace_file
 
 ROOT = Path(__file__).parents[1]
 UNFINISHED = 3  # the exit status that asks for another call

@@ -25,4 +25,4 @@ jobs:
           python -m pip install --no-cache-dir ".[onnx,models]"
           test "$before" = "$(python -m pip freeze | grep '^torch==')"
       - name: Contracts
-        run: python -m gradgauge.compat.contracts
+        run: python -m gradgauge.base.compat.contracts

@@ -11,11 +11,11 @@ import time
 import torch
 
 from gradgauge.backends.eager import Eager
-from gradgauge.catalog import Catalog
-from gradgauge.catalog.sources import resolve_source
-from gradgauge.catalog.uses import USES
 from gradgauge.probes import load_probe
 from gradgauge.probes.context import ProbeContext
+from gradgauge.runner.catalog import Catalog
+from gradgauge.runner.catalog.sources import resolve_source
+from gradgauge.runner.catalog.uses import USES
 from gradgauge.runner.compiling import compile_copy
 from gradgauge.runner.specs import DEFAULT_WARMUP, BackendSpec, CaseSpec
 

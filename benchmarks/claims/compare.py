@@ -18,10 +18,10 @@ from torch.autograd import Variable
 
 from gradgauge.backends.base import Compiled
 from gradgauge.backends.eager import Eager
-from gradgauge.catalog.sources import resolve_source
-from gradgauge.objects import pytree
+from gradgauge.base.objects import pytree
 from gradgauge.results import Results
 from gradgauge.results.comparison import compare
+from gradgauge.runner.catalog.sources import resolve_source
 from gradgauge.runner.isolation import Isolation
 from gradgauge.runner.schedule import Schedule
 from gradgauge.runner.specs import DEFAULT_TIMEOUT, BackendSpec, CaseSpec, Pairing

@@ -24,9 +24,9 @@ from torch.testing._internal import common_methods_invocations
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.common_modules import module_db
 
+from gradgauge.base.objects import pytree
 from gradgauge.errors import UsageError, summarise
 from gradgauge.joint import compile
-from gradgauge.objects import pytree
 
 Sample = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 

@@ -24,12 +24,12 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from gradgauge.base.util.devices import peak_bytes
 from gradgauge.joint import compile
 from gradgauge.models import mace
 from gradgauge.runner.timing import race
 from gradgauge.scenarios import force_training, forces, pinn
 from gradgauge.scenarios.potential import molecule
-from gradgauge.util.devices import peak_bytes
 
 CPU = torch.device("cpu")
 SECONDS = 8.0

@@ -8,11 +8,11 @@ import sys
 from functools import partial
 from statistics import median
 
-from gradgauge.catalog import Catalog
 from gradgauge.matrix.composition import compose_settings
 from gradgauge.matrix.plan import plan
 from gradgauge.results.rows import BASELINE
 from gradgauge.runner import jobs
+from gradgauge.runner.catalog import Catalog
 from gradgauge.runner.isolation import Isolation
 from gradgauge.runner.timing import race, stretches_for_each, timed
 from gradgauge.runner.worker import Returned

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from gradgauge.hunting.hunt import PROBES
-from gradgauge.hunting.programs import Program, opinfo_templates
-from gradgauge.hunting.trials import Trials
+from gradgauge.diagnosis.hunting.hunt import PROBES
+from gradgauge.diagnosis.hunting.programs import Program, opinfo_templates
+from gradgauge.diagnosis.hunting.trials import Trials
 from gradgauge.runner.in_process import InProcess
 from gradgauge.runner.specs import BackendSpec
 

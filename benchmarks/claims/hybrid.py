@@ -9,8 +9,8 @@ import torch
 
 from gradgauge.backends.eager import Eager
 from gradgauge.backends.hybrid import HybridBackend
-from gradgauge.catalog import Catalog
-from gradgauge.catalog.sources import ScenarioSource
+from gradgauge.runner.catalog import Catalog
+from gradgauge.runner.catalog.sources import ScenarioSource
 from gradgauge.runner.specs import CaseSpec
 from gradgauge.runner.timed_step import TimedStep
 from gradgauge.runner.timing import race

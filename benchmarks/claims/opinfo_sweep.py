@@ -23,7 +23,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 
 import gradgauge
 from gradgauge.api import check
-from gradgauge.objects import pytree
+from gradgauge.base.objects import pytree
 
 _LARGEST_SAMPLE = 5000
 

@@ -12,9 +12,9 @@ import tempfile
 
 import torch
 
-from gradgauge.catalog import Catalog
 from gradgauge.matrix.composition import compose_settings
 from gradgauge.matrix.plan import plan
+from gradgauge.runner.catalog import Catalog
 from gradgauge.runner.specs import BackendSpec
 from gradgauge.runner.timed_step import TimedStep
 from gradgauge.runner.timing import race

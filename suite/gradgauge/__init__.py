@@ -7,10 +7,10 @@ if TYPE_CHECKING:
     from gradgauge.api import assert_gradients as assert_gradients
     from gradgauge.api import check as check
     from gradgauge.case import Case as Case
-    from gradgauge.dry_run import partition as partition
+    from gradgauge.deploying.dry_run import partition as partition
+    from gradgauge.diagnosis.watching.intercept import watch as watch
     from gradgauge.joint import compile as compile
     from gradgauge.results import load_results as load_results
-    from gradgauge.watching.intercept import watch as watch
 
 __version__ = "0.1.0"
 
@@ -20,9 +20,9 @@ _HOMES = {
     "assert_gradients": "gradgauge.api",
     "check": "gradgauge.api",
     "compile": "gradgauge.joint",
-    "partition": "gradgauge.dry_run",
+    "partition": "gradgauge.deploying.dry_run",
     "load_results": "gradgauge.results",
-    "watch": "gradgauge.watching.intercept",
+    "watch": "gradgauge.diagnosis.watching.intercept",
 }
 __all__ = list(_HOMES)
 # The manual names things in these, as in `gradgauge.joint.load`.

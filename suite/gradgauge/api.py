@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from gradgauge.backends.base import Backend
+from gradgauge.base.objects.reach import reach, unused_name
 from gradgauge.case import Case
-from gradgauge.catalog import Catalog, resolve_all
-from gradgauge.catalog.uses import resolve_use
 from gradgauge.errors import UsageError, summarise
-from gradgauge.objects.reach import reach, unused_name
 from gradgauge.results import Results
 from gradgauge.runner import gate
 from gradgauge.runner.accepted import AcceptedFaults
+from gradgauge.runner.catalog import Catalog, resolve_all
+from gradgauge.runner.catalog.uses import resolve_use
 from gradgauge.runner.in_process import InProcess
 from gradgauge.runner.isolation import Isolation, share_cores
 from gradgauge.runner.pickling import Parcel

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import gradgauge
-from gradgauge.catalog import Catalog
 from gradgauge.cli import main
+from gradgauge.runner.catalog import Catalog
 from gradgauge.runner.paired.estimate import FEWEST_PAIRS, MOST_PAIRS, Estimate
 from gradgauge.runner.paired.experiment import PairedRun
 from gradgauge.runner.paired.versions import resolve_versions

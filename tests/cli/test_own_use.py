@@ -9,7 +9,7 @@ import torch
 
 import gradgauge
 from commands import check_json, write_case
-from gradgauge import compat
+from gradgauge.base import compat
 from gradgauge.cli import main
 from gradgauge.errors import UsageError
 from planting import SLIPPING, leaf

@@ -5,10 +5,10 @@ import time
 import pytest
 
 from gradgauge import load_results
-from gradgauge.catalog import Catalog
 from gradgauge.cli import main
 from gradgauge.matrix.sweep import Sweep
 from gradgauge.results import Cell, Results, Verdict
+from gradgauge.runner.catalog import Catalog
 from tiny_configs import write_configs
 
 

@@ -12,8 +12,8 @@ import pytest
 import torch
 
 import gradgauge
-from gradgauge import compat
-from gradgauge.compat import features, names
+from gradgauge.base import compat
+from gradgauge.base.compat import features, names
 from gradgauge.errors import Unsupported, UsageError
 from planting import judged, leaf
 
@@ -22,7 +22,7 @@ CONTRACTS = "".join(file.read_text() for file in (COMPAT / "contracts").glob("*.
 BREACH = {"contract": "it holds", "features": ["dynamo", "consistency"], "error": "no", "was_killed": False}
 PROGRAM = """
 import json, torch, gradgauge
-from gradgauge import compat
+from gradgauge.base import compat
 
 model, x = torch.nn.Linear(2, 2), torch.ones(1, 2)
 backends = ["aot_eager", "joint_eager", ("hybrid_onnxruntime", {"engine": "eager"})]

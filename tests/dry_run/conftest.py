@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from gradgauge.compat import TorchDispatchMode
+from gradgauge.base.compat import TorchDispatchMode
 
 
 @pytest.fixture

@@ -6,10 +6,10 @@ import sys
 import pytest
 from torch import nn
 
-from gradgauge.catalog.sources import resolve_source
 from gradgauge.cli import main
-from gradgauge.explain import remedies
-from gradgauge.repro.minify.call_tree import call_tree
+from gradgauge.diagnosis.explain import remedies
+from gradgauge.diagnosis.repro.minify.call_tree import call_tree
+from gradgauge.runner.catalog.sources import resolve_source
 from gradgauge.runner.isolation import Isolation
 from gradgauge.runner.schedule import judge_in_worker
 from gradgauge.runner.specs import BackendSpec, CaseSpec

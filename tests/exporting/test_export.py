@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 import gradgauge
-from gradgauge import exporting
+from gradgauge.deploying import exporting
 from gradgauge.errors import UsageError
 from gradgauge.scenarios.potential import Potential, molecule
 

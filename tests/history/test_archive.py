@@ -1,9 +1,9 @@
 from pathlib import Path
 
-from gradgauge.catalog import known_faults
 from gradgauge.history.archive import newest_regressions, read_archive
 from gradgauge.history.table import known_fault_table
 from gradgauge.results import Cell, Results, Verdict
+from gradgauge.runner.catalog import known_faults
 
 RESULTS = Path(__file__).parents[2] / "results"
 

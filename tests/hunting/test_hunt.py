@@ -4,7 +4,7 @@ import re
 
 import gradgauge
 from gradgauge.cli import main
-from gradgauge.hunting.programs import generate
+from gradgauge.diagnosis.hunting.programs import generate
 
 PLANTED = """\
 import inspect, os

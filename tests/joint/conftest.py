@@ -3,8 +3,8 @@ import copy
 import pytest
 import torch
 
+from gradgauge.base.objects import pytree
 from gradgauge.joint import compile
-from gradgauge.objects import pytree
 
 
 @pytest.fixture(autouse=True)

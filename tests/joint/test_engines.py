@@ -11,7 +11,7 @@ from torch import nn
 from gradgauge.engines.inductor import InductorEngine
 from gradgauge.joint import compile, load
 from gradgauge.joint.autograd import disk
-from gradgauge.joint.export import saving
+from gradgauge.joint.saved import saving
 
 
 class Springs(nn.Linear):

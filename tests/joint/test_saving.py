@@ -16,7 +16,7 @@ from torch import nn
 
 from gradgauge.errors import UsageError
 from gradgauge.joint import compile, load
-from gradgauge.joint.export import attachments, schema
+from gradgauge.joint.saved import attachments, schema
 
 
 def entries_of(file):

@@ -2,12 +2,12 @@ from pathlib import Path
 
 import pytest
 
-from gradgauge.catalog import Catalog, Scenario
 from gradgauge.errors import UsageError
 from gradgauge.matrix.composition import compose_settings
 from gradgauge.matrix.overrides import for_hydra
 from gradgauge.matrix.plan import plan
 from gradgauge.matrix.sweep import Sweep, asks_for_sweep
+from gradgauge.runner.catalog import Catalog, Scenario
 
 
 def settings(*typed):

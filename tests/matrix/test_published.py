@@ -3,13 +3,13 @@ import runpy
 import pytest
 
 from gradgauge import load_results
-from gradgauge.catalog import Catalog
 from gradgauge.report.changes import Changes
 from gradgauge.report.page.content import content
 from gradgauge.report.runs import merged
 from gradgauge.report.summary import Summary
 from gradgauge.results import Verdict
 from gradgauge.results.uses import PROBES_OF_USE
+from gradgauge.runner.catalog import Catalog
 
 
 @pytest.fixture(scope="module")

@@ -13,13 +13,13 @@ import torch
 from torch import nn
 
 import gradgauge
+from gradgauge.base.objects.pytree import tensors
+from gradgauge.base.objects.threads import others_run_user_code
 from gradgauge.case import Case
 from gradgauge.case.prepared import prepare
-from gradgauge.catalog import known_faults
 from gradgauge.engines.eager import EagerEngine
-from gradgauge.objects.pytree import tensors
-from gradgauge.objects.threads import others_run_user_code
 from gradgauge.probes import PROBES
+from gradgauge.runner.catalog import known_faults
 from gradgauge.runner.in_process import InProcess
 from gradgauge.runner.isolation import Isolation
 from gradgauge.scenarios import force_training, pinn

@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from gradgauge import Case, compat
+from gradgauge import Case
+from gradgauge.base import compat
 from planting import judged, leaf, needs_torchscript, swapped_for, tampering, tap, with_zero_cotangents
 
 

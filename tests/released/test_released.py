@@ -10,11 +10,11 @@ import pytest
 import torch
 
 from gradgauge import load_results
+from gradgauge.base.objects import pytree
 from gradgauge.case.loading import load_case
 from gradgauge.case.prepared import prepare
 from gradgauge.cli import main
 from gradgauge.joint import load
-from gradgauge.objects import pytree
 from gradgauge.oracle.reference import Reference
 from gradgauge.probes import load_probe
 from gradgauge.probes.context import ProbeContext

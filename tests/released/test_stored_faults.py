@@ -9,8 +9,8 @@ from torch._inductor import config
 
 from gradgauge import load_results
 from gradgauge.cli import main
+from gradgauge.diagnosis.watching.ledger import Ledger
 from gradgauge.results import dumps
-from gradgauge.watching.ledger import Ledger
 
 STORED = Path(__file__).parent / "b6bc9da"
 

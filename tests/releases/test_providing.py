@@ -10,7 +10,7 @@ import pytest
 
 import tiny_index
 from gradgauge.errors import UsageError
-from gradgauge.releases import parse_releases, provide, provide_recorded
+from gradgauge.runner.releases import parse_releases, provide, provide_recorded
 
 
 @pytest.fixture

@@ -1,11 +1,11 @@
 import pytest
 
-from gradgauge.catalog import Catalog
 from gradgauge.errors import UsageError
 from gradgauge.matrix.composition import compose_settings
 from gradgauge.matrix.overrides import for_hydra
 from gradgauge.matrix.sweep import Sweep
-from gradgauge.releases import parse_releases
+from gradgauge.runner.catalog import Catalog
+from gradgauge.runner.releases import parse_releases
 
 
 @pytest.mark.parametrize("typed", ["2.8,2.10", " 2.10, 2.8,", "2.8 2.10 2.8", "v2.8,2.10.*", [2.8, "2.10.x"]])

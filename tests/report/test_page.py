@@ -8,13 +8,13 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from gradgauge import load_results
-from gradgauge.catalog import Catalog
-from gradgauge.catalog.uses import USES
 from gradgauge.report.page import page as render
 from gradgauge.report.page.content import glossary
 from gradgauge.report.runs import merged
 from gradgauge.report.summary import Summary
 from gradgauge.results import Verdict
+from gradgauge.runner.catalog import Catalog
+from gradgauge.runner.catalog.uses import USES
 
 LAPTOP, PHONE = {"width": 1280, "height": 720}, {"width": 360, "height": 740}
 _QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]

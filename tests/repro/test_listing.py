@@ -1,7 +1,7 @@
 import ast
 
-from gradgauge.repro.source.edits import edits
-from gradgauge.repro.source.listing import Listing
+from gradgauge.diagnosis.repro.source.edits import edits
+from gradgauge.diagnosis.repro.source.listing import Listing
 
 _SOURCE = """\
 import torch

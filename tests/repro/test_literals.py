@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from gradgauge.backends.recipe import Recipe
-from gradgauge.repro.emit import script
-from gradgauge.repro.emit.spec import ArgumentSource, ReproSpec, ScriptCall, ScriptSeries
-from gradgauge.repro.source.listing import Listing
+from gradgauge.diagnosis.repro.emit import script
+from gradgauge.diagnosis.repro.emit.spec import ArgumentSource, ReproSpec, ScriptCall, ScriptSeries
+from gradgauge.diagnosis.repro.source.listing import Listing
 from gradgauge.steps.derivatives import Forward
 from gradgauge.steps.spelling import Input
 

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from gradgauge.base.util.devices import peak_bytes
 from gradgauge.runner import timing
 from gradgauge.runner.timing import race, stretches_for_each
-from gradgauge.util.devices import peak_bytes
 
 
 def test_the_interval_covers_the_true_ratio_through_drift_and_spikes():

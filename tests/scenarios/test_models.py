@@ -3,12 +3,12 @@ import sys
 import pytest
 
 from gradgauge import load_results
-from gradgauge.catalog import Catalog
-from gradgauge.catalog.sources import resolve_source
 from gradgauge.errors import Unavailable
 from gradgauge.matrix.composition import compose_settings
 from gradgauge.matrix.plan import plan
 from gradgauge.results import Verdict
+from gradgauge.runner.catalog import Catalog
+from gradgauge.runner.catalog.sources import resolve_source
 from planting import judged
 
 

@@ -1,7 +1,7 @@
 import pytest
 
-from gradgauge.catalog import Catalog
-from gradgauge.catalog.sources import ScenarioSource
+from gradgauge.runner.catalog import Catalog
+from gradgauge.runner.catalog.sources import ScenarioSource
 from gradgauge.runner.jobs import run_study
 from gradgauge.runner.specs import BackendSpec, CaseSpec
 

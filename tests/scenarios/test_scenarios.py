@@ -2,9 +2,9 @@ import pytest
 import torch
 
 import gradgauge
-from gradgauge.catalog import Catalog
-from gradgauge.catalog.sources import ScenarioSource
 from gradgauge.cli import main
+from gradgauge.runner.catalog import Catalog
+from gradgauge.runner.catalog.sources import ScenarioSource
 from gradgauge.scenarios import custom_backward, forces, per_sample, per_sample_keyed
 from planting import judged, needs_torchscript
 

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from gradgauge.catalog.sources import FileSource
+from gradgauge.diagnosis.repro.emit import script
+from gradgauge.diagnosis.repro.emit.capture import capture
 from gradgauge.oracle.reference import Reference
 from gradgauge.probes import PROBES, load_probe
 from gradgauge.probes.context import ProbeContext
-from gradgauge.repro.emit import script
-from gradgauge.repro.emit.capture import capture
+from gradgauge.runner.catalog.sources import FileSource
 from gradgauge.runner.specs import BackendSpec, CaseSpec
 from gradgauge.steps.observation import ValueKind
 

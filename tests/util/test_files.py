@@ -3,7 +3,7 @@ import stat
 
 import pytest
 
-from gradgauge.util.files import is_private, private_folder, replace_file
+from gradgauge.base.util.files import is_private, private_folder, replace_file
 
 
 def mode(path):

@@ -7,7 +7,7 @@ import sys
 import textwrap
 
 from gradgauge.cli import main
-from gradgauge.explain.script_lines import script_lines
+from gradgauge.diagnosis.explain.script_lines import script_lines
 from planting import SLIPPING
 
 SCRIPT = """

@@ -11,8 +11,8 @@ import torch
 import gradgauge
 from gradgauge.case.loading import load_case
 from gradgauge.cli import main
+from gradgauge.diagnosis.watching.ledger import Ledger
 from gradgauge.results import Cell, Verdict
-from gradgauge.watching.ledger import Ledger
 
 # Its backend reuses the second graph for every later one, as a cache with too coarse a key does.
 SCRIPT = """

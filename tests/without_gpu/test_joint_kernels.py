@@ -6,13 +6,13 @@ import torch.nn.functional as F
 from torch import nn
 
 from fake_cuda import GPU, fake_gpu
-from gradgauge import compat
+from gradgauge.base import compat
+from gradgauge.base.objects import pytree
 from gradgauge.engines import find_engine
 from gradgauge.joint.ir.to_fx import lower
 from gradgauge.joint.record.interception import Interceptor
 from gradgauge.joint.record.recorder import Recorder
 from gradgauge.joint.record.substitutes import patched
-from gradgauge.objects import pytree
 
 
 class Flattening(nn.LSTM):

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from gradgauge import compat
 from gradgauge.backends.base import Compiled, Evidence
 from gradgauge.backends.dynamo import Counted, TorchCompile, forget_compiled_frames
 from gradgauge.backends.recipe import Recipe, keywords
+from gradgauge.base import compat
 
 # The public switch, `config.compiled_autograd`, reaches only a backward inside the compiled function.
 _ENABLE = "torch._dynamo.compiled_autograd._enable"

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from gradgauge import compat
 from gradgauge.backends.base import Compiled, Evidence
 from gradgauge.backends.dynamo import TorchCompile
 from gradgauge.backends.make_fx_inductor import MakeFxInductor
+from gradgauge.base import compat
 
 
 def _uses_cuda_graphs() -> bool:

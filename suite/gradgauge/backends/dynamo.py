@@ -13,12 +13,12 @@ from typing import Any
 
 import torch
 
-from gradgauge import compat
 from gradgauge.backends.base import Backend, Compiled, Evidence, lacking
 from gradgauge.backends.recipe import Recipe, keywords
+from gradgauge.base import compat
+from gradgauge.base.objects import pytree
+from gradgauge.base.util.machine import missing_cpp_compiler
 from gradgauge.case.cloning import is_ordinary
-from gradgauge.objects import pytree
-from gradgauge.util.machine import missing_cpp_compiler
 
 _InductorWrapper = compat.private("torch._TorchCompileInductorWrapper")
 _Wrapper = compat.private("torch._TorchCompileWrapper")

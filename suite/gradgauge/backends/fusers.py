@@ -11,13 +11,13 @@ from functools import cached_property
 
 import torch
 
-from gradgauge import compat
 from gradgauge.backends import jit_internals
 from gradgauge.backends.base import Evidence
 from gradgauge.backends.profiling import KernelRuns
 from gradgauge.backends.recipe import Recipe
 from gradgauge.backends.torchscript import Script, Scripted
-from gradgauge.util.machine import missing_cpp_compiler
+from gradgauge.base import compat
+from gradgauge.base.util.machine import missing_cpp_compiler
 
 _FUSED_KERNELS = ("fused_", "FusionGroup", "prim::FusionGroup", "CudaFusionGroup", "LlgaPartition")
 _NAMES = {"nvfuser": "fuser_nvfuser", "onednn": "fuser_onednn", "legacy_on_cpu": "fuser_legacy"}

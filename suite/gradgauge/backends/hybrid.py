@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from gradgauge import compat
 from gradgauge.backends.base import Backend, Compiled, Evidence, Unfit
+from gradgauge.base import compat
 from gradgauge.engines import find_engine
 from gradgauge.hybrid import Hybrid
 

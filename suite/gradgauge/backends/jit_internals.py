@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gradgauge import compat
+from gradgauge.base import compat
 from gradgauge.case.model_copy import fresh_function
 
 _C: Any = torch._C

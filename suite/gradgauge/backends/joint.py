@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from gradgauge import compat, joint
+from gradgauge import joint
 from gradgauge.backends.base import Backend, Compiled, Evidence
 from gradgauge.backends.recipe import Recipe, keywords
+from gradgauge.base import compat
 from gradgauge.case import Inputs
 from gradgauge.engines import find_engine
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from gradgauge.backends.base import Compiled, Unfit, copy_modes
 from gradgauge.backends.dynamo import Counted, TorchCompile, forget_compiled_frames
-from gradgauge.objects.generators import same_draws
+from gradgauge.base.objects.generators import same_draws
 
 
 class _Rebuilt(Counted):

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from gradgauge import compat
 from gradgauge.backends.base import Compiled
 from gradgauge.backends.dynamo import TorchCompile
 from gradgauge.backends.flat import Layout, constants_of, flattened, traced_on_copies
 from gradgauge.backends.recipe import Recipe, keywords
-from gradgauge.objects import pytree
+from gradgauge.base import compat
+from gradgauge.base.objects import pytree
 
 _decompositions = compat.private("torch._decomp.get_decompositions")
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from gradgauge import compat
-from gradgauge.objects.pytree import is_inexact
+from gradgauge.base import compat
+from gradgauge.base.objects.pytree import is_inexact
 
 Convert = Callable[[Tensor], Tensor]
 

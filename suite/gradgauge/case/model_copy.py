@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradgauge import compat
+from gradgauge.base import compat
+from gradgauge.base.objects import threads
+from gradgauge.base.objects.holders import Fields
+from gradgauge.base.objects.reach import Reach, reach
+from gradgauge.base.objects.snapshot import Snapshot
+from gradgauge.base.objects.twins import Twins
+from gradgauge.base.objects.walk import Edge
 from gradgauge.case.cloning import Clones, Convert, are_equal, is_alike
-from gradgauge.objects import threads
-from gradgauge.objects.holders import Fields
-from gradgauge.objects.reach import Reach, reach
-from gradgauge.objects.snapshot import Snapshot
-from gradgauge.objects.twins import Twins
-from gradgauge.objects.walk import Edge
 
 
 @dataclass

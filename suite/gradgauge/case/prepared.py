@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradgauge import compat
+from gradgauge.base import compat
+from gradgauge.base.objects import pytree
+from gradgauge.base.objects.introspection import positional_names
+from gradgauge.base.objects.pytree import is_inexact
+from gradgauge.base.objects.reach import reach, unused_name
+from gradgauge.base.util import names
 from gradgauge.case import Case, Inputs
 from gradgauge.case.cloning import Clones, Convert
 from gradgauge.case.model_copy import ModelCopy, copy_or_share
 from gradgauge.errors import UsageError
-from gradgauge.objects import pytree
-from gradgauge.objects.introspection import positional_names
-from gradgauge.objects.pytree import is_inexact
-from gradgauge.objects.reach import reach, unused_name
-from gradgauge.util import names
 
 
 @dataclass(frozen=True)

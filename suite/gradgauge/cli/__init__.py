@@ -8,8 +8,8 @@ from importlib import import_module
 from types import FrameType
 
 import gradgauge
+from gradgauge.base.util import names
 from gradgauge.errors import UsageError
-from gradgauge.util import names
 
 _COMMANDS = {
     "run": "the built-in matrix, or a Hydra sweep of it",

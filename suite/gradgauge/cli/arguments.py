@@ -8,8 +8,8 @@ from typing import Any
 
 import yaml
 
-from gradgauge.catalog import Catalog
 from gradgauge.errors import UsageError
+from gradgauge.runner.catalog import Catalog
 
 
 def add_config_dir(parser: argparse.ArgumentParser) -> None:

@@ -8,20 +8,20 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from gradgauge.catalog import Catalog
-from gradgauge.catalog.sources import ScenarioSource, resolve_source
-from gradgauge.catalog.uses import resolve_autocast
+from gradgauge.base.util import names
 from gradgauge.cli import arguments as shared
 from gradgauge.errors import UsageError
 from gradgauge.probes import PROBES
-from gradgauge.releases import parse_releases, provide
 from gradgauge.report import terminal
+from gradgauge.runner.catalog import Catalog
+from gradgauge.runner.catalog.sources import ScenarioSource, resolve_source
+from gradgauge.runner.catalog.uses import resolve_autocast
 from gradgauge.runner.isolation import Isolation
+from gradgauge.runner.releases import parse_releases, provide
 from gradgauge.runner.specs import DEFAULT_TIMEOUT, DEFAULT_WARMUP, DTYPES, BackendSpec, CaseSpec
-from gradgauge.util import names
 
 if TYPE_CHECKING:
-    from gradgauge.repro.request import CellRequest
+    from gradgauge.diagnosis.repro.request import CellRequest
 
 _DEFAULT_BUDGET = 300.0
 
@@ -96,7 +96,7 @@ def request_of(arguments: argparse.Namespace) -> Iterator["CellRequest"]:
     isolation = Isolation(arguments.timeout, import_path=catalog.import_path)
     isolation.warm_up(1)  # the server imports torch while this process does
 
-    from gradgauge.repro.request import CellRequest
+    from gradgauge.diagnosis.repro.request import CellRequest
 
     path = list(sys.path)
     sys.path += map(str, catalog.import_path)  # `explain` builds the user's backend in this process too

@@ -10,16 +10,13 @@ from pathlib import Path
 
 from rich.console import Console
 
-from gradgauge.catalog import Catalog, resolve_all
-from gradgauge.catalog.sources import resolve_source
-from gradgauge.catalog.uses import DEFAULT_BACKENDS, USES, resolve_use
+from gradgauge.base.util.machine import without_home
 from gradgauge.cli import advice
 from gradgauge.cli import arguments as shared
 from gradgauge.cli.session import Limits, Runner, environments_for, finish, temporary_log
 from gradgauge.errors import UsageError
 from gradgauge.matrix.releases import is_unusable, refuse_if_nothing_ran, unusable_cases
 from gradgauge.probes import DEFAULT_PROBES, PROBES
-from gradgauge.releases import parse_releases
 from gradgauge.report import terminal
 from gradgauge.report.labels import grouped
 from gradgauge.report.releases import show_changes
@@ -27,11 +24,14 @@ from gradgauge.results import Cell, Results, dumps
 from gradgauge.results.rows import ACCEPTED, BASELINE
 from gradgauge.runner import gate
 from gradgauge.runner.accepted import AcceptedFaults
+from gradgauge.runner.catalog import Catalog, resolve_all
+from gradgauge.runner.catalog.sources import resolve_source
+from gradgauge.runner.catalog.uses import DEFAULT_BACKENDS, USES, resolve_use
 from gradgauge.runner.isolation import Isolation
 from gradgauge.runner.outcome import CellFault
 from gradgauge.runner.output import OutputFolder
+from gradgauge.runner.releases import parse_releases
 from gradgauge.runner.specs import DEFAULT_TIMEOUT, BackendSpec, CaseSpec, Pairing, pairings_for
-from gradgauge.util.machine import without_home
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,14 +7,14 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from gradgauge.catalog import resolve_probes
-from gradgauge.catalog.sources import FileSource
 from gradgauge.cli import arguments as shared
 from gradgauge.errors import UsageError
 from gradgauge.report import terminal
 from gradgauge.report.labels import machine
 from gradgauge.results import Results
 from gradgauge.results.comparison import VerdictChange
+from gradgauge.runner.catalog import resolve_probes
+from gradgauge.runner.catalog.sources import FileSource
 from gradgauge.runner.paired.experiment import TIMED_PROBE, PairedRun, why_untimed
 from gradgauge.runner.paired.versions import resolve_versions
 from gradgauge.runner.specs import BackendSpec

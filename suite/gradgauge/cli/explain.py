@@ -11,7 +11,7 @@ from gradgauge.report import terminal
 from gradgauge.results import Verdict
 
 if TYPE_CHECKING:
-    from gradgauge.explain.explanation import Explanation, TriedRemedy
+    from gradgauge.diagnosis.explain.explanation import Explanation, TriedRemedy
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +25,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 def _explain(arguments: argparse.Namespace) -> int:
     with cell.request_of(arguments) as request:
-        from gradgauge.explain.explanation import explain
+        from gradgauge.diagnosis.explain.explanation import explain
 
         found = explain(request)
     if arguments.json:

@@ -5,12 +5,12 @@ from collections import Counter
 from functools import partial
 from pathlib import Path
 
-from gradgauge.catalog import resolve_probes
 from gradgauge.cli import arguments as shared
 from gradgauge.cli.session import finish
 from gradgauge.errors import UsageError, summarise
 from gradgauge.report import terminal
 from gradgauge.results import Verdict
+from gradgauge.runner.catalog import resolve_probes
 from gradgauge.runner.isolation import Isolation
 from gradgauge.runner.output import OutputFolder
 from gradgauge.runner.specs import BackendSpec
@@ -37,7 +37,7 @@ def _hunt(arguments: argparse.Namespace, output: OutputFolder, seed: int) -> Cou
     isolation = Isolation(arguments.timeout, log=output.log, import_path=catalog.import_path)
     isolation.warm_up(1)  # the server imports torch while this process does
 
-    from gradgauge.hunting.hunt import Hunt
+    from gradgauge.diagnosis.hunting.hunt import Hunt
 
     def tell(news: str) -> None:
         terminal.console().print(terminal.text(f"Seed {seed}: {news}"), soft_wrap=True)
@@ -70,7 +70,7 @@ def main(arguments: argparse.Namespace) -> int:
     output = OutputFolder(arguments.output)
     verdicts = _sweep(arguments, output) if arguments.overrides else _hunt(arguments, output, arguments.seed)
 
-    from gradgauge.hunting.hunt import faults_in
+    from gradgauge.diagnosis.hunting.hunt import faults_in
 
     screen, faults = terminal.console(), faults_in(output, backend)
     terminal.say(

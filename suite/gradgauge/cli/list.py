@@ -3,13 +3,13 @@
 import argparse
 from functools import partial
 
-from gradgauge.catalog import Scenario
-from gradgauge.catalog.uses import USES
 from gradgauge.cli import arguments as shared
 from gradgauge.errors import UsageError
 from gradgauge.probes import PROBES
 from gradgauge.report import terminal
 from gradgauge.runner import jobs
+from gradgauge.runner.catalog import Scenario
+from gradgauge.runner.catalog.uses import USES
 from gradgauge.runner.isolation import Isolation
 from gradgauge.runner.specs import DEFAULT_TIMEOUT, BackendSpec
 from gradgauge.runner.worker import Refused, Returned

@@ -10,11 +10,11 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from gradgauge.catalog import listed
+from gradgauge.base.util.files import replace_file
+from gradgauge.base.util.own_files import refuse_users_file
 from gradgauge.cli import arguments as shared
 from gradgauge.errors import UsageError
-from gradgauge.util.files import replace_file
-from gradgauge.util.own_files import refuse_users_file
+from gradgauge.runner.catalog import listed
 
 _PICTURES = (".png", ".svg", ".pdf")
 _MAKER = "gradgauge partition"
@@ -73,9 +73,9 @@ def _stoppable_at_once() -> Iterator[None]:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from gradgauge.catalog.sources import resolve_source
-    from gradgauge.dry_run import partition
+    from gradgauge.deploying.dry_run import partition
     from gradgauge.report import partition_table, terminal
+    from gradgauge.runner.catalog.sources import resolve_source
 
     picture = arguments.plot
     if picture and (picture.suffix.lower() not in _PICTURES or not picture.parent.is_dir()):

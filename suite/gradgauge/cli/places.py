@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gradgauge.catalog import Catalog
-from gradgauge.util.files import replace_file
+from gradgauge.base.util.files import replace_file
+from gradgauge.runner.catalog import Catalog
 
 # Beside the results and not in them, since they get published.
 _START = ".gradgauge-started-in"

@@ -8,8 +8,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn
 
-from gradgauge.catalog import Catalog
-from gradgauge.catalog.sources import resolve_source
 from gradgauge.cli import arguments as shared
 from gradgauge.cli import check, run
 from gradgauge.cli.places import Places
@@ -19,6 +17,8 @@ from gradgauge.matrix.overrides import for_hydra
 from gradgauge.matrix.plan import plan
 from gradgauge.matrix.releases import under
 from gradgauge.results import Cell
+from gradgauge.runner.catalog import Catalog
+from gradgauge.runner.catalog.sources import resolve_source
 from gradgauge.runner.specs import Pairing
 
 

@@ -5,13 +5,13 @@ import shlex
 import sys
 from pathlib import Path
 
-from gradgauge.catalog.sources import FileSource
+from gradgauge.base.util.files import replace_file
+from gradgauge.base.util.own_files import refuse_users_file
 from gradgauge.cli import cell
 from gradgauge.errors import UsageError
 from gradgauge.report import terminal
+from gradgauge.runner.catalog.sources import FileSource
 from gradgauge.runner.specs import CaseSpec
-from gradgauge.util.files import replace_file
-from gradgauge.util.own_files import refuse_users_file
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,8 +53,8 @@ def main(arguments: argparse.Namespace) -> int:
 def _write(arguments: argparse.Namespace) -> int:
     output, screen = arguments.output.expanduser(), terminal.console()
     with cell.request_of(arguments) as request:
-        from gradgauge.repro.reproduce import reproduce
-        from gradgauge.repro.request import NotReproduced
+        from gradgauge.diagnosis.repro.reproduce import reproduce
+        from gradgauge.diagnosis.repro.request import NotReproduced
 
         try:
             _prepare(output, request.case)

@@ -10,13 +10,13 @@ from gradgauge.cli.places import Places
 from gradgauge.cli.recorded import Repeat, repeat_of
 from gradgauge.cli.session import Limits, Runner, finish, temporary_log
 from gradgauge.errors import UsageError
-from gradgauge.releases import Environment, provide_recorded
 from gradgauge.report import terminal
 from gradgauge.report.labels import Labels, counted, grouped
 from gradgauge.results import Cell, Results, Row, load_results
 from gradgauge.results.rows import local_packages_of, packages_of
 from gradgauge.results.store import FILE_NAME
 from gradgauge.runner.output import OutputFolder
+from gradgauge.runner.releases import Environment, provide_recorded
 from gradgauge.runner.specs import CaseSpec
 
 _FACTS = ("torch", "python", "gradgauge", "system", "cpu", "gpu", "device", "commit")

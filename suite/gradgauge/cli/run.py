@@ -9,7 +9,6 @@ from pathlib import Path
 
 from rich.console import Console
 
-from gradgauge.catalog import Catalog
 from gradgauge.cli import arguments as shared
 from gradgauge.cli.session import Limits, Runner, environments_for, finish
 from gradgauge.errors import UsageError, summarise
@@ -21,11 +20,12 @@ from gradgauge.matrix.progress import sweep_progress
 from gradgauge.matrix.releases import refuse_if_nothing_ran, unusable_cases
 from gradgauge.matrix.settings import Settings
 from gradgauge.matrix.sweep import Sweep, asks_for_sweep
-from gradgauge.releases import Release
 from gradgauge.report import overview, terminal
 from gradgauge.report.releases import show_changes
 from gradgauge.results import Results
+from gradgauge.runner.catalog import Catalog
 from gradgauge.runner.output import OutputFolder
+from gradgauge.runner.releases import Release
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -17,7 +17,6 @@ from rich.table import Column
 from gradgauge.cli.places import note_start
 from gradgauge.errors import UsageError
 from gradgauge.matrix.releases import Tolerant, under
-from gradgauge.releases import Environment, Release, provide
 from gradgauge.report import terminal
 from gradgauge.report.labels import counted
 from gradgauge.report.runs import Run
@@ -25,6 +24,7 @@ from gradgauge.results import Results
 from gradgauge.results.rows import BASELINE, NAN
 from gradgauge.runner.isolation import Isolation, share_cores
 from gradgauge.runner.output import OutputFolder
+from gradgauge.runner.releases import Environment, Release, provide
 from gradgauge.runner.schedule import Listener, Schedule
 from gradgauge.runner.specs import Pairing
 

@@ -4,10 +4,10 @@ import argparse
 from functools import partial
 from pathlib import Path
 
+from gradgauge.diagnosis.watching import script
+from gradgauge.diagnosis.watching.ledger import DEFAULT_EVERY, DEFAULT_OUTPUT, Ledger
 from gradgauge.errors import UsageError
 from gradgauge.results import Verdict
-from gradgauge.watching import script
-from gradgauge.watching.ledger import DEFAULT_EVERY, DEFAULT_OUTPUT, Ledger
 
 
 def _steps(typed: str) -> int:

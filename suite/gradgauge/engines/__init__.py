@@ -3,9 +3,9 @@
 from importlib import import_module
 from typing import Any
 
+from gradgauge.base.util.names import resolve
 from gradgauge.engines.base import Built, Engine
 from gradgauge.errors import UsageError
-from gradgauge.util.names import resolve
 
 __all__ = ["Built", "Engine", "find_engine"]
 

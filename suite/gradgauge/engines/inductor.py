@@ -14,7 +14,9 @@ from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from gradgauge.compat import enable_python_dispatcher
+from gradgauge.base.compat import enable_python_dispatcher
+from gradgauge.base.util.devices import matmul_precision
+from gradgauge.base.util.machine import missing_cpp_compiler
 from gradgauge.engines.alignment import aligned
 from gradgauge.engines.base import Built, Decompositions, Engine
 from gradgauge.engines.inductor_folders import private_caches
@@ -23,8 +25,6 @@ from gradgauge.engines.inductor_strides import quick_strides
 from gradgauge.engines.matrix_library import choose_libraries
 from gradgauge.engines.stitching import stitch
 from gradgauge.errors import UsageError
-from gradgauge.util.devices import matmul_precision
-from gradgauge.util.machine import missing_cpp_compiler
 
 aten = torch.ops.aten
 _GPU_ALIGNMENT = 16

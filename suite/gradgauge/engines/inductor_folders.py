@@ -6,8 +6,8 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
-from gradgauge import compat
-from gradgauge.util.files import is_private, private_folder
+from gradgauge.base import compat
+from gradgauge.base.util.files import is_private, private_folder
 
 _WITHOUT_HEADERS = {"cpp_cache_precompile_headers": False, "aot_inductor.precompile_headers": False}
 

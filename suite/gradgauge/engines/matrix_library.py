@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph
 
-from gradgauge import compat
+from gradgauge.base import compat
 
 aten = torch.ops.aten
 _FEWEST_PRODUCTS = 2**24  # below this, setting oneDNN up for each new size would cost too much

@@ -10,7 +10,7 @@ import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from gradgauge.compat import example_of, expression, python_source
+from gradgauge.base.compat import example_of, expression, python_source
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 Sizes = Mapping[str, int]

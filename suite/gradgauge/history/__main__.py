@@ -5,14 +5,14 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from gradgauge.catalog import known_faults
+from gradgauge.base.util.files import replace_file
+from gradgauge.base.util.own_files import refuse_users_file
 from gradgauge.errors import UsageError
 from gradgauge.history import branch, driver
 from gradgauge.history.archive import newest_regressions, read_archive
 from gradgauge.history.table import known_fault_table
 from gradgauge.matrix import expected
-from gradgauge.util.files import replace_file
-from gradgauge.util.own_files import refuse_users_file
+from gradgauge.runner.catalog import known_faults
 
 
 def _run(arguments: argparse.Namespace, for_asv: list[str]) -> int:

@@ -11,12 +11,12 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from gradgauge.catalog import known_faults, resolve_all
+from gradgauge.base.util import machine
 from gradgauge.errors import UsageError
 from gradgauge.history.archive import read_archive
 from gradgauge.history.benchmarks import FAULT
 from gradgauge.results import Results
-from gradgauge.util import machine
+from gradgauge.runner.catalog import known_faults, resolve_all
 
 CONFIG = Path("asv.conf.json")
 

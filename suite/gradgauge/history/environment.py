@@ -15,10 +15,10 @@ from typing import Any
 from asv import util
 from asv.environment import Environment, EnvironmentUnavailable
 
+from gradgauge.base.util.packages import installed
 from gradgauge.errors import UsageError
-from gradgauge.releases import parse_releases, provide
-from gradgauge.releases.planning import version_for
-from gradgauge.util.packages import installed
+from gradgauge.runner.releases import parse_releases, provide
+from gradgauge.runner.releases.planning import version_for
 
 
 @contextmanager

@@ -5,9 +5,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from gradgauge.catalog import Catalog, resolve_all, resolve_probes
-from gradgauge.catalog.sources import FileSource
-from gradgauge.catalog.uses import DEFAULT_BACKENDS
 from gradgauge.errors import UsageError
 from gradgauge.history.benchmarks import Benchmark, benchmarks_of, partition_benchmark
 from gradgauge.history.forking import preload_in_asv_server
@@ -16,6 +13,9 @@ from gradgauge.matrix.composition import compose_settings
 from gradgauge.matrix.overrides import for_hydra
 from gradgauge.matrix.plan import plan
 from gradgauge.results.rows import BASELINE
+from gradgauge.runner.catalog import Catalog, resolve_all, resolve_probes
+from gradgauge.runner.catalog.sources import FileSource
+from gradgauge.runner.catalog.uses import DEFAULT_BACKENDS
 from gradgauge.runner.specs import DEFAULT_TIMEOUT, BackendSpec, CaseSpec, Pairing
 
 

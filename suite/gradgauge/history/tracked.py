@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
-from gradgauge.catalog.sources import FileSource
 from gradgauge.errors import UsageError
 from gradgauge.history.faults import fault_number
 from gradgauge.history.forking import forked
 from gradgauge.results import Cell, Results, Row, Timing, Verdict
+from gradgauge.runner.catalog.sources import FileSource
 from gradgauge.runner.output import OutputFolder
 from gradgauge.runner.schedule import Listener, Schedule
 from gradgauge.runner.specs import CaseSpec, Pairing
@@ -106,10 +106,10 @@ class Tracked:
 
 
 def _percent_left_in_torch(case: CaseSpec, engine: str) -> float:
-    from gradgauge.dry_run import partition
+    from gradgauge.base.util.seeding import seed_everything
+    from gradgauge.deploying.dry_run import partition
     from gradgauge.engines import find_engine
     from gradgauge.engines.segmented import SegmentedEngine
-    from gradgauge.util.seeding import seed_everything
 
     found = find_engine(engine)
     assert isinstance(found, SegmentedEngine)

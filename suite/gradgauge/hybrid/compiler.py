@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from gradgauge import compat
-from gradgauge.compat import strict_dynamo_guards
+from gradgauge.base import compat
+from gradgauge.base.compat import strict_dynamo_guards
 from gradgauge.engines import Engine, find_engine
 from gradgauge.engines.segmented.blocks import Block, Piece, cut_out
 from gradgauge.engines.segmented.chain import Run, Wiring

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
-from gradgauge.compat import tree_map
+from gradgauge.base.compat import tree_map
+from gradgauge.base.objects.generators import same_draws
+from gradgauge.base.objects.pytree import is_inexact
 from gradgauge.engines import Engine
 from gradgauge.errors import UsageError
 from gradgauge.joint.ir.agreement import Replay
-from gradgauge.objects.generators import same_draws
-from gradgauge.objects.pytree import is_inexact
 
 
 class _Shaking(Interpreter):

@@ -13,7 +13,8 @@ from torch.fx import GraphModule, Interpreter
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.traceback import preserve_node_meta
 
-from gradgauge.compat import autocast_active, example_value, is_transformed, is_weight, memory_of
+from gradgauge.base.compat import autocast_active, example_value, is_transformed, is_weight, memory_of
+from gradgauge.base.objects.generators import same_draws
 from gradgauge.engines import Built, Engine
 from gradgauge.engines.segmented.blocks import Piece
 from gradgauge.engines.segmented.chain import Run
@@ -21,7 +22,6 @@ from gradgauge.engines.segmented.layout import is_dense
 from gradgauge.errors import summarise
 from gradgauge.hybrid.first_run import check_first_run
 from gradgauge.hybrid.weight_guard import WeightGuard
-from gradgauge.objects.generators import same_draws
 
 
 @dataclass(frozen=True)

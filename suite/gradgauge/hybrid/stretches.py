@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from gradgauge.compat import example_value, is_transformed, is_weight, leaves, memory_of
+from gradgauge.base.compat import example_value, is_transformed, is_weight, leaves, memory_of
 from gradgauge.engines.segmented.blocks import Block, in_sequence
 from gradgauge.engines.segmented.nodes import is_op, is_static
 

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from gradgauge.compat import is_copy_on_write, make_copy_on_write
+from gradgauge.base.compat import is_copy_on_write, make_copy_on_write
 
 _counter = itertools.count()
 # Shared, because whoever renews a mark would hide the write from every other watcher.

@@ -12,15 +12,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradgauge import compat
+from gradgauge.base import compat
+from gradgauge.base.objects import pytree
+from gradgauge.base.objects.walk import Wrapper
 from gradgauge.engines import Engine, find_engine
 from gradgauge.errors import UsageError
 from gradgauge.joint.autograd.executable import BuildCache, Stats
-from gradgauge.joint.export import saving
-from gradgauge.joint.frontend import substitute
+from gradgauge.joint.capture import substitute
 from gradgauge.joint.guards.trace_cache import Options, TraceCache
-from gradgauge.objects import pytree
-from gradgauge.objects.walk import Wrapper
+from gradgauge.joint.saved import saving
 
 _UNCOMPILED_CALLS = 8
 
@@ -55,7 +55,9 @@ class CompiledCallable(Wrapper):
 
     def export(self, path: str | os.PathLike[str], metadata: Mapping[str, Any] | None = None) -> None:
         """Write the last call as a `.pt2`, `.onnx` or `.plan` file, which needs no gradgauge."""
-        from gradgauge.exporting import export  # which has the file judged, and so lies above this package
+        from gradgauge.deploying.exporting import (
+            export,
+        )  # which has the file judged, and so lies above this package
 
         export(self._trace_cache, path, metadata)
 

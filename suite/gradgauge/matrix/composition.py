@@ -16,10 +16,10 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from gradgauge.catalog import BUILT_IN, Catalog
 from gradgauge.errors import UsageError
 from gradgauge.matrix.overrides import quoted
 from gradgauge.matrix.settings import Settings
+from gradgauge.runner.catalog import BUILT_IN, Catalog
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,13 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap
 
-from gradgauge.catalog import BUILT_IN, read_yaml
+from gradgauge.base.util import names
+from gradgauge.base.util.files import replace_file
 from gradgauge.errors import UsageError
 from gradgauge.results import Cell, Results, Verdict
 from gradgauge.results.rows import BASELINE, NAN, RELEASE
+from gradgauge.runner.catalog import BUILT_IN, read_yaml
 from gradgauge.runner.locks import turn_at
-from gradgauge.util import names
-from gradgauge.util.files import replace_file
 
 # A record names a case by its label, followed by each param that is not at its default.
 _DEFAULT_PARAMS = {"size": "small", "dtype": "float32", "seed": 0}

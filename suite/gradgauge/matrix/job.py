@@ -9,16 +9,16 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
-from gradgauge.catalog import Catalog
 from gradgauge.errors import UsageError
 from gradgauge.matrix.plan import plan
 from gradgauge.matrix.releases import Tolerant, under
 from gradgauge.matrix.settings import Settings
-from gradgauge.releases import Environment, Release
 from gradgauge.report import terminal
 from gradgauge.results import Results
+from gradgauge.runner.catalog import Catalog
 from gradgauge.runner.isolation import Isolation, share_cores
 from gradgauge.runner.output import OutputFolder
+from gradgauge.runner.releases import Environment, Release
 from gradgauge.runner.schedule import Listener, Schedule
 from gradgauge.runner.specs import Pairing
 

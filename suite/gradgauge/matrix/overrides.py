@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from hydra.core.config_store import ConfigStore
 
-from gradgauge.catalog import BUILT_IN, Catalog, read_yaml
+from gradgauge.base.util import names
 from gradgauge.errors import UsageError
-from gradgauge.releases import parse_releases
-from gradgauge.util import names
+from gradgauge.runner.catalog import BUILT_IN, Catalog, read_yaml
+from gradgauge.runner.releases import parse_releases
 
 # To Hydra `scenario=` would pick one file of a group, but a run takes many scenarios and many backends.
 _PLURALS = {"scenario": "scenarios", "backend": "backends", "probe": "probes", "variant": "variants"}

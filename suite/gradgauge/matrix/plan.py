@@ -7,15 +7,23 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from gradgauge.catalog import BUILT_IN, Catalog, Scenario, listed, read_yaml, resolve_all, resolve_probes
-from gradgauge.catalog.sources import ScenarioSource
+from gradgauge.base.util import names
+from gradgauge.base.util.machine import without_home
 from gradgauge.errors import UsageError
 from gradgauge.matrix.gpu import means_cuda
 from gradgauge.matrix.settings import Settings
 from gradgauge.results.rows import BASELINE
+from gradgauge.runner.catalog import (
+    BUILT_IN,
+    Catalog,
+    Scenario,
+    listed,
+    read_yaml,
+    resolve_all,
+    resolve_probes,
+)
+from gradgauge.runner.catalog.sources import ScenarioSource
 from gradgauge.runner.specs import DEFAULT_TIMEOUT, DEFAULT_WARMUP, DTYPES, BackendSpec, CaseSpec, Pairing
-from gradgauge.util import names
-from gradgauge.util.machine import without_home
 
 
 def plan(settings: Settings, catalog: Catalog) -> list[Pairing]:

@@ -8,7 +8,7 @@ from omegaconf import DictConfig, OmegaConf
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, TypeAdapter, ValidationError
 
 from gradgauge.errors import UsageError
-from gradgauge.releases import Release, parse_releases
+from gradgauge.runner.releases import Release, parse_releases
 
 Choice = str | list[str] | None
 

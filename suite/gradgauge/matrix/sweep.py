@@ -10,7 +10,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from gradgauge.catalog import Catalog
+from gradgauge.base.util import names
 from gradgauge.errors import UsageError
 from gradgauge.matrix.composition import composer, settings_of
 from gradgauge.matrix.job import VISIBLE_GPUS, Job, JobReport
@@ -18,12 +18,12 @@ from gradgauge.matrix.overrides import for_hydra, quoted
 from gradgauge.matrix.plan import plan
 from gradgauge.matrix.releases import under
 from gradgauge.matrix.settings import Settings
-from gradgauge.releases import Environment, Release, parse_releases, provide
 from gradgauge.results import Cell, Results, Row
+from gradgauge.runner.catalog import Catalog
 from gradgauge.runner.isolation import share_cores
 from gradgauge.runner.output import OutputFolder
+from gradgauge.runner.releases import Environment, Release, parse_releases, provide
 from gradgauge.runner.specs import Pairing
-from gradgauge.util import names
 
 _ONE_VALUE_ONLY = ("output", "expected", "record")
 _Report = TypeVar("_Report")

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from gradgauge import compat
+from gradgauge.base import compat
+from gradgauge.base.compat import TorchDispatchMode
+from gradgauge.base.objects import pytree
+from gradgauge.base.objects.pytree import is_inexact
+from gradgauge.base.util.devices import generator_state, rounds_to_tf32
 from gradgauge.case.cloning import is_ordinary
-from gradgauge.compat import TorchDispatchMode
 from gradgauge.engines.alignment import aligning_bias
-from gradgauge.objects import pytree
-from gradgauge.objects.pytree import is_inexact
 from gradgauge.steps.standalone import seeded
-from gradgauge.util.devices import generator_state, rounds_to_tf32
 
 aten = torch.ops.aten
 

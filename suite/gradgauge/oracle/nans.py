@@ -10,11 +10,11 @@ from typing import Any
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from gradgauge import compat
+from gradgauge.base import compat
+from gradgauge.base.compat import TorchDispatchMode
+from gradgauge.base.objects import pytree
 from gradgauge.case.cloning import is_ordinary
-from gradgauge.compat import TorchDispatchMode
 from gradgauge.errors import is_user_file
-from gradgauge.objects import pytree
 from gradgauge.oracle import allowance
 from gradgauge.oracle.reference import Reference
 from gradgauge.steps.call import Call

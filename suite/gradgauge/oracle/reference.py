@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
+from gradgauge.base.objects.pytree import is_inexact
 from gradgauge.case.cloning import Convert, are_equal, is_alike
 from gradgauge.case.prepared import PreparedCase
-from gradgauge.objects.pytree import is_inexact
 from gradgauge.oracle.allowance import RoundingSpread, TensorComparison, elements
 from gradgauge.oracle.arithmetic import (
     CoarseRounding,

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from gradgauge.compat import TorchDispatchMode
-from gradgauge.objects import pytree
+from gradgauge.base.compat import TorchDispatchMode
+from gradgauge.base.objects import pytree
 from gradgauge.steps.call import Call
 from gradgauge.steps.derivatives import Forward
 from gradgauge.steps.interpreter import PLAIN, Interpreter, Variation

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgauge.objects.graph import is_reentrant_checkpoint, nodes_under
+from gradgauge.base.objects.graph import is_reentrant_checkpoint, nodes_under
 from gradgauge.oracle.arithmetic import Float64, widen
 from gradgauge.oracle.finding import Fault
 from gradgauge.oracle.reference import Answer, Reference

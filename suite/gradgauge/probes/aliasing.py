@@ -7,9 +7,9 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
-from gradgauge import compat
+from gradgauge.base import compat
+from gradgauge.base.objects import pytree
 from gradgauge.case.cloning import is_writable
-from gradgauge.objects import pytree
 from gradgauge.probes.context import GIVEN, NoAnswer, ProbeContext, evenly_spaced
 from gradgauge.steps.call import Call, Series
 from gradgauge.steps.changes import Overwrite, is_refusal_of_write

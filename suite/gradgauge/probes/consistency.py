@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from gradgauge import compat
+from gradgauge.base import compat
 from gradgauge.probes.context import GIVEN, NoAnswer, ProbeContext
 from gradgauge.probes.layout import in_other_layouts
 from gradgauge.steps.call import Call, Series

@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from gradgauge.base.objects import pytree
+from gradgauge.base.objects.reach import Reach
 from gradgauge.case.cloning import are_equal
 from gradgauge.case.prepared import PreparedCase
-from gradgauge.objects import pytree
-from gradgauge.objects.reach import Reach
 from gradgauge.oracle.allowance import elements
 from gradgauge.oracle.reference import Reference
 from gradgauge.oracle.rehearsal import rehearsed

@@ -5,11 +5,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from gradgauge.base.objects import pytree
+from gradgauge.base.objects.pytree import is_inexact
 from gradgauge.case import Inputs
 from gradgauge.case.cloning import is_ordinary
 from gradgauge.case.prepared import PreparedCase
-from gradgauge.objects import pytree
-from gradgauge.objects.pytree import is_inexact
 from gradgauge.steps.standalone import seeded
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from gradgauge.objects import pytree
+from gradgauge.base.objects import pytree
 from gradgauge.probes.context import GIVEN, ProbeContext
 from gradgauge.steps.call import Call, Series
 from gradgauge.steps.derivatives import Backward, Forward

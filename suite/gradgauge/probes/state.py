@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from torch.nn.parallel import DistributedDataParallel
 
+from gradgauge.base.objects import pytree
 from gradgauge.case import Inputs
-from gradgauge.objects import pytree
 from gradgauge.probes.context import GIVEN, ProbeContext, evenly_spaced
 from gradgauge.steps.call import Call, Series
 from gradgauge.steps.changes import MoveValues, Replace, SetNumber

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
-from gradgauge.objects.pytree import is_inexact
+from gradgauge.base.objects.pytree import is_inexact
 from gradgauge.probes.context import ProbeContext
 from gradgauge.steps.call import Call, Series
 from gradgauge.steps.derivatives import Transformed

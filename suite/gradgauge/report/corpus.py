@@ -5,10 +5,10 @@ from pathlib import Path
 
 import yaml
 
-from gradgauge.catalog import BUILT_IN, known_faults
 from gradgauge.report.changes import Changes
 from gradgauge.report.runs import Run
 from gradgauge.results import Cell, Results, Verdict
+from gradgauge.runner.catalog import BUILT_IN, known_faults
 
 
 def _recorded(file: Path, corpus: set[str]) -> Run:

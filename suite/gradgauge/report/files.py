@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from gradgauge.base.util.own_files import LIST, OwnFiles
 from gradgauge.errors import UsageError
 from gradgauge.report import figures
 from gradgauge.report.junit import junit
@@ -14,7 +15,6 @@ from gradgauge.report.page import page
 from gradgauge.report.runs import Run, merged
 from gradgauge.report.summary import Summary
 from gradgauge.report.tables import cells_csv, timings_csv
-from gradgauge.util.own_files import LIST, OwnFiles
 
 _REPORT_FILE = re.compile(
     rf"figures/({'|'.join(topic.name for topic in figures.TOPICS)})(-\d+)?\.(svg|png)"

@@ -13,10 +13,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from gradgauge.base.util.files import replace_file
 from gradgauge.errors import UsageError
 from gradgauge.results.parsing import FILE_NAME, FORMAT, parse, read
 from gradgauge.results.rows import RELEASE, Results
-from gradgauge.util.files import replace_file
 
 # So that a file without them is written back as it was.
 _LEFT_OUT_IF_NONE = ("environment", "sway", "tf32", "use", "product_share")

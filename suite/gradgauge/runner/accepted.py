@@ -10,17 +10,17 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.reader import Reader
 
-from gradgauge.catalog.sources import FileSource, resolve_source
+from gradgauge.base.util import names
+from gradgauge.base.util.files import replace_file
 from gradgauge.errors import UsageError
 from gradgauge.probes import PROBES
 from gradgauge.results import Cell, Results, Verdict
 from gradgauge.results.rows import ACCEPTED
+from gradgauge.runner.catalog.sources import FileSource, resolve_source
 from gradgauge.runner.locks import turn_at
 from gradgauge.runner.outcome import CellFault
 from gradgauge.runner.specs import Pairing
 from gradgauge.runner.yaml_list import edited
-from gradgauge.util import names
-from gradgauge.util.files import replace_file
 
 _FORM = (
     "Give a list, each entry with backend, probe and reason, "

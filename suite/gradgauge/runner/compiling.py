@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from gradgauge.backends.base import Backend, Compiled
+from gradgauge.base.objects import pytree
+from gradgauge.base.util.seeding import seed_everything
 from gradgauge.case.model_copy import preserved
 from gradgauge.case.prepared import PreparedCase
-from gradgauge.objects import pytree
 from gradgauge.steps.call import Call, Series
 from gradgauge.steps.interpreter import Interpreter
-from gradgauge.util.seeding import seed_everything
 
 _NAMES_FILE = "names.json"
 _SAVED = "saved"

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from gradgauge.catalog.sources import ScenarioSource
 from gradgauge.results import Verdict
+from gradgauge.runner.catalog.sources import ScenarioSource
 
 CONTROL = ScenarioSource("control model", {"_target_": "gradgauge.scenarios.control.case"})
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from gradgauge.base.util.devices import require_usable
 from gradgauge.errors import UsageError
 from gradgauge.runner.worker import Failed, Outcome, Refused, Returned
-from gradgauge.util.devices import require_usable
 
 
 class InProcess:

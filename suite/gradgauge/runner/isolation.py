@@ -17,11 +17,11 @@ from pathlib import Path
 from typing import Any
 
 import gradgauge
+from gradgauge.base.util import machine
+from gradgauge.base.util.files import is_private, private_folder
 from gradgauge.errors import UsageError
 from gradgauge.runner import worker
 from gradgauge.runner.worker import Failed, Outcome, WorkerRequest
-from gradgauge.util import machine
-from gradgauge.util.files import is_private, private_folder
 
 _INDUCTOR_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 _SHUTDOWN_SECONDS = 10

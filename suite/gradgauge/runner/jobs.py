@@ -6,16 +6,16 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gradgauge.catalog.sources import FileSource, ScenarioSource, locate
+from gradgauge.base.util import machine
+from gradgauge.base.util.machine import without_home
 from gradgauge.errors import Unavailable, UsageError, case_failure, summarise
 from gradgauge.probes import load_probe
 from gradgauge.results import Verdict
 from gradgauge.runner import worker
+from gradgauge.runner.catalog.sources import FileSource, ScenarioSource, locate
 from gradgauge.runner.locks import take_turns
 from gradgauge.runner.outcome import CellOutcome, FaultLocation
 from gradgauge.runner.specs import BackendSpec, CaseSpec
-from gradgauge.util import machine
-from gradgauge.util.machine import without_home
 
 if TYPE_CHECKING:
     from gradgauge.case.prepared import PreparedCase
@@ -43,14 +43,14 @@ class Saved:
 
 
 def describe(case: CaseSpec, device: str | None) -> dict[str, Any]:
-    from gradgauge.util.devices import resolve_device
+    from gradgauge.base.util.devices import resolve_device
 
     home = case.source.path.parent if isinstance(case.source, FileSource) else Path.cwd()
     return machine.environment(str(resolve_device(device or "cpu")).removesuffix(":0"), home)
 
 
 def why_unavailable(backends: list[BackendSpec], device: str) -> list[str | None]:
-    from gradgauge.util.devices import resolve_device
+    from gradgauge.base.util.devices import resolve_device
 
     return [backend.build().unavailable(resolve_device(device)) for backend in backends]
 
@@ -132,13 +132,13 @@ def judge_cell(
     generated: Path | None = None,
 ) -> CellOutcome | Saved:
     """`folder` carries a saved backend to the next process, where there is one."""
-    from gradgauge import compat
     from gradgauge.backends.base import Unfit
+    from gradgauge.base import compat
+    from gradgauge.base.util import devices
     from gradgauge.oracle.hidden_leaves import with_hidden_leaves
     from gradgauge.probes.context import NoAnswer, ProbeContext
     from gradgauge.runner import compiling
     from gradgauge.runner.trial import try_probe
-    from gradgauge.util import devices
 
     worker.reuse_freed_memory()
     worker.announce("the case was being loaded")
@@ -181,7 +181,7 @@ def time_step(
     turns: Path | None = None,
 ) -> list[dict[str, Any]]:
     """`turns` is the lock of the timings that compile beside this one."""
-    from gradgauge import compat
+    from gradgauge.base import compat
     from gradgauge.oracle.hidden_leaves import with_hidden_leaves
     from gradgauge.runner.timed_step import measure
 

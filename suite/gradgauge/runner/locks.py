@@ -9,8 +9,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from gradgauge.base.util import machine
 from gradgauge.errors import UsageError
-from gradgauge.util import machine
 
 
 @contextmanager

@@ -5,11 +5,11 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 
+from gradgauge.base.util.own_files import free_stem
 from gradgauge.errors import UsageError
 from gradgauge.results import Results, load_results, save_results
 from gradgauge.results.store import FILE_NAME, append_results, journal_of
 from gradgauge.runner.locks import locked
-from gradgauge.util.own_files import free_stem
 
 # Up to here, about 80 cells, a rewrite is cheap, and keeps the file itself whole even if the run is killed.
 _REWRITTEN_BYTES = 256 << 10

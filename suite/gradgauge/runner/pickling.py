@@ -17,9 +17,9 @@ import cloudpickle
 import torch
 from torch import Tensor
 
-from gradgauge import compat
+from gradgauge.base import compat
+from gradgauge.base.objects.walk import Edge
 from gradgauge.errors import is_user_file
-from gradgauge.objects.walk import Edge
 
 # Settings that change what a compiler does.
 _CONFIGS = ("torch._dynamo.config", "torch._functorch.config", "torch._inductor.config")

@@ -19,10 +19,10 @@ from multiprocessing.connection import Connection, wait
 
 import psutil
 
+from gradgauge.base.util import machine
 from gradgauge.probes import PROBES
 from gradgauge.runner import worker
 from gradgauge.runner.worker import Failed, Outcome, WorkerRequest
-from gradgauge.util import machine
 
 _PRELOADED = (
     "torch._dynamo",
@@ -176,7 +176,7 @@ def _fork_workers(caller: Connection) -> None:
             import_module(module)
         if caller.poll():
             return
-    import_module("gradgauge.compat").share_compiler_checks()
+    import_module("gradgauge.base.compat").share_compiler_checks()
     gc.freeze()  # or a worker's first collection would copy every page
     gc.enable()
     with suppress(EOFError, OSError):
@@ -195,7 +195,7 @@ def _preload(modules: list[str]) -> None:
         with suppress(Exception):
             import_module(module)
     if "torch._inductor.lowering" in modules:
-        import_module("gradgauge.compat").hash_torch_once()
+        import_module("gradgauge.base.compat").hash_torch_once()
     gc.freeze()
 
 

@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from gradgauge.catalog import Catalog
-from gradgauge.catalog.sources import Source, locate
-from gradgauge.catalog.uses import Use
 from gradgauge.errors import UsageError, summarise
 from gradgauge.probes import AUTOCAST_DTYPES
 from gradgauge.results.rows import BASELINE
+from gradgauge.runner.catalog import Catalog
+from gradgauge.runner.catalog.sources import Source, locate
+from gradgauge.runner.catalog.uses import Use
 
 if TYPE_CHECKING:
     from gradgauge.backends.base import Backend
@@ -43,9 +43,9 @@ class CaseSpec:
     def prepare(self) -> "PreparedCase":
         import torch
 
+        from gradgauge.base.util.devices import resolve_device
+        from gradgauge.base.util.seeding import seed_everything
         from gradgauge.case.prepared import prepare
-        from gradgauge.util.devices import resolve_device
-        from gradgauge.util.seeding import seed_everything
 
         device = resolve_device(self.device) if self.device else None
         seed_everything(self.seed)

@@ -12,15 +12,15 @@ from torch import Tensor
 
 from gradgauge.backends.base import Backend
 from gradgauge.backends.eager import Eager
+from gradgauge.base.objects import pytree
+from gradgauge.base.util import devices
 from gradgauge.case.prepared import PreparedCase
-from gradgauge.objects import pytree
 from gradgauge.runner.compiling import compile_copy
 from gradgauge.runner.timing import Timed, race, timed
 from gradgauge.steps.call import Call
 from gradgauge.steps.frame import Setup
 from gradgauge.steps.interpreter import Interpreter
 from gradgauge.steps.standalone import cotangent
-from gradgauge.util import devices
 
 GIVEN = Call("timed")
 _WARM_UP_CALLS = 3  # TorchScript has fused the backward by the third

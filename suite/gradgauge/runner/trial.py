@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gradgauge.backends.base import Backend, Unfit
 from gradgauge.backends.eager import Eager
+from gradgauge.base.util.devices import require_usable, sticky_error
 from gradgauge.case.prepared import PreparedCase
 from gradgauge.errors import UsageError, known_remedy, place_of, summarise
 from gradgauge.oracle.allowance import elements
@@ -25,7 +26,6 @@ from gradgauge.steps.call import Call, Series
 from gradgauge.steps.changes import is_refusal_of_write
 from gradgauge.steps.derivatives import FORWARD_AND_BACKWARD
 from gradgauge.steps.observation import Item, Observation, ValueKind
-from gradgauge.util.devices import require_usable, sticky_error
 
 _FAILED_FORWARDS = 2  # a compiler that failed twice will not succeed on the third call
 

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from gradgauge.backends.base import Backend
+from gradgauge.base.util import devices
 from gradgauge.case import Case
 from gradgauge.case.prepared import PreparedCase, prepare
 from gradgauge.runner.timed_step import TimedStep
 from gradgauge.scenarios.figure import Figure
 from gradgauge.scenarios.inplace_softsign import activation
-from gradgauge.util import devices
 
 
 class MaskedLinear(nn.Linear):

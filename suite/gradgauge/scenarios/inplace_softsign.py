@@ -13,9 +13,9 @@ import torch
 from filelock import FileLock
 from torch import Tensor, nn
 
+from gradgauge.base.util.files import private_folder
+from gradgauge.base.util.machine import missing_cpp_compiler
 from gradgauge.errors import Unavailable
-from gradgauge.util.files import private_folder
-from gradgauge.util.machine import missing_cpp_compiler
 
 
 class _Softsign(torch.autograd.Function):

@@ -7,12 +7,12 @@ from typing import Any
 from gradgauge.backends.base import Backend
 from gradgauge.case import Case
 from gradgauge.case.prepared import PreparedCase
-from gradgauge.catalog import listed
-from gradgauge.catalog.sources import resolve_source
-from gradgauge.dry_run import partition
+from gradgauge.deploying.dry_run import partition
 from gradgauge.engines import find_engine
 from gradgauge.engines.segmented import SegmentedEngine
 from gradgauge.errors import Unavailable
+from gradgauge.runner.catalog import listed
+from gradgauge.runner.catalog.sources import resolve_source
 from gradgauge.scenarios.figure import Figure
 
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from gradgauge.base.objects import pytree
 from gradgauge.errors import Unfit, summarise
-from gradgauge.objects import pytree
 from gradgauge.steps.derivatives import Step
 from gradgauge.steps.frame import Frame
 from gradgauge.steps.spelling import Spelling

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgauge.compat import TorchDispatchMode
-from gradgauge.objects import pytree
+from gradgauge.base.compat import TorchDispatchMode
+from gradgauge.base.objects import pytree
+from gradgauge.base.util.seeding import seed_everything
 from gradgauge.steps.derivatives import Step
 from gradgauge.steps.frame import Frame
 from gradgauge.steps.observation import Item, Slope, ValueKind
@@ -18,7 +19,6 @@ from gradgauge.steps.spelling import Spelling, indented
 from gradgauge.steps.standalone import has_gradients, only
 from gradgauge.steps.standalone.differences import cross_check, finite_at_point
 from gradgauge.steps.standalone.stops import FrozenStops
-from gradgauge.util.seeding import seed_everything
 
 # A kink just beside the point can mislead at every step length, but not at several points.
 _POINTS = 3

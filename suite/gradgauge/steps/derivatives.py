@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from gradgauge.base.objects import pytree
+from gradgauge.base.objects.graph import is_reentrant_checkpoint, nodes_under
 from gradgauge.case import Inputs
 from gradgauge.errors import Unfit
-from gradgauge.objects import pytree
-from gradgauge.objects.graph import is_reentrant_checkpoint, nodes_under
 from gradgauge.steps.frame import Frame
 from gradgauge.steps.spelling import Spelling, within
 from gradgauge.steps.standalone import changed_tensor, only

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from gradgauge.base.objects import pytree
+from gradgauge.base.objects.graph import leaves_under
 from gradgauge.case import Inputs
 from gradgauge.case.model_copy import ModelCopy
-from gradgauge.objects import pytree
-from gradgauge.objects.graph import leaves_under
 from gradgauge.steps.observation import Observation
 from gradgauge.steps.standalone import cotangent
 

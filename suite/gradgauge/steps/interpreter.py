@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgauge import compat
+from gradgauge.base import compat
+from gradgauge.base.objects.reach import Reach
+from gradgauge.base.util import devices
+from gradgauge.base.util.seeding import seed_everything
 from gradgauge.case import Inputs
 from gradgauge.case.cloning import Clones, Convert
 from gradgauge.case.model_copy import ModelCopy
 from gradgauge.case.prepared import PreparedCase, named_sources, state_name
-from gradgauge.objects.reach import Reach
 from gradgauge.steps.call import Call
 from gradgauge.steps.frame import Cotangents, Frame, Setup
 from gradgauge.steps.observation import Item, Observation, ValueKind
-from gradgauge.util import devices
-from gradgauge.util.seeding import seed_everything
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from gradgauge.objects import pytree
+from gradgauge.base.objects import pytree
 
 
 class ValueKind(Enum):

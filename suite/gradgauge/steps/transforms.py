@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
+from gradgauge.base.objects import pytree
 from gradgauge.case.model_copy import ModelCopy
 from gradgauge.case.prepared import PreparedCase
-from gradgauge.objects import pytree
 from gradgauge.steps.spelling import Spelling, indented
 from gradgauge.steps.standalone import transforms
 

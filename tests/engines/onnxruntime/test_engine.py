@@ -7,8 +7,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 import gradgauge
+from gradgauge.base.objects import pytree
 from gradgauge.engines.onnxruntime import OnnxRuntimeEngine
-from gradgauge.objects import pytree
 from gradgauge.scenarios.potential import Potential, molecule
 
 pytest.importorskip("onnxruntime")

@@ -8,7 +8,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fake_cuda import fake_gpu
-from gradgauge import compat
+from gradgauge.base import compat
 from gradgauge.engines.tensorrt import TensorRTEngine
 from gradgauge.engines.tensorrt.engine import internals
 

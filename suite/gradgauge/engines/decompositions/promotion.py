@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
 
-from gradgauge.compat import example_of
+from gradgauge.base.compat import example_of
 from gradgauge.engines.ops import aten_ops, by_op
 from gradgauge.engines.symbols import SYMBOLIC
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgauge.compat import torch_decompositions
+from gradgauge.base.compat import torch_decompositions
 from gradgauge.engines.ops import by_op
 
 aten = torch.ops.aten

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from gradgauge.base.util.names import resolve
 from gradgauge.engines.segmented import Plan, SegmentedEngine
 from gradgauge.engines.segmented.chain import Run
 from gradgauge.errors import UsageError
-from gradgauge.util.names import resolve
 
 _LIBRARIES = ("onnx", "onnxruntime", "onnxscript")
 _SETTINGS = ("threads", "optimization")

@@ -13,7 +13,7 @@ from onnxscript import ir
 from torch import Tensor
 from torch.fx import GraphModule
 
-from gradgauge.compat import leaves
+from gradgauge.base.compat import leaves
 from gradgauge.engines.segmented import Plan, TensorSpec
 from gradgauge.engines.segmented.nodes import is_size
 from gradgauge.engines.symbols import Size, Sizes, at, frozen

@@ -15,7 +15,7 @@ from onnxscript import ir, optimizer
 from torch.fx import Graph, GraphModule, Node
 from torch.onnx._internal.exporter import _core, _ir_passes, _registration
 
-from gradgauge.compat import enable_python_dispatcher
+from gradgauge.base.compat import enable_python_dispatcher
 from gradgauge.engines.onnxruntime.broadcasts import lengthen_stretches
 from gradgauge.engines.onnxruntime.operators import operators, races
 from gradgauge.engines.segmented import BuildError

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from gradgauge.compat import symbol_of
+from gradgauge.base.compat import symbol_of
 from gradgauge.engines.segmented.blocks import Piece
 from gradgauge.engines.segmented.nodes import constant, is_size, placeholders, results
 

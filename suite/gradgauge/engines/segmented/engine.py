@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
-from gradgauge.compat import OpOverload, enable_python_dispatcher, schema
+from gradgauge.base.compat import OpOverload, enable_python_dispatcher, schema
+from gradgauge.base.util.names import resolve
 from gradgauge.engines.base import Built, Engine
 from gradgauge.engines.segmented import blocks
 from gradgauge.engines.segmented.blocks import Block, Piece, Split, cut_out
@@ -35,7 +36,6 @@ from gradgauge.engines.segmented.nodes import (
 )
 from gradgauge.engines.segmented.plan import BuildError, NeedsFixedSizes, Plan
 from gradgauge.errors import UsageError, summarise
-from gradgauge.util.names import resolve
 
 FORCED = "forced to stay in PyTorch"
 NO_CONVERTER = "no converter"

@@ -9,7 +9,7 @@ from typing import Any
 from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.node import map_aggregate
 
-from gradgauge.compat import OpOverload
+from gradgauge.base.compat import OpOverload
 from gradgauge.engines.alignment import aligning_bias
 from gradgauge.engines.segmented.chain import Run
 from gradgauge.engines.segmented.nodes import constant, find_ops

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from gradgauge.compat import FakeTensorMode, OpOverload, leaves, schema, torch_decompositions
+from gradgauge.base.compat import FakeTensorMode, OpOverload, leaves, schema, torch_decompositions
 from gradgauge.engines.decompositions import LACKING, PLAINER, promoted
 from gradgauge.engines.decompositions.convolution import per_axis
 from gradgauge.engines.ops import aten_op, aten_ops, by_op

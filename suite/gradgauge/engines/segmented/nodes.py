@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from gradgauge.compat import OpOverload, example_of, leaves, schema
+from gradgauge.base.compat import OpOverload, example_of, leaves, schema
 from gradgauge.engines.ops import aten_op
 from gradgauge.engines.symbols import SYMBOLIC, Size, frozen
 from gradgauge.errors import UsageError

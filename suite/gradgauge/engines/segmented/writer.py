@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.node import map_aggregate
 
-from gradgauge.compat import FakeTensorMode, OpOverload, fake_tensor, tensor_metadata, tree_map
+from gradgauge.base.compat import FakeTensorMode, OpOverload, fake_tensor, tensor_metadata, tree_map
 from gradgauge.engines.segmented.nodes import HELD, constant, is_random, is_size, is_sized, is_static, results
 from gradgauge.engines.symbols import Size, frozen
 

@@ -28,14 +28,14 @@ from torch_tensorrt.dynamo.lowering.passes.constant_folding import constant_fold
 from torch_tensorrt.dynamo.partitioning import _adjacency_partitioner, _global_partitioner
 from torch_tensorrt.dynamo.runtime import TorchTensorRTModule
 
+from gradgauge.base.util.files import is_private
+from gradgauge.base.util.names import resolve
 from gradgauge.engines.segmented import BuildError, Plan, SizeRanges, TensorSpec
 from gradgauge.engines.segmented.nodes import argument, is_op, is_size, results
 from gradgauge.engines.symbols import Size, frozen
 from gradgauge.engines.tensorrt.faults import FAITHFUL_SETTINGS
 from gradgauge.engines.tensorrt.size_layers import VARYING, SizeLayers, unknown_as_varying
 from gradgauge.errors import summarise
-from gradgauge.util.files import is_private
-from gradgauge.util.names import resolve
 
 aten = torch.ops.aten
 

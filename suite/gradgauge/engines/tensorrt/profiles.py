@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from gradgauge import compat
+from gradgauge.base import compat
 from gradgauge.engines.segmented import BuildError, SizeRanges
 from gradgauge.engines.segmented.nodes import is_size, is_sized, placeholders
 from gradgauge.engines.symbols import Size, Sizes, all_of, evaluate, frozen

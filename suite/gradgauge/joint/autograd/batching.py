@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgauge import compat
+from gradgauge.base import compat
+from gradgauge.base.objects.generators import unshared
 from gradgauge.engines.base import Decompositions
 from gradgauge.engines.symbols import Sizes
 from gradgauge.joint.autograd.executable import LOCK, Executable
@@ -15,7 +16,6 @@ from gradgauge.joint.ir.lines import as_refusal
 from gradgauge.joint.ir.program import Program
 from gradgauge.joint.ir.sizes import is_laid_out, laid_out
 from gradgauge.joint.record.recorder import Recorder
-from gradgauge.objects.generators import unshared
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from gradgauge import compat
+from gradgauge.base import compat
+from gradgauge.base.objects import holders
+from gradgauge.base.objects.generators import unshared
+from gradgauge.base.objects.swapping import showing
 from gradgauge.engines import find_engine
 from gradgauge.engines.symbols import Sizes, all_of
 from gradgauge.joint.autograd import partitioner
@@ -28,9 +31,6 @@ from gradgauge.joint.ir.sizes import Order, ShapeGuard, is_laid_out, laid_out, o
 from gradgauge.joint.record.hooks import MovedHook, unless_undefined
 from gradgauge.joint.record.recorder import Recorder
 from gradgauge.joint.rewrites.rows import Edge
-from gradgauge.objects import holders
-from gradgauge.objects.generators import unshared
-from gradgauge.objects.swapping import showing
 
 
 @dataclass(frozen=True)

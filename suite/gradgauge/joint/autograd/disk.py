@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from gradgauge import compat
-from gradgauge.util.files import private_folder, replace_file
+from gradgauge.base import compat
+from gradgauge.base.util.files import private_folder, replace_file
 
 _DIGEST_BYTES = 32
 
@@ -20,9 +20,7 @@ _DIGEST_BYTES = 32
 def source_digest() -> str:
     """Of the code that makes and reads builds. The version number stays the same from commit to commit."""
     package, digest = Path(__file__).parents[2], hashlib.sha256()
-    files = [
-        file for part in ("compat", "engines", "joint", "objects") for file in (package / part).rglob("*.py")
-    ]
+    files = [file for part in ("base", "engines", "joint") for file in (package / part).rglob("*.py")]
     for file in sorted(files):
         digest.update(file.read_bytes())
     return digest.hexdigest()

@@ -13,7 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgauge import compat
+from gradgauge.base import compat
+from gradgauge.base.objects.generators import unshared
+from gradgauge.base.objects.threads import others_run_user_code
 from gradgauge.engines import Built, Engine
 from gradgauge.engines.base import Decompositions
 from gradgauge.engines.symbols import Sizes, at, evaluate
@@ -25,8 +27,6 @@ from gradgauge.joint.ir.lines import Refusal, located, refusal
 from gradgauge.joint.ir.program import Instruction, Program
 from gradgauge.joint.ir.sizes import is_laid_out, laid_out, mapped
 from gradgauge.joint.ir.to_fx import lower
-from gradgauge.objects.generators import unshared
-from gradgauge.objects.threads import others_run_user_code
 
 LOCK = threading.RLock()
 """Held while tracing or building: both change state that every thread shares."""

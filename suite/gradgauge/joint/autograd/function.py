@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradgauge import compat
+from gradgauge.base import compat
 from gradgauge.engines.symbols import Sizes, at, evaluate
 from gradgauge.errors import UsageError
 from gradgauge.joint.autograd.batching import BatchedProgram, BatchedRun

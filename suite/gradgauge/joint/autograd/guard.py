@@ -11,11 +11,11 @@ from typing import Any
 
 from torch import Tensor
 
-from gradgauge import compat
+from gradgauge.base import compat
+from gradgauge.base.objects import holders
+from gradgauge.base.objects.swapping import differ
 from gradgauge.joint.ir.linearity import Steps
 from gradgauge.joint.ir.lines import Refusal, SourceLine, refusal
-from gradgauge.objects import holders
-from gradgauge.objects.swapping import differ
 
 GUARD = "backward_guard"
 """The key under which a call's sizes carry its guard to each of its autograd nodes."""

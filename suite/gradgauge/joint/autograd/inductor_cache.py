@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from gradgauge import compat
+from gradgauge.base import compat
+from gradgauge.base.util.files import replace_file
 from gradgauge.joint.autograd import disk
-from gradgauge.util.files import replace_file
 
 _HASHED_BYTES = 2**22  # a precompiled header is far larger, and its start and size must do
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from torch.fx import Node
 
-from gradgauge import compat
+from gradgauge.base import compat
 from gradgauge.engines.symbols import Sizes
 from gradgauge.joint.autograd import disk
 from gradgauge.joint.ir.joint_graph import JointGraph

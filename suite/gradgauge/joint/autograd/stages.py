@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgauge import compat
+from gradgauge.base import compat
 from gradgauge.engines.symbols import Sizes
 from gradgauge.joint.autograd.function import ANCHOR, GraphFunction, GraphNode, Handover, Stage
 

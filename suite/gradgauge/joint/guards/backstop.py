@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from gradgauge.joint.frontend.trace import GuardedTrace
+from gradgauge.joint.capture.trace import GuardedTrace
 from gradgauge.joint.ir.program import Instruction, Ref
 from gradgauge.joint.ir.sizes import leaves
 

@@ -10,10 +10,10 @@ from io import IOBase
 from queue import Queue, SimpleQueue
 from typing import Any
 
-from gradgauge.joint.frontend.observing import unguardable
-from gradgauge.joint.frontend.substitute import CallInputs, argument_name
+from gradgauge.base.objects.snapshot import is_number, name_of
+from gradgauge.joint.capture.observing import unguardable
+from gradgauge.joint.capture.substitute import CallInputs, argument_name
 from gradgauge.joint.ir.lines import first_line, refusal
-from gradgauge.objects.snapshot import is_number, name_of
 
 STATE, ARGUMENTS = 0, 1
 _CONSUMED = (Iterator, IOBase, Queue, SimpleQueue)

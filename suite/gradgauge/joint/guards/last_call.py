@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradgauge.base.objects import pytree
 from gradgauge.engines.symbols import Size
-from gradgauge.joint.frontend.substitute import CallInputs
-from gradgauge.joint.frontend.trace import BoundTrace
-from gradgauge.objects import pytree
+from gradgauge.joint.capture.substitute import CallInputs
+from gradgauge.joint.capture.trace import BoundTrace
 
 _COPIED = (Tensor, dict, list)
 

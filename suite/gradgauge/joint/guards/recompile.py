@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import nn
 
-from gradgauge.joint.frontend.substitute import CallInputs, argument_name
-from gradgauge.joint.frontend.trace import TensorGuard
+from gradgauge.base.objects.pytree import is_inexact
+from gradgauge.base.objects.snapshot import Path, Snapshot, name_of
+from gradgauge.joint.capture.substitute import CallInputs, argument_name
+from gradgauge.joint.capture.trace import TensorGuard
 from gradgauge.joint.ir.lines import SourceLine, located
-from gradgauge.objects.pytree import is_inexact
-from gradgauge.objects.snapshot import Path, Snapshot, name_of
 
 _SMALL = 3  # up to here, a size is more often a number of coordinates than of items
 

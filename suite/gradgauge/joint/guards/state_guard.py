@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from gradgauge import compat
-from gradgauge.objects import holders
-from gradgauge.objects.holders import Absent, ClassFields, Fields, Polled
-from gradgauge.objects.snapshot import Slot, Snapshot
-from gradgauge.objects.swapping import differ, put
+from gradgauge.base import compat
+from gradgauge.base.objects import holders
+from gradgauge.base.objects.holders import Absent, ClassFields, Fields, Polled
+from gradgauge.base.objects.snapshot import Slot, Snapshot
+from gradgauge.base.objects.swapping import differ, put
 
 
 def _identities(things: tuple[Any, ...]) -> bytes:

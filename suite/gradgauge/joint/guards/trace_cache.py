@@ -12,16 +12,21 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from gradgauge import compat
+from gradgauge.base import compat
+from gradgauge.base.objects.generators import same_draws
+from gradgauge.base.objects.introspection import positional_names
+from gradgauge.base.objects.snapshot import Snapshot, is_number, name_of
+from gradgauge.base.objects.threads import not_collecting, others_run_user_code
+from gradgauge.base.util.devices import is_capturing, may_be_captured
 from gradgauge.errors import summarise
 from gradgauge.joint.autograd.executable import LOCK, BuildCache
-from gradgauge.joint.frontend import tracer
-from gradgauge.joint.frontend.ambient import AmbientGuard
-from gradgauge.joint.frontend.eager_run import EagerRun
-from gradgauge.joint.frontend.observing import Observer
-from gradgauge.joint.frontend.substitute import CallInputs, StandIns, argument_name, begin_call
-from gradgauge.joint.frontend.trace import BoundTrace, GuardedTrace, OtherBranch, TensorGuard
-from gradgauge.joint.frontend.unread import Unread, WasRead, stands_for
+from gradgauge.joint.capture import tracer
+from gradgauge.joint.capture.ambient import AmbientGuard
+from gradgauge.joint.capture.eager_run import EagerRun
+from gradgauge.joint.capture.observing import Observer
+from gradgauge.joint.capture.substitute import CallInputs, StandIns, argument_name, begin_call
+from gradgauge.joint.capture.trace import BoundTrace, GuardedTrace, OtherBranch, TensorGuard
+from gradgauge.joint.capture.unread import Unread, WasRead, stands_for
 from gradgauge.joint.guards.backstop import Backstop, what_changed
 from gradgauge.joint.guards.changing import ARGUMENTS, STATE, Changing
 from gradgauge.joint.guards.fallback import Fallback
@@ -30,11 +35,6 @@ from gradgauge.joint.guards.recompile import Shapes, Situation
 from gradgauge.joint.guards.state_guard import StateGuard
 from gradgauge.joint.ir.lines import Refusal, as_refusal, refusal
 from gradgauge.joint.record.interception import UsesGrads
-from gradgauge.objects.generators import same_draws
-from gradgauge.objects.introspection import positional_names
-from gradgauge.objects.snapshot import Snapshot, is_number, name_of
-from gradgauge.objects.threads import not_collecting, others_run_user_code
-from gradgauge.util.devices import is_capturing, may_be_captured
 
 _KEPT_STATES = 16
 _KEPT_TRACES = 64

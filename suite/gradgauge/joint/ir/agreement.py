@@ -8,13 +8,13 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from gradgauge import compat
+from gradgauge.base import compat
+from gradgauge.base.objects.generators import same_draws
+from gradgauge.base.objects.pytree import is_inexact
+from gradgauge.base.util.devices import full_float32, rounds_to_tf32
 from gradgauge.engines import Engine
 from gradgauge.engines.symbols import Sizes
 from gradgauge.joint.ir.program import Instruction, Program, find_op
-from gradgauge.objects.generators import same_draws
-from gradgauge.objects.pytree import is_inexact
-from gradgauge.util.devices import full_float32, rounds_to_tf32
 
 _SHAKEN_RUNS = 8
 _SHAKE = 2  # units in the last place

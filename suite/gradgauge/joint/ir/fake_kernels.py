@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgauge import compat
+from gradgauge.base import compat
 from gradgauge.joint.ir.program import find_op
 
 

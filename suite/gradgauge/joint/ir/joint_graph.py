@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgauge import compat
+from gradgauge.base import compat
 from gradgauge.engines.symbols import frozen
 from gradgauge.joint.ir.lines import SourceLine
 from gradgauge.joint.ir.program import VIEW, Instruction, Program, Ref, Spec, kernel

@@ -19,11 +19,11 @@ from gradgauge.errors import Unfit, UsageError, is_user_file, summarise
 
 _PACKAGE = Path(__file__).parents[2]
 _TORCH = Path(torch.__file__).parent
-COMPILER_FOLDERS = tuple(str(_PACKAGE / part) for part in ("joint", "objects", "engines", "compat"))
+COMPILER_FOLDERS = tuple(str(_PACKAGE / part) for part in ("joint", "base/objects", "engines", "base/compat"))
 _PLUMBING = (f"{_TORCH}/", str(Path(traceback.__file__).with_name("contextlib.py")), *COMPILER_FOLDERS, "<")
 _LAYERS = (str(_TORCH / "nn" / "modules"), str(_TORCH / "nn" / "utils"), str(_TORCH / "optim"))
 _MODULE_CALLS = str(_TORCH / "nn" / "modules" / "module.py")
-_SUBSTITUTE = str(_PACKAGE / "joint" / "frontend" / "substitute.py")
+_SUBSTITUTE = str(_PACKAGE / "joint" / "capture" / "substitute.py")
 _NEEDS_DATA = re.compile(r"DataDependent|data pointer|data is not allocated|\.numpy\(\)|meta tensor")
 _submodules: ContextVar[Mapping[int, str]] = ContextVar("submodules")
 

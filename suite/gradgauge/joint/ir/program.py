@@ -10,7 +10,7 @@ import sympy
 import torch
 from torch import Tensor
 
-from gradgauge.compat import OpOverload
+from gradgauge.base.compat import OpOverload
 from gradgauge.engines.symbols import Size, Sizes, at, evaluate
 from gradgauge.errors import UsageError
 from gradgauge.joint.ir.lines import SourceLine

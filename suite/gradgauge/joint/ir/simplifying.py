@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from gradgauge.compat import OpOverload
+from gradgauge.base.compat import OpOverload
 from gradgauge.engines.ops import aten_ops
 from gradgauge.engines.symbols import frozen
 from gradgauge.joint.ir.joint_graph import JointGraph, Value

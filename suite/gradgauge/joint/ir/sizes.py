@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgauge.compat import example_of
+from gradgauge.base.compat import example_of
 
 Order = tuple[int, ...] | None
 """Dimensions from the outermost in memory to the innermost; None for a contiguous tensor."""

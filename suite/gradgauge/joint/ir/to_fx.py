@@ -10,8 +10,8 @@ import sympy
 import torch
 from torch import Tensor, fx
 
-from gradgauge import compat
-from gradgauge.compat import symbol_of
+from gradgauge.base import compat
+from gradgauge.base.compat import symbol_of
 from gradgauge.engines.symbols import Size, Sizes, all_of
 from gradgauge.joint.ir import fake_kernels
 from gradgauge.joint.ir.program import VIEW, Instruction, Program, Ref, find_op

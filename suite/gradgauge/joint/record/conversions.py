@@ -17,7 +17,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from gradgauge.compat import example_of
+from gradgauge.base.compat import example_of
 from gradgauge.engines.symbols import SYMBOLIC, frozen
 from gradgauge.joint.ir.lines import COMPILER_FOLDERS
 from gradgauge.joint.record.numbers import COMPARISONS, Number, computed
@@ -25,7 +25,7 @@ from gradgauge.joint.record.recorder import Recorder
 
 _TORCH = Path(torch.__file__).parent
 _MACHINERY = (f"{_TORCH}/", *COMPILER_FOLDERS)
-_MODEL_CODE = (str(_TORCH / "nn"), str(Path(__file__).parents[1] / "frontend" / "torchscript.py"))
+_MODEL_CODE = (str(_TORCH / "nn"), str(Path(__file__).parents[1] / "capture" / "torchscript.py"))
 
 Scope = tuple[dict[str, Any], Iterable[str]]
 """A module's globals, and the names that its traced code looks up."""

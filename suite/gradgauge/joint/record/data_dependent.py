@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgauge import compat
-from gradgauge.compat import symbol_of
+from gradgauge.base import compat
+from gradgauge.base.compat import symbol_of
+from gradgauge.base.objects.pytree import is_inexact
 from gradgauge.engines.symbols import Size, frozen
 from gradgauge.joint.ir.agreement import Replay
 from gradgauge.joint.ir.joint_graph import Value
@@ -17,7 +18,6 @@ from gradgauge.joint.ir.program import Instruction, Program, Ref, Scalar, consta
 from gradgauge.joint.ir.prologue import INTEGER_OFFSET, DefinedSize, EagerPrologue
 from gradgauge.joint.ir.sizes import leaves, mapped
 from gradgauge.joint.record.recorder import Recorder
-from gradgauge.objects.pytree import is_inexact
 
 
 @dataclass

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgauge.compat import OpOverload, schema
+from gradgauge.base.compat import OpOverload, schema
 from gradgauge.engines.ops import aten_ops, by_op
 from gradgauge.joint.ir.lines import refusal
 from gradgauge.joint.ir.sizes import inverse

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 from torch.utils.hooks import RemovableHandle
 
-from gradgauge import compat
+from gradgauge.base import compat
 from gradgauge.joint.ir.lines import refusal
 
 MovedHook = tuple[tuple[Any, int], Any]

@@ -14,7 +14,7 @@ from torch.optim.optimizer import (
 )
 from torch.overrides import TorchFunctionMode
 
-from gradgauge import compat
+from gradgauge.base import compat
 from gradgauge.joint.ir.lines import Stopped, refusal
 from gradgauge.joint.ir.sizes import leaves
 from gradgauge.joint.record.hooks import DeferredHooks

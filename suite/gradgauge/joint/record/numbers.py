@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradgauge.compat import example_of
+from gradgauge.base.compat import example_of
 from gradgauge.engines.symbols import SYMBOLIC, frozen
 
 PLAIN = (int, float, np.integer, np.floating)

@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from gradgauge import compat
-from gradgauge.compat import FakeTensor, OpOverload, example_of
+from gradgauge.base import compat
+from gradgauge.base.compat import FakeTensor, OpOverload, example_of
 from gradgauge.engines.base import Decompositions
 from gradgauge.engines.ops import aten_op, aten_ops, by_op
 from gradgauge.joint.ir import fake_kernels

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from gradgauge import compat
+from gradgauge.base import compat
+from gradgauge.base.objects.generators import drawing
+from gradgauge.base.util.devices import generator_state
 from gradgauge.joint.ir.lines import refusal
 from gradgauge.joint.record import functionalize
-from gradgauge.objects.generators import drawing
-from gradgauge.util.devices import generator_state
 
 # A recording starts here, or a function that seeds a generator to where it stands would go unnoticed.
 _UNLIKELY_SEED = 0x5EED_0F_7_ACE

@@ -11,11 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointFunction
 
-from gradgauge import compat
+from gradgauge.base import compat
+from gradgauge.base.objects.threads import on_this_thread
 from gradgauge.joint.ir.lines import refusal
 from gradgauge.joint.record.hooks import DeferredHooks
 from gradgauge.joint.record.numbers import Number
-from gradgauge.objects.threads import on_this_thread
 
 
 def _batch_norm(x: Tensor, mean: Any, variance: Any, **options: Any) -> Any:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgauge import compat
+from gradgauge.base import compat
 from gradgauge.engines.symbols import frozen
 from gradgauge.joint.record.interception import Interceptor
 from gradgauge.joint.record.recorder import Recorder

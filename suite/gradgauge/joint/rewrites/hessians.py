@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgauge import compat
+from gradgauge.base import compat
 from gradgauge.engines.symbols import frozen
 from gradgauge.joint.rewrites.columns import Rewriter
 from gradgauge.joint.rewrites.plan import Plan

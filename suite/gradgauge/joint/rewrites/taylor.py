@@ -12,7 +12,7 @@ from sympy.utilities.iterables import multiset_partitions
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from gradgauge import compat
+from gradgauge.base import compat
 from gradgauge.joint.rewrites.pointwise import Partials, total
 from gradgauge.joint.rewrites.rows import Edge, RowRule
 

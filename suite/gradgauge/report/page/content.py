@@ -10,7 +10,6 @@ from typing import Any
 
 import yaml
 
-from gradgauge.catalog import Catalog, inline_scenarios, known_faults
 from gradgauge.probes import PROBES
 from gradgauge.report.changes import Changes
 from gradgauge.report.commands import explain_command, repro_command
@@ -23,6 +22,7 @@ from gradgauge.report.terminal import duration
 from gradgauge.results import Cell, Row
 from gradgauge.results.rows import BASELINE
 from gradgauge.results.uses import PROBES_OF_USE
+from gradgauge.runner.catalog import Catalog, inline_scenarios, known_faults
 
 Data = dict[str, Any]
 

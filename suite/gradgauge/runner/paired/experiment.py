@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from gradgauge.base.util import machine
 from gradgauge.results import Results, Verdict
 from gradgauge.results.parsing import parse
 from gradgauge.runner.locks import timing_turn
@@ -13,7 +14,6 @@ from gradgauge.runner.paired.process import SideProcess
 from gradgauge.runner.paired.versions import Version
 from gradgauge.runner.specs import BackendSpec
 from gradgauge.runner.timing import Race, race
-from gradgauge.util import machine
 
 TIMED_PROBE = "first_order"
 

@@ -16,10 +16,10 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from gradgauge.catalog.sources import FileSource, ScenarioSource
 from gradgauge.errors import UsageError, summarise
 from gradgauge.results import dumps
 from gradgauge.runner import worker
+from gradgauge.runner.catalog.sources import FileSource, ScenarioSource
 from gradgauge.runner.isolation import Isolation
 from gradgauge.runner.schedule import Schedule
 from gradgauge.runner.specs import BackendSpec, CaseSpec, Pairing

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import gradgauge
-from gradgauge.catalog import BUILT_IN, Catalog
-from gradgauge.catalog.sources import FileSource, ScenarioSource, resolve_source
 from gradgauge.errors import UsageError
+from gradgauge.runner.catalog import BUILT_IN, Catalog
+from gradgauge.runner.catalog.sources import FileSource, ScenarioSource, resolve_source
 
 SIDE = "gradgauge.runner.paired.side"
 _OUR_PACKAGE = Path(gradgauge.__file__).parent

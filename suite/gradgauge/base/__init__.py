@@ -1,0 +1,1 @@
+"""What both the checker and the compiler stand on."""

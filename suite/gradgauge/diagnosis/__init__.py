@@ -1,0 +1,1 @@
+"""Finding a fault, and telling where it lies."""

@@ -1,0 +1,145 @@
+"""What a trace read outside the model's objects: libraries' functions, torch's switches, the environment.
+
+These are guarded for each trace and not for the whole state, so that learning of one keeps earlier traces.
+"""
+
+import builtins
+import dis
+import marshal
+import os
+import types
+from argparse import Namespace
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+
+from gradgauge.base import compat
+from gradgauge.base.objects import scopes
+from gradgauge.base.objects.twins import original_scope
+
+Reader = Callable[[], Any]
+_PLAIN = (bool, int, float, str, type(None))
+_SWITCHES = tuple(str(Path(torch.__file__).with_name(name)) for name in ("backends", "__init__.py"))
+_ATTENTION = [f"{kernel}_sdp_enabled" for kernel in ("flash", "math", "mem_efficient", "cudnn")]
+_DEPTH_OF_A_TABLE = 6
+ENVIRONMENT_LOOKUP = type(os.environ).__getitem__.__code__
+
+
+class AmbientGuard:
+    def __init__(self, readers: dict[Any, tuple[str, Reader]]) -> None:
+        self._names, self._readers, self._held = [], [], []
+        for name, read in readers.values():
+            with suppress(TypeError, RuntimeError, AttributeError):  # a getter that takes arguments
+                if callable(value := read()) or isinstance(value, (*_PLAIN, bytes)):
+                    self._names.append(name)
+                    self._readers.append(read)
+                    self._held.append(value)
+
+    def changed(self) -> str:
+        """The name of something that differs now, or nothing."""
+        now = [read() for read in self._readers]
+        if now == self._held:
+            return ""
+        return next(
+            name for name, *pair in zip(self._names, now, self._held, strict=True) if pair[:1] != pair[1:]
+        )
+
+
+@cache
+def _dotted_names(code: types.CodeType) -> list[list[str]]:
+    """Each global that the code loads, with the attributes that it takes of it in a row."""
+    found: list[list[str]] = []
+    chain: list[str] = []
+    for step in dis.get_instructions(code):
+        if step.opname == "LOAD_GLOBAL":
+            found.append(chain := [step.argval])
+        elif step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            chain.append(step.argval)
+        elif step.opname != "EXTENDED_ARG":
+            chain = []
+    return found
+
+
+class Ambient:
+    """Gathers a reader for each such value, with its name, by a key that tells it from the others."""
+
+    def __init__(self) -> None:
+        self.readers: dict[Any, tuple[str, Reader]] = {}
+
+    def note_code(self, frame: Any) -> None:
+        """For code that runs for the first time: the functions that it names, and the method that it is."""
+        code, is_users = frame.f_code, scopes.is_users(frame.f_globals)
+        for scope, name in _bindings(code, original_scope(frame.f_globals)):
+            self.readers[id(scope), name] = f"{scope.get('__name__')}.{name}", partial(scope.get, name)
+        if not is_users and code.co_varnames[: code.co_argcount][:1] == ("self",):
+            kind, name = type(frame.f_locals.get("self")), code.co_name
+            self.readers[kind, name] = f"{kind.__name__}.{name}", partial(getattr, kind, name, None)
+
+    def note_table(self, scope: dict[str, Any], name: str) -> None:
+        """A library's variable that is too large or too deep to walk is compared by its content."""
+        self.readers[id(scope), name] = f"{scope.get('__name__')}.{name}", partial(_table, scope, name)
+
+    def note_builtin(self, called: Any, frame: Any) -> None:
+        name = getattr(called, "__name__", "")
+        if name == "scaled_dot_product_attention":
+            self.readers.update({x: (x, getattr(torch.backends.cuda, x)) for x in _ATTENTION})
+        elif name.startswith("_get_") and frame.f_code.co_filename.startswith(_SWITCHES):
+            self.readers[name] = name.removeprefix("_get_"), called
+
+    def note_variable(self, lookup: Any) -> None:
+        """Those that Python and PyTorch read for themselves are left out."""
+        name, frame = lookup.f_locals["key"], lookup
+        while frame.f_globals.get("__name__") in ("os", "collections.abc"):
+            frame = frame.f_back
+        if type(name) is str and not scopes.is_settled(frame.f_globals.get("__name__")):
+            read = partial(vars(os.environ)["_data"].get, os.environ.encodekey(name))
+            self.readers["environ", name] = f"the environment variable {name}", read
+
+
+def _table(scope: dict[str, Any], name: str) -> bytes:
+    return marshal.dumps(_content(scope.get(name), _DEPTH_OF_A_TABLE), 2)
+
+
+def _content(value: Any, depth: int) -> Any:
+    """Plain data that differs once this has changed. What Python or PyTorch defines is known by identity."""
+    try:
+        # Later versions of the format depend on how many references an object has.
+        return marshal.dumps(value, 2)
+    except ValueError:
+        pass
+    if isinstance(value, torch.Tensor):
+        return id(value), compat.versions([value])
+    if isinstance(value, dict):
+        parts: Any = [list(value), *value.values()]
+    elif isinstance(value, (list, tuple, set, deque)):
+        parts = value
+    else:
+        parts = [getattr(value, "__dict__", None)] if _has_settings(cast(Any, type(value))) else ()
+    return [id(x) if callable(x) else _content(x, depth - 1) for x in parts] if depth and parts else id(value)
+
+
+@cache
+def _has_settings(kind: type) -> bool:
+    is_record = issubclass(kind, types.SimpleNamespace | Namespace)
+    return is_record or not (kind is types.ModuleType or scopes.is_settled(kind.__module__))
+
+
+def _bindings(code: types.CodeType, globals_: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
+    """The places that the walk leaves out: a library's functions, and all of Python's and PyTorch's."""
+    for first, *rest in _dotted_names(code):
+        scope, name = globals_, first
+        if name not in scope:
+            if isinstance(vars(builtins).get(name), _PLAIN):
+                yield vars(builtins), name
+            continue
+        for attribute in rest:
+            if isinstance(scope.get(name), types.ModuleType):
+                scope, name = vars(scope[name]), attribute
+        is_left_out = callable(scope.get(name)) or scopes.is_settled(scope.get("__name__"))
+        if is_left_out and name in scope and not scopes.is_users(scope):
+            yield scope, name

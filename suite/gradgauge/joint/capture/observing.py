@@ -1,0 +1,247 @@
+"""What the function really runs and reads, seen through Python's profiling hook during the eager run.
+
+The object walk follows references. It cannot find a custom op's backward, a library's helper, or an
+attribute of a module that is looked up by a computed name.
+"""
+
+import gc
+import sys
+import threading
+import types
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gradgauge.base import compat
+from gradgauge.base.objects import scopes
+from gradgauge.base.objects.introspection import mentioned_names, nested_codes
+from gradgauge.base.objects.snapshot import Snapshot
+from gradgauge.base.objects.threads import not_collecting
+from gradgauge.base.objects.twins import Twins, original_scope
+from gradgauge.errors import is_user_file
+from gradgauge.joint.capture.ambient import ENVIRONMENT_LOOKUP, Ambient
+from gradgauge.joint.capture.substitute import CallInputs
+from gradgauge.joint.ir.lines import COMPILER_FOLDERS, Refusal, SourceLine, Stopped, refusal
+from gradgauge.joint.record.conversions import Scope
+
+_TORCH = Path(torch.__file__).parent
+_OP_CALLS = (str(_TORCH / "_ops.py"), str(_TORCH / "_library"))
+_OP_AUTOGRAD = str(_TORCH / "_library" / "autograd.py")
+_LAYERS = str(_TORCH / "nn" / "modules")
+_MODULE_CALLS = str(_TORCH / "nn" / "modules" / "module.py")
+_OUTSIDE = {
+    *(f"{clock}{unit}" for clock in ("time", "monotonic", "perf_counter") for unit in ("", "_ns")),
+    *("open", "read_text", "read_bytes", "urandom", "datetime.now", "date.today", "input"),
+    *("load", "loadtxt", "exists", "isfile", "is_file", "stat", "getmtime", "listdir", "glob"),
+}
+_OUTSIDE_FOR_USERS = {*_OUTSIDE, "globals", "eval", "exec", "initial_seed"}
+_MOST_SETTINGS = 64
+
+
+@cache
+def _is_model_code(file: str, module: str | None) -> bool:
+    is_ours = file.startswith((*COMPILER_FOLDERS, "<eval_with_key"))
+    is_ours |= file == "<string>" and (module or "").startswith("gradgauge.")  # a dataclass's methods
+    return not (is_ours or scopes.is_settled(module))
+
+
+def _runs_model_code(frame: Any) -> bool:
+    return frame is not None and _is_model_code(frame.f_code.co_filename, frame.f_globals.get("__name__"))
+
+
+def _is_in_a_kernel(frame: Any) -> bool:
+    """A custom op's kernel runs on every call, so what it reads needs no guard."""
+    while frame and not frame.f_code.co_filename.startswith(_OP_CALLS):
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_filename != _OP_AUTOGRAD
+
+
+def _line_of(frame: Any) -> SourceLine:
+    return SourceLine(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+
+
+def unguardable(use: str, name: str, line: SourceLine | None) -> Refusal:
+    remedy = f"Pass the value as an argument, or give assume_constant=[{name!r}] if it never changes"
+    return refusal(f"it {use}, which no guard can watch", remedy, line)
+
+
+def _is_setting(value: Any) -> bool:
+    """A library's variable is guarded if it is a plain value, or a small record of such."""
+    if scopes.is_setting(value):
+        return True
+    if callable(value) or isinstance(value, types.ModuleType):
+        return False
+    held = value if type(value) in (dict, list) else getattr(value, "__dict__", None)
+    if isinstance(held, dict) and not all(type(key) in (str, int) for key in held):
+        return False  # a memo, such as one by type, which tracing itself would fill
+    parts = list(held.values() if isinstance(held, dict) else held or ())
+    return 0 < len(parts) <= _MOST_SETTINGS and all(map(scopes.is_setting, parts))
+
+
+class Observer:
+    """Gathers, over all the traces of one function, what to guard besides what the walk finds.
+
+    Attributes:
+        functions: The user's functions that ran and that the walk does not reach.
+        variables: For each module's globals, by id, the names in them that were read.
+        in_backward: The code that the last backward ran, with the values that it was given.
+        ambient: The libraries' functions, torch's switches and the environment variables that were used.
+    """
+
+    def __init__(self, assumed_constant: Collection[str]) -> None:
+        self._assumed_constant = assumed_constant
+        self._twins: Twins | None = None
+        self._pass = -1
+        self._constant_lines: set[SourceLine] = set()
+        self._library_reads: dict[SourceLine, bool] = {}  # and whether an earlier run made it
+        self.functions: list[types.FunctionType] = []
+        self.variables: dict[int, tuple[dict[str, Any], dict[str, None]]] = {}
+        self.in_backward: list[tuple[types.CodeType, dict[str, Any], list[Any]]] = []
+        self.ambient = Ambient()
+        self.asks_for_grad_mode = False
+        self._codes: dict[types.CodeType, dict[str, Any]] = {}
+        self._layers: dict[types.CodeType, dict[str, Any]] = {}
+        self._sought: set[types.CodeType] = set()
+        self._attributes: dict[tuple[int, str], dict[str, Any]] = {}
+
+    @contextmanager
+    def listening(self, call: CallInputs) -> Iterator[None]:
+        self._twins, self._pass = call.twins, compat.backward_pass()
+        modules = [x for x in call.state.objects if type(x) is types.ModuleType]
+        modules += [x for x in list(sys.modules.values()) if type(x) is types.ModuleType and _is_users(x)]
+        spied = self._spied_module()
+        with ExitStack() as stack:
+            stack.callback(setattr, self, "_twins", None)
+            for module in modules:
+                if type(module) is types.ModuleType and not scopes.is_settled(module.__name__):
+                    stack.callback(setattr, module, "__class__", types.ModuleType)
+                    module.__class__ = spied
+            stack.enter_context(not_collecting())  # a collection runs code that is not the function's
+            previous = sys.getprofile()
+            if previous is None or callable(previous):  # cProfile's cannot be put back from Python
+                stack.callback(sys.setprofile, previous)
+                sys.setprofile(self._note)
+            yield
+
+    def _spied_module(self) -> Any:
+        thread = threading.get_ident()
+
+        def read(module: Any, name: str) -> Any:
+            scope, caller = types.ModuleType.__getattribute__(module, "__dict__"), sys._getframe(1)
+            if threading.get_ident() == thread and _runs_model_code(caller) and not _is_in_a_kernel(caller):
+                for key in list(scope) if name == "__dict__" else [name]:
+                    self._attributes[id(original_scope(scope)), key] = original_scope(scope)
+            return types.ModuleType.__getattribute__(module, name)
+
+        return type("module", (types.ModuleType,), {"__getattribute__": read, "__slots__": ()})
+
+    def _note(self, frame: Any, event: str, called: Any) -> None:
+        code = frame.f_code
+        if event == "call" and _runs_model_code(frame):
+            self._note_model_code(frame)
+        if event == "c_call":
+            self._note_outside(getattr(called, "__qualname__", ""), frame)
+            self.ambient.note_builtin(called, frame)
+            if called is torch.is_grad_enabled and _runs_model_code(frame):
+                self.asks_for_grad_mode = True
+        elif event == "call" and code not in self._codes and code not in self._layers:
+            if code is ENVIRONMENT_LOOKUP:
+                self.ambient.note_variable(frame)
+            elif code.co_filename.startswith(_LAYERS):
+                self._layers[code] = frame.f_globals
+                if code.co_filename != _MODULE_CALLS:
+                    self.ambient.note_code(frame)
+            elif not _runs_model_code(frame):
+                self._note_outside(code.co_name, frame.f_back)
+            elif code.co_name != "<module>" and not _is_in_a_kernel(frame):
+                self._codes[code] = original_scope(frame.f_globals)
+                self.ambient.note_code(frame)
+
+    def _note_model_code(self, frame: Any) -> None:
+        if self._twins and self._twins.is_bypassed_by(frame) and not _is_in_a_kernel(frame):
+            cause = "another thread is running, and this function's state cannot be kept from it"
+            raise Stopped(refusal(cause, "Make the first call before other threads start", _line_of(frame)))
+        # A checkpoint's second forward is meant to repeat its first.
+        if compat.backward_pass() != self._pass and not (compat.is_recomputing() or _is_in_a_kernel(frame)):
+            self.in_backward.append((frame.f_code, frame.f_globals, list(frame.f_locals.values())))
+
+    def _note_outside(self, name: str, frame: Any) -> None:
+        """A library may read a file once, to fill a cache, so its read counts only if it is repeated."""
+        if name not in _OUTSIDE_FOR_USERS or not frame or _is_in_a_kernel(frame):
+            return
+        line, counts = _line_of(frame), is_user_file(frame.f_code.co_filename)
+        if not counts and name in _OUTSIDE and _runs_model_code(frame):
+            counts = self._library_reads.setdefault(line, False)
+        if counts and line not in self._constant_lines:
+            if name not in self._assumed_constant:
+                raise Stopped(unguardable(f"calls {name}()", name, line))
+            self._constant_lines.add(line)
+
+    def scopes(self) -> list[Scope]:
+        """The globals of the code that ran, and the names that it looks up there."""
+        ran = [(scope, mentioned_names(code, "GLOBAL")) for code, scope in self._codes.items()]
+        return ran + [(scope, {"float"} & set(code.co_names)) for code, scope in self._layers.items()]
+
+    def asks_for_identity(self) -> bool:
+        """Whether the user's code that ran uses `type` or `id`."""
+        users = [code for code in self._codes if is_user_file(code.co_filename)]
+        return any({"type", "id"}.intersection(mentioned_names(code, "GLOBAL")) for code in users)
+
+    def learn(self, *walked: Snapshot) -> bool:
+        """Add what ran or was read outside these snapshots. False if there was nothing."""
+        before = self._count()
+        self._library_reads = dict.fromkeys(self._library_reads, True)
+        reached = [x.__code__ for found in walked for x in found.objects if type(x) is types.FunctionType]
+        known = {inner for code in reached for inner in nested_codes(code)} | self._sought
+        known |= {inner for code in self._codes for inner in nested_codes(code) if inner is not code}
+        missed = [code for code in self._codes if code not in known and is_user_file(code.co_filename)]
+        self._sought.update(missed)
+        for holder in gc.get_referrers(*missed) if missed else ():
+            self.functions += [holder] if type(holder) is types.FunctionType else []
+        guarded = {place for found in walked for place in found.variables()}
+        for code, scope in self._codes.items():
+            if not is_user_file(code.co_filename):
+                self._add_library_reads(code, scope, guarded)
+        for (_, name), scope in self._attributes.items():
+            if not name.startswith("__") and (scopes.is_users(scope) or _is_setting(scope.get(name))):
+                self._add(scope, name, guarded)
+        return self._count() != before
+
+    def _add_library_reads(self, code: types.CodeType, scope: dict[str, Any], guarded: set[Any]) -> None:
+        names, modules = mentioned_names(code), [scope]
+        for module in modules:  # grows, to follow `package.module.setting`
+            for name in mentioned_names(code, "GLOBAL") if module is scope else names:
+                value = module.get(name, len)
+                if not isinstance(value, types.ModuleType):
+                    if not name.startswith("__") and _is_setting(value):
+                        self._add(module, name, guarded)
+                    elif not (name.startswith("__") or callable(value) or name in self._assumed_constant):
+                        self.ambient.note_table(module, name)
+                elif not scopes.is_settled(value.__name__) and all(vars(value) is not x for x in modules):
+                    modules.append(vars(value))
+
+    def _add(self, scope: dict[str, Any], name: str, guarded: set[Any]) -> None:
+        if (id(scope), name) not in guarded and not isinstance(scope.get(name), types.ModuleType):
+            self.variables.setdefault(id(scope), (scope, {}))[1][name] = None
+
+    def _count(self) -> int:
+        return (
+            len(self.functions)
+            + sum(self._library_reads.values())
+            + sum(len(names) for _, names in self.variables.values())
+        )
+
+    def extend(self, state: Snapshot) -> None:
+        for function in self.functions:
+            state.add(function, function.__name__)
+        for scope, names in self.variables.values():
+            state.add_variables(scope, list(names))
+
+
+def _is_users(module: types.ModuleType) -> bool:
+    file = vars(module).get("__file__")
+    return isinstance(file, str) and is_user_file(file)
