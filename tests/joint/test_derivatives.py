@@ -175,7 +175,7 @@ def test_gradients_that_nobody_wants_are_not_computed():
     torch.autograd.grad(compiled(x).sum(), x)
     (family,) = compiled._trace_cache.families.values()
     ((trace,),) = family.traces.values()
-    assert [len(backward.answers) for backward in trace.function.backwards.values()] == [1]
+    assert [len(backward.answers) for backward in trace.graph.backwards.values()] == [1]
 
 
 def test_a_second_backward_needs_retain_graph():

@@ -341,7 +341,7 @@ def test_a_hook_before_a_write_is_refused_only_on_an_input_that_is_a_view():
 
     x = torch.ones(3, requires_grad=True)
     compiled = same_as_eager(lambda f: grad(f(x.clone()).sum(), x), fn)
-    with pytest.raises(UsageError, match="hooks x, a view, and also writes to it"):
+    with pytest.raises(UsageError, match="writes to x, a view"):
         compiled(x.clone()[:])
 
 
@@ -429,7 +429,7 @@ def test_a_hook_after_a_write_through_detach_is_refused_only_on_an_input_that_is
 
     x = torch.ones(2, 2, requires_grad=True)
     compiled = same_as_eager(lambda f: grad(f(x.clone()).sum(), x), fn)
-    with pytest.raises(UsageError, match="hooks x, a view, and also writes to it"):
+    with pytest.raises(UsageError, match="writes to x, a view"):
         compiled(x.clone().t())
 
 

@@ -139,7 +139,8 @@ def test_a_file_of_plain_results_holds_no_pickle_and_no_spare_memory(tmp_path):
 def test_the_schema_has_every_field_that_a_loaded_model_needs():
     """A new field needs a place in the schema, with a value for the files that lack it."""
     made_anew = {
-        "trace": {"check", "ambient", "fixed_at"},
+        "guarded graph": {"check"},
+        "guards": {"ambient", "fixed_at"},
         "function": {"derive", "borrowed", "has_scalars"},
     }
     for kind, (made, names) in schema.RECORDS.items():

@@ -18,8 +18,8 @@ from gradgauge.base.objects.walk import Wrapper
 from gradgauge.engines import Engine, find_engine
 from gradgauge.errors import UsageError
 from gradgauge.joint.autograd.executable import BuildCache, Stats
+from gradgauge.joint.cache.trace_cache import Options, TraceCache
 from gradgauge.joint.capture import substitute
-from gradgauge.joint.guards.trace_cache import Options, TraceCache
 from gradgauge.joint.saved import saving
 
 _UNCOMPILED_CALLS = 8

@@ -21,5 +21,8 @@ struct Softsign : torch::autograd::Function<Softsign> {
 };
 
 TORCH_LIBRARY(gradgauge_cpp, library) {
-  library.def("softsign_(Tensor(a!) x) -> Tensor(a!)", [](at::Tensor x) { return Softsign::apply(x); });
+  library.def(
+      "softsign_(Tensor(a!) x) -> Tensor(a!)",
+      [](at::Tensor x) { return Softsign::apply(x); },
+      {at::Tag::pt2_compliant_tag});
 }

@@ -33,6 +33,7 @@ _COMPOSITE = private("torch._C.DispatchKey.CompositeImplicitAutograd")
 _CPU, _KeySet = private("torch._C.DispatchKey.CPU"), private("torch._C.DispatchKeySet")
 _has_kernel_for = private("torch._C._dispatch_has_kernel_for_dispatch_key")
 _has_kernel = private("torch._C._dispatch_has_kernel")
+_python_kernels = private("torch.library._impls")
 _cudnn_enabled = private("torch._C._get_cudnn_enabled")
 _mkldnn_enabled = private("torch._C._get_mkldnn_enabled")
 _enable_cudnn = private("torch._C._set_cudnn_enabled")
@@ -48,6 +49,19 @@ def is_composite(op: OpOverload) -> bool:
     """Whether autograd would have replaced this op by others."""
     name = op.name()
     return _has_kernel(name) and _has_kernel_for(name, _COMPOSITE) and not _has_kernel_for(name, "CPU")
+
+
+@cache
+def runs_cpp_above_autograd(op: OpOverload) -> bool:
+    """Whether tracing an op runs its C++ code: a composite kernel, or an autograd Function."""
+    name = op.name()
+    keys = (
+        ("CompositeImplicitAutograd", "Autograd", "AutogradCPU", "AutogradCUDA") if _has_kernel(name) else ()
+    )
+    return any(
+        _has_kernel_for(name, key) and f"{name.replace('::', '/')}/{key}" not in _python_kernels
+        for key in keys
+    )
 
 
 def has_fake_kernel(op: OpOverload) -> bool:

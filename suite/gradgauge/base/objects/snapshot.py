@@ -11,6 +11,7 @@ import types
 from collections import OrderedDict
 from collections.abc import Collection, Iterator
 from contextvars import ContextVar
+from ctypes import CDLL
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,7 @@ from torch import Tensor
 
 from gradgauge.base import compat
 from gradgauge.base.objects import holders, scopes, walk
+from gradgauge.base.objects.extensions import extension_of
 from gradgauge.base.objects.holders import Fields
 from gradgauge.base.objects.walk import ATOMS, is_opaque
 from gradgauge.errors import UsageError
@@ -267,6 +269,9 @@ class Snapshot:
             stored = holders.ScriptFields(thing, compat.script_attributes(thing))
             plain = [name for name, value in holders.items(stored) if _is_plain(value)]
             self._enter(holders.ScriptFields(thing, plain), path)
+        elif (callable(thing) or isinstance(thing, CDLL)) and extension_of(thing):
+            tokens.append(Same(thing))
+            self.unguarded.append((thing, path))
         elif (fixed := walk.parts(thing)) is not None:
             tokens.append(kind)
             for part in fixed.values():

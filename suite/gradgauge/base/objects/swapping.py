@@ -35,10 +35,10 @@ def _replaced(thing: Any, stand_ins: dict[int, Any]) -> Any:
             return holders.rebuilt_tuple(type(thing), parts)
     elif type(thing) is weakref.ref and id(thing()) in stand_ins:
         return weakref.ref(stand_ins[id(thing())])
-    elif type(thing) is functools.partial and (args := _replaced(thing.args, stand_ins)) is not thing.args:
-        return functools.partial(
-            thing.func, *args, **{k: _replaced(v, stand_ins) for k, v in thing.keywords.items()}
-        )
+    elif type(thing) is functools.partial:
+        bound = thing.func, *thing.args
+        if (new := _replaced(bound, stand_ins)) is not bound:
+            return functools.partial(*new, **{k: _replaced(v, stand_ins) for k, v in thing.keywords.items()})
     return thing
 
 

@@ -19,8 +19,8 @@ from gradgauge.deploying.exporting.judging import judge
 from gradgauge.deploying.exporting.trials import Trials
 from gradgauge.engines import Engine, find_engine
 from gradgauge.errors import UsageError, summarise
-from gradgauge.joint.guards.last_call import Example, Modes
-from gradgauge.joint.guards.trace_cache import TraceCache
+from gradgauge.joint.cache.last_call import Example, Modes
+from gradgauge.joint.cache.trace_cache import TraceCache
 
 _FORMATS: dict[str, tuple[str, Callable[[ExportedGraph, Any, Mapping[str, str]], Written]]] = {
     ".pt2": ("inductor", aot_inductor.write),

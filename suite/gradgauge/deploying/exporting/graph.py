@@ -22,15 +22,16 @@ from gradgauge.engines.segmented.nodes import is_size, placeholders
 from gradgauge.engines.symbols import Size, evaluate
 from gradgauge.errors import UsageError
 from gradgauge.joint.autograd.executable import BuildCache
-from gradgauge.joint.capture.output_spec import Filling
-from gradgauge.joint.capture.substitute import CallInputs
-from gradgauge.joint.capture.trace import GuardedTrace
-from gradgauge.joint.guards.last_call import Example, Modes
-from gradgauge.joint.guards.recompile import Shapes
-from gradgauge.joint.guards.trace_cache import Options, TraceCache
+from gradgauge.joint.cache.last_call import Example, Modes
+from gradgauge.joint.cache.recompile import Shapes
+from gradgauge.joint.cache.trace_cache import Options, TraceCache
+from gradgauge.joint.call import CallInputs
+from gradgauge.joint.epilogue.actions import Return
+from gradgauge.joint.epilogue.templates import Filling
 from gradgauge.joint.ir.lines import located
 from gradgauge.joint.ir.sizes import laid_out
 from gradgauge.joint.ir.to_fx import Lowered, lower
+from gradgauge.joint.trace import Trace
 
 SIZES_KEY = "gradgauge.sizes"
 
@@ -131,20 +132,21 @@ def trace(fn: Callable[..., Any], example: Example, engine: Engine, options: Opt
     traced, first = plan.trace, len(call.state.tensors)
     _refuse_what_needs_python(traced)
 
-    program, feed = traced.function.executable.program, traced.function.feed
-    values = [*call.tensors, *traced.function.constants_at(plan.sizes)]
-    outputs = traced.effects.result.fill(Filling(program.outputs, ((), (), ()), plan.sizes))  # type: ignore[arg-type]
+    program, feed = traced.graph.executable.program, traced.graph.feed
+    values = [*call.tensors, *traced.graph.constants_at(plan.sizes)]
+    (result,) = (action.result for action in traced.epilogue if isinstance(action, Return))
+    outputs = result.fill(Filling(program.outputs, ((), (), ()), plan.sizes, {}))  # type: ignore[arg-type]
     if not outputs:
         raise UsageError("Cannot export a function that returns no tensor. Return its results as tensors.")
-    is_finite = [program.outputs[condition.output] for condition in traced.conditions]
+    is_finite = [program.outputs[condition.output] for condition in traced.guards.conditions]
     unrewritten = trace(fn, example, engine, replace(options, rewrite=False)) if is_finite else None
     lowered = lower(replace(program, outputs=(*outputs, *is_finite)), plan.sizes, symbolic=True)
     names = _input_names(fn, Inputs(*example.arguments))
-    shapes = [guard.shape for guard in traced.guards[first:]]
+    shapes = [guard.shape for guard in traced.guards.tensors[first:]]
     detached = [tensor.detach() for tensor in tensors]
-    holds = traced.shape_guard.holds
+    holds = traced.guards.shapes.holds
     found = ExportedGraph(
-        function, lowered, detached, shapes, holds, traced.holds_op_by_op, names, unrewritten
+        function, lowered, detached, shapes, holds, traced.guards.holds_op_by_op, names, unrewritten
     )
     nodes = dict(zip(feed, (node for node in placeholders(lowered.graph) if not is_size(node)), strict=True))
     arguments = {n: nodes.pop(first + n) for n in range(len(tensors)) if first + n in nodes}
@@ -153,18 +155,18 @@ def trace(fn: Callable[..., Any], example: Example, engine: Engine, options: Opt
     return found
 
 
-def _refuse_what_needs_python(traced: GuardedTrace) -> None:
+def _refuse_what_needs_python(traced: Trace) -> None:
     def refuse(cause: str, remedy: str) -> None:
         raise UsageError(f"Cannot export: {cause}. {remedy}.")
 
-    for prologue in traced.prologues:
+    for prologue in traced.prologue.steps:
         refuse(f"a size depends on the data{located(prologue.line)}", "Compute that part outside")
-    for condition in (x for x in traced.conditions if not x.of_rewrite):
+    for condition in traced.guards.branches:
         refuse(f"Python reads a tensor's value{located(condition.line)}", "Use torch.where in its place")
     for write in traced.writes:
-        name = traced.names[write.input].removeprefix("fn.")
+        name = traced.guards.names[write.input].removeprefix("fn.")
         refuse(f"the call changes {name} in place", "Call eval() on the model, or write into a clone")
-    if traced.function.executable.program.draws:
+    if traced.graph.executable.program.draws:
         refuse("the call draws random numbers", "Call eval() on the model, or pass those numbers in")
 
 

@@ -11,7 +11,7 @@ from torch import nn
 from gradgauge.backends.base import Evidence
 from gradgauge.base import compat
 from gradgauge.errors import Unfit
-from gradgauge.joint.guards.trace_cache import TraceCache
+from gradgauge.joint.cache.trace_cache import TraceCache
 
 _THROUGH_AOT = ("inductor", "aot_eager")
 

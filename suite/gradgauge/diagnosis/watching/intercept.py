@@ -19,8 +19,8 @@ from gradgauge.diagnosis.watching.ledger import DEFAULT_EVERY, DEFAULT_OUTPUT, L
 from gradgauge.diagnosis.watching.session import THREAD, Session, unwatched
 from gradgauge.diagnosis.watching.watched import Watched
 from gradgauge.errors import UsageError
+from gradgauge.joint.cache.trace_cache import TraceCache
 from gradgauge.joint.compiled import CompiledCallable
-from gradgauge.joint.guards.trace_cache import TraceCache
 
 Model = TypeVar("Model")
 

@@ -4,7 +4,7 @@ The fake autograd graph of the forward stays alive, so each further derivative i
 autograd, when first asked for, without running the user's forward again.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -17,6 +17,7 @@ from torch.autograd.graph import GradientEdge
 from gradgauge.base import compat
 from gradgauge.base.objects import holders
 from gradgauge.base.objects.generators import unshared
+from gradgauge.base.objects.graph import Edge, edges_of, edges_under
 from gradgauge.base.objects.swapping import showing
 from gradgauge.engines import find_engine
 from gradgauge.engines.symbols import Sizes, all_of
@@ -30,7 +31,6 @@ from gradgauge.joint.ir.program import Scalar
 from gradgauge.joint.ir.sizes import Order, ShapeGuard, is_laid_out, laid_out, order_of
 from gradgauge.joint.record.hooks import MovedHook, unless_undefined
 from gradgauge.joint.record.recorder import Recorder
-from gradgauge.joint.rewrites.rows import Edge
 
 
 @dataclass(frozen=True)
@@ -70,8 +70,8 @@ class TracedGraph:
 
     @cached_property
     def reached(self) -> list[GradLeaf]:
-        leaves, edges = under(edges_of(self.outputs))
-        leaves.update(map(id, self.outputs))
+        edges = edges_under(edges_of(self.outputs))
+        leaves = {*map(id, self.outputs), *(id(getattr(node, "variable", None)) for node, _ in edges)}
         return [
             source
             for source in self.sources
@@ -92,23 +92,6 @@ class TracedGraph:
     def default_request(self) -> BackwardKey:
         cotangents = tuple(False if output.requires_grad else None for output in self.outputs)
         return BackwardKey(cotangents, (True,) * len(self.groups()), create_graph=False)
-
-
-def edges_of(tensors: Iterable[Any]) -> list[Edge]:
-    return [(y.grad_fn if isinstance(y, Tensor) else y.node, y.output_nr) for y in tensors]
-
-
-def under(start: Iterable[Edge]) -> tuple[set[int], set[Edge]]:
-    """The ids of the leaves, and the edges, that a backward from these edges passes."""
-    waiting, leaves, edges, seen = list(start), set(), set(), set()
-    while waiting:
-        if (node := (edge := waiting.pop())[0]) is not None:
-            edges.add(edge)
-            if node not in seen:
-                seen.add(node)
-                waiting += node.next_functions
-                leaves.add(id(getattr(node, "variable", None)))
-    return leaves, edges
 
 
 @dataclass
@@ -290,7 +273,9 @@ class Deriver:
             seeded = [
                 y for y, flag in zip(traced.outputs, request.cotangents, strict=True) if flag is not None
             ]
-            passed = under(edges_of(seeded))[1] - {traced.reached[place].edge for place in request.cuts}
+            passed = edges_under(edges_of(seeded)).keys() - {
+                traced.reached[place].edge for place in request.cuts
+            }
             function.passed = [place for place, edge in self.results.items() if edge in passed]
         return function
 

@@ -5,7 +5,7 @@ that it came from. If nobody looks at their gradients, that node hands its cotan
 runs one backward graph for the whole call. Otherwise it runs a backward that stops at those results.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,34 +18,30 @@ from gradgauge.joint.autograd.function import ANCHOR, GraphFunction, GraphNode, 
 _NOT_YET = torch.empty(0, device="cpu")
 
 
-def attach(
-    function: GraphFunction,
-    values: list[Tensor],
-    sizes: Sizes,
-    made: list[Tensor],
-    before: Callable[[list[Tensor], int], None],
-) -> list[Tensor]:
-    """The outputs among `made`, joined to autograd.
-
-    `before` may replace outputs. It is called ahead of each stage, with that stage's number of ancestors.
-    """
-    outputs, first_kept = made[: len(function.differentiable)], len(values)
+def join_first(
+    function: GraphFunction, values: list[Tensor], sizes: Sizes, made: Sequence[Tensor], outputs: list[Tensor]
+) -> Tensor:
+    """Replace the first stage's `outputs`, and give the link that the later stages need."""
     for place in function.leaves:
         outputs[place] = made[place].detach().requires_grad_()
     values += [outputs[place] if place in function.leaves else _NOT_YET for place in function.kept]
-    first, *later = function.stages
+    # Results can require grad with no input behind them, as those of a view taken under no_grad do.
+    sources = [values[place] for place in function.wrt] + [ANCHOR] * (not function.groups)
     with torch.enable_grad():
-        # Results can require grad with no input behind them, as those of a view taken under no_grad do.
-        sources = [values[place] for place in function.wrt] + [ANCHOR] * (not function.groups)
-        *results, link = _First.apply(function, sizes, (values, made, first), *sources)
-        for stage in (first, *later):
-            if stage is not first:
-                before(outputs, len(stage.ancestors))
-                earlier = {first_kept + function.kept.index(n): outputs[n] for n in stage.ancestors}
-                results = _Later.apply((link.grad_fn, stage, made, earlier), link, *earlier.values())
-            for place, result in zip(stage.outputs, results, strict=True):
-                outputs[place] = result
-    return outputs
+        *results, link = _First.apply(function, sizes, (values, made, function.stages[0]), *sources)
+    for place, result in zip(function.stages[0].outputs, results, strict=True):
+        outputs[place] = result
+    return link
+
+
+def join_later(link: Any, stage: Stage, made: Sequence[Tensor], outputs: list[Tensor]) -> None:
+    first = link.grad_fn
+    first_kept = len(first.values) - len(first.function.kept)
+    earlier = {first_kept + first.function.kept.index(n): outputs[n] for n in stage.ancestors}
+    with torch.enable_grad():
+        results = _Later.apply((first, stage, made, earlier), link, *earlier.values())
+    for place, result in zip(stage.outputs, results, strict=True):
+        outputs[place] = result
 
 
 def _results(function: GraphFunction, stage: Stage, made: Sequence[Tensor]) -> tuple[Tensor, ...]:

@@ -11,7 +11,7 @@ from gradgauge.base.objects.introspection import mentioned_names
 from gradgauge.base.objects.snapshot import name_of
 from gradgauge.base.objects.walk import ATOMS, edges
 from gradgauge.joint.autograd.guard import StateRead
-from gradgauge.joint.capture.substitute import CallInputs
+from gradgauge.joint.call import CallInputs
 
 
 def state_read(

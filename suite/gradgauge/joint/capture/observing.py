@@ -8,9 +8,9 @@ import gc
 import sys
 import threading
 import types
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +18,15 @@ import torch
 
 from gradgauge.base import compat
 from gradgauge.base.objects import scopes
+from gradgauge.base.objects.extensions import extension_of
 from gradgauge.base.objects.introspection import mentioned_names, nested_codes
 from gradgauge.base.objects.snapshot import Snapshot
 from gradgauge.base.objects.threads import not_collecting
 from gradgauge.base.objects.twins import Twins, original_scope
 from gradgauge.errors import is_user_file
-from gradgauge.joint.capture.ambient import ENVIRONMENT_LOOKUP, Ambient
-from gradgauge.joint.capture.substitute import CallInputs
+from gradgauge.joint.call import CallInputs
+from gradgauge.joint.capture.torchscript import custom_ops
+from gradgauge.joint.guards.ambient import ENVIRONMENT_LOOKUP, Ambient, bindings
 from gradgauge.joint.ir.lines import COMPILER_FOLDERS, Refusal, SourceLine, Stopped, refusal
 from gradgauge.joint.record.conversions import Scope
 
@@ -39,6 +41,8 @@ _OUTSIDE = {
     *("load", "loadtxt", "exists", "isfile", "is_file", "stat", "getmtime", "listdir", "glob"),
 }
 _OUTSIDE_FOR_USERS = {*_OUTSIDE, "globals", "eval", "exec", "initial_seed"}
+_OWN_OPS = ("aten", "prim", "prims", "profiler")
+_COMPLIANT = torch.Tag.pt2_compliant_tag
 _MOST_SETTINGS = 64
 
 
@@ -92,8 +96,10 @@ class Observer:
         ambient: The libraries' functions, torch's switches and the environment variables that were used.
     """
 
-    def __init__(self, assumed_constant: Collection[str]) -> None:
-        self._assumed_constant = assumed_constant
+    def __init__(self, assumed_constant: Collection[str], allowed: Mapping[int, Any]) -> None:
+        """`allowed` has the unguarded objects that those names have let through so far."""
+        self._assumed_constant, self._allowed = assumed_constant, allowed
+        self._named_extensions: dict[types.CodeType, set[str]] = {}
         self._twins: Twins | None = None
         self._pass = -1
         self._constant_lines: set[SourceLine] = set()
@@ -120,6 +126,7 @@ class Observer:
                 if type(module) is types.ModuleType and not scopes.is_settled(module.__name__):
                     stack.callback(setattr, module, "__class__", types.ModuleType)
                     module.__class__ = spied
+            stack.enter_context(compat.script_calls_wrapped(partial(self._noting_ops, threading.get_ident())))
             stack.enter_context(not_collecting())  # a collection runs code that is not the function's
             previous = sys.getprofile()
             if previous is None or callable(previous):  # cProfile's cannot be put back from Python
@@ -145,9 +152,14 @@ class Observer:
             self._note_model_code(frame)
         if event == "c_call":
             self._note_outside(getattr(called, "__qualname__", ""), frame)
+            if (package := extension_of(called)) and _runs_model_code(frame):
+                self._note_extension(package, frame)
             self.ambient.note_builtin(called, frame)
             if called is torch.is_grad_enabled and _runs_model_code(frame):
                 self.asks_for_grad_mode = True
+        elif event == "call" and code.co_filename == _OP_CALLS[0] and code.co_name == "__call__":
+            if isinstance(op := frame.f_locals.get("self"), compat.OPERATORS):
+                self._note_op(op, frame.f_back)
         elif event == "call" and code not in self._codes and code not in self._layers:
             if code is ENVIRONMENT_LOOKUP:
                 self.ambient.note_variable(frame)
@@ -168,17 +180,48 @@ class Observer:
         # A checkpoint's second forward is meant to repeat its first.
         if compat.backward_pass() != self._pass and not (compat.is_recomputing() or _is_in_a_kernel(frame)):
             self.in_backward.append((frame.f_code, frame.f_globals, list(frame.f_locals.values())))
+        # Python reports no call of a function from Cython or ctypes. The user's own have stand-ins.
+        if (code := frame.f_code) not in self._named_extensions:
+            named = () if is_user_file(code.co_filename) else bindings(code, frame.f_globals)
+            values = [
+                scope[name] for scope, name in named if type(scope[name]) is not types.BuiltinFunctionType
+            ]
+            self._named_extensions[code] = set(filter(None, map(extension_of, values)))
+        for package in self._named_extensions[code]:
+            self._note_extension(package, frame)
 
     def _note_outside(self, name: str, frame: Any) -> None:
+        if name in _OUTSIDE_FOR_USERS and frame:
+            is_users = is_user_file(frame.f_code.co_filename)
+            if is_users or (name in _OUTSIDE and _runs_model_code(frame)):
+                self._note_unguardable(f"calls {name}()", name, frame)
+
+    def _note_extension(self, package: str, frame: Any) -> None:
+        if package not in map(extension_of, self._allowed.values()):
+            self._note_unguardable(f"runs compiled code of {package}", package, frame)
+
+    def _note_op(self, op: Any, frame: Any) -> None:
+        """A kernel runs on every call. What lies above autograd runs only now, and may read anything."""
+        for each in [op] if isinstance(op, compat.OpOverload) else [getattr(op, x) for x in op.overloads()]:
+            is_vouched_for = each.namespace in (*_OWN_OPS, *self._assumed_constant) or _COMPLIANT in each.tags
+            if not is_vouched_for and compat.runs_cpp_above_autograd(each) and not _is_in_a_kernel(frame):
+                raise Stopped(unguardable(f"runs the C++ code of {each.name()}", each.namespace, None))
+
+    def _noting_ops(self, thread: int, original: Callable[..., Any]) -> Callable[..., Any]:
+        def call(script: Any, *args: Any, **kwargs: Any) -> Any:
+            for op in custom_ops(script) if threading.get_ident() == thread else ():
+                self._note_op(op, sys._getframe(1))
+            return original(script, *args, **kwargs)
+
+        return call
+
+    def _note_unguardable(self, use: str, name: str, frame: Any) -> None:
         """A library may read a file once, to fill a cache, so its read counts only if it is repeated."""
-        if name not in _OUTSIDE_FOR_USERS or not frame or _is_in_a_kernel(frame):
+        if _is_in_a_kernel(frame) or (line := _line_of(frame)) in self._constant_lines:
             return
-        line, counts = _line_of(frame), is_user_file(frame.f_code.co_filename)
-        if not counts and name in _OUTSIDE and _runs_model_code(frame):
-            counts = self._library_reads.setdefault(line, False)
-        if counts and line not in self._constant_lines:
+        if is_user_file(line.file) or self._library_reads.setdefault(line, False):
             if name not in self._assumed_constant:
-                raise Stopped(unguardable(f"calls {name}()", name, line))
+                raise Stopped(unguardable(use, name, line))
             self._constant_lines.add(line)
 
     def scopes(self) -> list[Scope]:

@@ -15,12 +15,12 @@ from torch import Tensor
 
 from gradgauge.base import compat
 from gradgauge.base.objects import holders, snapshot, threads
-from gradgauge.base.objects.snapshot import Slot, Snapshot, is_number
+from gradgauge.base.objects.snapshot import Snapshot, is_number
 from gradgauge.base.objects.swapping import differ, put, showing, with_stand_ins
-from gradgauge.base.objects.twins import Twins
-from gradgauge.joint.capture.aliasing import Lineage
-from gradgauge.joint.capture.output_spec import Contents, Entries, Template, TemplateBuilder
+from gradgauge.joint.call import CallInputs
 from gradgauge.joint.capture.unread import Unread, WasRead, stands_for
+from gradgauge.joint.epilogue.aliasing import Lineage
+from gradgauge.joint.epilogue.templates import CallEffects, Contents, TemplateBuilder
 from gradgauge.joint.ir.lines import naming
 from gradgauge.joint.record.interception import GradTracker
 from gradgauge.joint.record.substitutes import patched
@@ -58,99 +58,6 @@ def _quiet_if_repeated() -> Iterator[None]:
 
 def _nothing(*_: Any, **__: Any) -> None:
     pass
-
-
-@dataclass(frozen=True)
-class PythonState:
-    """The places of a function's state, without the arguments of the call that found them."""
-
-    places: Sequence[Any]
-    attributes: Sequence[threads.PerThread]
-
-    @contextmanager
-    def showing(self, contents: Sequence[holders.Items]) -> Iterator[None]:
-        with threads.installed(self.attributes), showing(self.places, contents):
-            yield
-
-
-@dataclass(slots=True)
-class CallInputs:
-    """Everything that one call can read. `grads` holds the `.grad` of the first tensors, if they matter."""
-
-    state: Snapshot
-    arguments: Snapshot
-    tensors: list[Tensor]
-    grads: list[Tensor | None] | None
-    twins: Twins | None = None
-
-    @property
-    def holders(self) -> list[Any]:
-        return self.state.holders + self.arguments.holders
-
-    @property
-    def holder_paths(self) -> list[snapshot.Path]:
-        return self.state.holder_paths + self.arguments.holder_paths
-
-    @property
-    def slots(self) -> list[Slot]:
-        return self.state.slots + self.arguments.slots
-
-    def unshared(self) -> "CallInputs":
-        """The call on which stand-ins can be put without another thread meeting them."""
-        if not threads.others_run_user_code():
-            return self
-        twins = Twins(self.state, self.arguments)
-        state, arguments = twins.snapshot(self.state), twins.snapshot(self.arguments)
-        return CallInputs(state, arguments, self.tensors, twins.of(self.grads), twins)
-
-    def own(self, place: Any) -> Any:
-        """A module's globals or a tensor's attributes, as the function sees them in this call."""
-        return self.twins.known(place) if self.twins else place
-
-    def python_state(self) -> "PythonState":
-        return PythonState(self.state.holders, self.twins.attributes if self.twins else ())
-
-    def detached(self) -> "CallInputs":
-        return CallInputs(self.state, self.arguments, [tensor.detach() for tensor in self.tensors], None)
-
-    def numbers(self) -> dict[str, Any]:
-        """The changing numbers, by the names that a trace's source has for them."""
-        return {f"n{n}": slot.value for n, slot in enumerate(self.slots) if is_number(slot.value)}
-
-    def names(self, parameters: Sequence[str] = ()) -> list[str]:
-        """Each tensor's name. `parameters` names the positional arguments."""
-        names = list(map(snapshot.name_of, self.state.paths))
-        for path in self.arguments.paths:
-            names.append(argument_name(snapshot.name_of(path), parameters, names))
-        return names
-
-
-def argument_name(name: str, parameters: Sequence[str], tensors: Sequence[str] = ()) -> str:
-    """For what a snapshot of the arguments calls `name`."""
-    kind, first, *rest = f"{name}.".split(".")
-    if kind == "grads":
-        return f"{tensors[int(first)]}.grad" if first and int(first) < len(tensors) else "a .grad"
-    if kind == "0" and first:
-        first = parameters[int(first)] if int(first) < len(parameters) else f"args.{first}"
-    return ".".join([first, *rest]).rstrip(".") or "the arguments"
-
-
-@dataclass(frozen=True)
-class CallEffects:
-    """What a call returns, and what it does in Python.
-
-    Attributes:
-        stores: The new contents of each holder that it changes.
-        calls: Further effects, each a template for a function and its arguments.
-        hooks: Each a template for a tensor and its hook, or None for `retain_grad`.
-        module_calls: For modules with backward hooks, a template for the module, its inputs and its outputs.
-    """
-
-    result: Template
-    stores: tuple[tuple[int, Entries], ...]
-    calls: tuple[Template, ...] = ()
-    hooks: tuple[Template, ...] = ()
-    module_calls: tuple[Template, ...] = ()
 
 
 @dataclass(frozen=True)

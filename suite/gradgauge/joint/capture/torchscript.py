@@ -1,6 +1,7 @@
 """TorchScript, interpreted in Python while tracing. Its own interpreter fixes every size that it reads."""
 
 import operator
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -10,6 +11,7 @@ import torch
 
 from gradgauge.base import compat
 from gradgauge.joint.capture.substitute import is_substituting
+from gradgauge.joint.ir.lines import Stopped, refusal
 from gradgauge.joint.ir.program import find_op
 
 _ON_NUMBERS: dict[str, Callable[..., Any]] = {
@@ -34,6 +36,7 @@ _ON_ANYTHING: dict[str, Callable[..., Any]] = {
     "prim::Uninitialized": lambda: None,
     "prim::unchecked_cast": lambda thing: thing,
 }
+_CPP_CLASS = "__torch__.torch.classes."
 _STRUCTURE = (
     "prim::Constant",
     "prim::GetAttr",
@@ -99,6 +102,19 @@ def _results(node: Any, args: list[Any], values: dict[int, Any]) -> list[Any]:
         *args[: len(args) - len(keywords)], **keywords
     )
     return list(made) if node.outputsSize() > 1 else [made]
+
+
+def custom_ops(script: Any) -> list[Any]:
+    """The ops outside ATen that a script function or method names."""
+    try:
+        graph = str(script.inlined_graph)
+    except RuntimeError:  # it has none
+        graph = _CPP_CLASS
+    if _CPP_CLASS in graph:
+        cause = f"its TorchScript code {script.name} uses a class that is written in C++"
+        raise Stopped(refusal(cause, "Call that outside, and pass its result in"))
+    names = set(re.findall(r"= (?!aten:|prim:)(\w+)::(\w+)\(", graph))
+    return [getattr(getattr(torch.ops, namespace), name) for namespace, name in names]
 
 
 @contextmanager

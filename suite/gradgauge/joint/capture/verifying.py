@@ -13,32 +13,33 @@ from gradgauge.base.objects.generators import unshared
 from gradgauge.engines.symbols import Sizes
 from gradgauge.errors import Unfit
 from gradgauge.joint.autograd.derive import TracedGraph
+from gradgauge.joint.call import CallInputs
 from gradgauge.joint.capture.eager_run import EagerRun, Mismatch, paired, run_in_eager
-from gradgauge.joint.capture.output_spec import Plain
-from gradgauge.joint.capture.substitute import CallEffects, CallInputs, StandIns
-from gradgauge.joint.capture.trace import BoundTrace, TensorGuard, Write
+from gradgauge.joint.capture.substitute import StandIns
 from gradgauge.joint.capture.unread import WasRead
+from gradgauge.joint.epilogue.plan import Boundary, Input
+from gradgauge.joint.epilogue.templates import CallEffects, Plain
+from gradgauge.joint.guards.tensors import TensorGuard
 from gradgauge.joint.ir.agreement import Replay
 from gradgauge.joint.ir.lines import Refusal, Stopped, located
 from gradgauge.joint.ir.program import Instruction, Program, constant_at
 from gradgauge.joint.record.interception import UsesGrads
 from gradgauge.joint.record.recorder import Recorder
+from gradgauge.joint.trace import BoundTrace
 
 _DIGITS = 0.6
 
 
 @dataclass(frozen=True)
 class Verifier:
-    """`backward` is that of the outputs which eager has too, the places in `seeded`."""
+    """`backward` is that of the outputs which eager has too."""
 
     recorder: Recorder
     traced: TracedGraph
     backward: TracedGraph | None
-    seeded: Sequence[int]
+    boundary: Boundary
     effects: CallEffects
-    writes: Sequence[Write]
-    inputs: Sequence[Tensor]
-    names: Sequence[str]
+    inputs: Sequence[Input]
     allowed: Collection[int]
     defers_hooks: bool
 
@@ -65,7 +66,7 @@ class Verifier:
             try:
                 eager = run_in_eager(call, guards, StandIns(self.allowed), self.defers_hooks)
                 values = list(eager.inputs)
-                self.verify(eager, values, plan.trace.extend(values, call, plan))
+                self.verify(eager, values, plan.trace.extend(values, call, plan.sizes))
             except Mismatch as mismatch:
                 return f"{mismatch}{located(mismatch.line)}"
             except (WasRead, UsesGrads, Refusal, Stopped, Unfit):
@@ -79,8 +80,8 @@ class Verifier:
         known.update(zip(traced.inputs, values, strict=True))
         expected = self._eager_outputs(eager, sizes)
         labels = ["a result"] * len(expected)
-        for write in self.writes:
-            labels[write.output] = f"the new value of {self.names[write.input]}"
+        for write in self.boundary.writes:
+            labels[write.output] = f"the new value of {self._name(write.input)}"
         if backward:
             cotangents, gradients = self._eager_gradients(backward, expected, eager)
             known.update(zip(backward.inputs, cotangents, strict=True))
@@ -95,11 +96,11 @@ class Verifier:
             raise Mismatch(f"{labels[found[0]]} is {found[1]}", step.line if step else None)
 
     def _name(self, number: int) -> str:
-        return self.names[number] if number < len(self.names) else "a result"
+        return self.inputs[number].name if number < len(self.inputs) else "a result"
 
     def _eager_outputs(self, eager: EagerRun, sizes: Sizes) -> list[Tensor | None]:
         expected: list[Tensor | None] = [None] * len(self.traced.outputs)
-        twins = list(zip(self.inputs, eager.copies, strict=True))
+        twins = list(zip((x.fake for x in self.inputs), eager.copies, strict=True))
         for mine, theirs in paired(self.effects, eager.called.effects, sizes):
             fake = self.traced.outputs[mine.place]
             if isinstance(theirs, Plain):
@@ -112,19 +113,19 @@ class Verifier:
         memories = {(self.recorder.binding(fake).memory, compat.memory_of(real)) for fake, real in twins}
         if any(len({pair[side] for pair in memories}) != len(memories) for side in (0, 1)):
             raise Mismatch("its results share memory in another way than eager's")
-        written = {write.input: write for write in self.writes}
+        written = {write.input: write for write in self.boundary.writes}
         for place, (before, after) in enumerate(zip(eager.inputs, eager.copies, strict=True)):
             if place in written:
                 expected[written[place].output] = after
             elif not (torch.equal(before, after) or _same_with_nans(before, after)):
-                raise Mismatch(f"eager changes {self.names[place]} in a way that cannot be traced")
+                raise Mismatch(f"eager changes {self._name(place)} in a way that cannot be traced")
         return expected
 
     def _eager_gradients(
         self, backward: TracedGraph, outputs: Sequence[Tensor | None], eager: EagerRun
     ) -> tuple[list[Tensor], list[Tensor]]:
         """Seeded cotangents, and eager's gradient for each that the traced backward gives."""
-        given = [y for place in self.seeded if (y := outputs[place]) is not None]
+        given = [y for place in self.boundary.seeded if (y := outputs[place]) is not None]
         leaves = {**dict(enumerate(eager.leaves)), **{n: outputs[p] for p, n in self.traced.kept.items()}}
         wanted = {n: x for n, x in leaves.items() if x is not None and x.requires_grad and x.is_leaf}
         cotangents, found = eager.gradients(given, list(wanted.values()))

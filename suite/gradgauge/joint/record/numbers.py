@@ -10,7 +10,7 @@ import operator
 import sys
 import traceback
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, Protocol
 
 import numpy as np
@@ -37,7 +37,7 @@ _FILLED = {"full": torch.empty, "full_like": torch.empty_like, "new_full": Tenso
 class NumberSink(Protocol):
     is_recording: bool
 
-    def guard(self, source: str) -> bool: ...
+    def guard(self, source: str, fixes: Collection[str] = ()) -> bool: ...
 
     def withdraw(self, source: str) -> None: ...
 
@@ -68,16 +68,19 @@ def computed(sink: NumberSink, form: str, fn: Callable[..., Any], *operands: Any
     if None in spelt:
         return NotImplemented
     sources, values = zip(*spelt, strict=True)
-    number = Number(sink, form.format(*sources), fn(*values))
+    names = {name for operand in operands if type(operand) is Number for name in operand.names}
+    number = Number(sink, form.format(*sources), fn(*values), names)
     is_number = isinstance(number.value, PLAIN) and type(number.value) is not bool
     return number if is_number and len(number.source) < _LONGEST_SOURCE else number.fixed()
 
 
 class Number:
-    __slots__ = ("indexed_at", "sink", "source", "value")
+    """`names` are those of the changing numbers in its `source`."""
 
-    def __init__(self, sink: NumberSink, source: str, value: Any) -> None:
-        self.sink, self.source, self.value = sink, source, value
+    __slots__ = ("indexed_at", "names", "sink", "source", "value")
+
+    def __init__(self, sink: NumberSink, source: str, value: Any, names: Collection[str]) -> None:
+        self.sink, self.source, self.value, self.names = sink, source, value, names
         self.indexed_at: tuple[int, int] | None = None
 
     @property  # type: ignore[misc]
@@ -90,14 +93,14 @@ class Number:
         return f"repr({self.source}) == {repr(self.value)!r}"
 
     def fixed(self) -> Any:
-        self.sink.guard(self.is_unchanged)
+        self.sink.guard(self.is_unchanged, self.names)
         self.indexed_at = None
         return self.value
 
     def __index__(self) -> int:
         """torch's parser calls this on a list of sizes only to check its type. See `_as_size`."""
         index, frame = operator.index(self.value), sys._getframe(1)
-        if self.sink.guard(self.is_unchanged):
+        if self.sink.guard(self.is_unchanged, self.names):
             self.indexed_at = id(frame), frame.f_lasti
         return index
 

@@ -7,7 +7,7 @@ joint graph stays functional.
 
 import numbers
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -20,7 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from gradgauge.base import compat
 from gradgauge.base.compat import FakeTensor, OpOverload, example_of
 from gradgauge.engines.base import Decompositions
-from gradgauge.engines.ops import aten_op, aten_ops, by_op
+from gradgauge.engines.ops import aten_op, aten_ops
 from gradgauge.joint.ir import fake_kernels
 from gradgauge.joint.ir.joint_graph import JointGraph, Value
 from gradgauge.joint.ir.lines import SourceLine, current_line, refusal
@@ -31,7 +31,6 @@ from gradgauge.joint.ir.sizes import (
     Order,
     dense_strides,
     inverse,
-    laid_out,
     leaves,
     mapped,
     order_of,
@@ -39,32 +38,11 @@ from gradgauge.joint.ir.sizes import (
 )
 from gradgauge.joint.record import functionalize
 from gradgauge.joint.record.functionalize import View
+from gradgauge.joint.record.quirks import FACTORISING, MASKABLE, OWN_JVPS, RESPELT, RESTATED, as_traced
 from gradgauge.joint.record.rng import Draws
 
 aten = torch.ops.aten
 _SAME = aten_ops("detach.default", "alias.default")
-_RESPELT = by_op(
-    {
-        "_unsafe_view.default": "view.default",
-        "_efficientzerotensor.default": "zeros.default",
-        "unsafe_split.Tensor": "split.Tensor",
-        "unsafe_split_with_sizes.default": "split_with_sizes.default",
-    }
-)
-_BATCH_NORMS = aten_ops("native_batch_norm.default", "cudnn_batch_norm.default")
-# These may factorise the transpose of a contiguous matrix, and the traced backward has fixed whether they do.
-_FACTORISING = aten_ops("_linalg_det.default", "_linalg_slogdet.default", "_linalg_solve_ex.default")
-_MASKABLE = aten_ops("index.Tensor", "index_put.default", "_index_put_impl.default")
-_OWN_JVPS = aten_ops(
-    "logcumsumexp",  # its backward takes the cotangent's logarithm, which has no derivative at zero
-    # These formulas are not the transposes of their backwards, off the matrices that they assume.
-    "cholesky",
-    "cholesky_inverse",
-    "cholesky_solve",
-    "linalg_cholesky_ex",
-    "_linalg_eigh",
-    "triangular_solve",
-)
 _RETYPING = aten_ops("view_as_real.default", "view_as_complex.default")
 _OUTSIDE = "Move that step out of the compiled function"
 
@@ -81,23 +59,24 @@ class Memory:
     derivative: int
     written: bool = False
     addressed: bool = False
+    read_by_an_older_view: bool = False
 
 
 @dataclass(frozen=True)
 class Binding:
+    """`viewed` is the value that the memory had when the first of the `views` was taken."""
+
     recorder: "Recorder"
     memory: Memory
     views: tuple[View, ...] = ()
+    viewed: Value | None = None
 
+    def through(self, views: tuple[View, ...]) -> "Binding":
+        return Binding(self.recorder, self.memory, views, self.viewed or self.memory.value)
 
-def _is_mask(index: Tensor | None) -> bool:
-    return index is not None and index.dtype in (torch.bool, torch.uint8)
-
-
-def _needs_indices(op: OpOverload, args: Any) -> bool:
-    """One number can be written through a mask without knowing how many elements it selects."""
-    writes_one = op is not aten.index.Tensor and not args[2].dim()
-    return any(map(_is_mask, args[1])) and not writes_one
+    @property
+    def is_older_than_a_write(self) -> bool:
+        return self.viewed is not None and self.viewed is not self.memory.value
 
 
 @dataclass
@@ -107,6 +86,7 @@ class Findings:
     Attributes:
         constants: Real tensors that were no input, and scalars, by the number of their value.
         guards: What was assumed of changing numbers, as Python source, and where.
+        fixed: For each of those, the numbers whose values it takes.
         size_guards: Where the code depended on each symbolic size.
         comparisons: Each comparison of symbolic sizes that Python made, with its answer, as source.
         conditions: Values that Python looked at, with what it saw and where.
@@ -118,6 +98,7 @@ class Findings:
 
     constants: dict[int, Tensor | Scalar] = field(default_factory=dict)
     guards: dict[str, SourceLine | None] = field(default_factory=dict)
+    fixed: dict[str, Collection[str]] = field(default_factory=dict)
     size_guards: dict[str, SourceLine] = field(default_factory=dict)
     comparisons: dict[str, None] = field(default_factory=dict)
     conditions: dict[int, tuple[Any, SourceLine | None]] = field(default_factory=dict)
@@ -175,14 +156,14 @@ class Recorder(compat.TorchDispatchMode):
     def is_recording_here(self) -> bool:
         return self.is_recording and threading.get_ident() == self._thread
 
-    def guard(self, source: str) -> bool:
+    def guard(self, source: str, fixes: Collection[str] = ()) -> bool:
         """Assume something of the changing numbers. False if that is nothing new."""
         if is_new := self.is_recording and source not in self.found.guards:
-            self.found.guards[source] = current_line()
+            self.found.guards[source], self.found.fixed[source] = current_line(), fixes
         return is_new
 
     def withdraw(self, source: str) -> None:
-        del self.found.guards[source]
+        del self.found.guards[source], self.found.fixed[source]
 
     def size_guard(self, guard: sympy.Basic) -> None:
         if isinstance(guard, sympy.Eq | sympy.Lt | sympy.Le | sympy.Gt | sympy.Ge) and (
@@ -289,18 +270,18 @@ class Recorder(compat.TorchDispatchMode):
             with compat.isolated():
                 literal = args[0].clone()
             return self._holding(self._read(literal))
-        given, op = args, _RESPELT.get(op, op)
-        if op.overloadpacket in _OWN_JVPS:
+        given, op = args, RESPELT.get(op, op)
+        if op.overloadpacket in OWN_JVPS:
             self.found.own_jvps.setdefault(str(op.overloadpacket), self._line)
         args, kwargs = mapped(self._faked, args), mapped(self._faked, kwargs)
         if compat.is_composite(op) and op.namespace != "prim" and not op.name().startswith("aten::sym_"):
             with self:
                 if (made := op.decompose(*args, **kwargs)) is not NotImplemented:
                     return made
-        if op in _BATCH_NORMS and args[5] and args[3] is not None:  # their schemas hide that they write
-            made = self._write_op(aten._native_batch_norm_legit.default, args, kwargs)
+        if op in RESTATED:
             with self:
-                return (*made, args[0].new_empty(0, dtype=torch.uint8))[: len(compat.schema(op).returns)]
+                if (made := RESTATED[op](op, *args, **kwargs)) is not NotImplemented:
+                    return made
         if torch.Tag.inplace_view in op.tags:
             return self._view_in_place(op, given, kwargs)
         if functionalize.written(op):
@@ -312,20 +293,12 @@ class Recorder(compat.TorchDispatchMode):
             return self._view(op, args, kwargs)
         if torch.Tag.data_dependent_output in op.tags or not compat.schema(op).returns:
             return self._look(op, args, kwargs)
-        if op in _MASKABLE and _needs_indices(op, args):
+        if op in FACTORISING:
             with self:
-                indices = [mask.nonzero().unbind(1) if _is_mask(mask) else [mask] for mask in args[1]]
-                return op(args[0], leaves(indices), *args[2:], **kwargs)
-        if op is aten.masked_select.default:
-            with self:
-                data, mask = torch.broadcast_tensors(*args)
-                return data.reshape(-1)[mask.reshape(-1)]
-        if op in _FACTORISING:
-            with self:
-                args = (_as_traced(args[0]), *args[1:])
+                args = (as_traced(args[0]), *args[1:])
         if (
             torch.Tag.dynamic_output_shape in op.tags
-            and op not in _MASKABLE
+            and op not in MASKABLE
             and kwargs.get("output_size") is None
         ):
             return self._measure(op, args, kwargs)
@@ -370,14 +343,14 @@ class Recorder(compat.TorchDispatchMode):
                 self.found.own_jvps.setdefault(str(op.overloadpacket), self._line)
             geometry = (list(made.shape), list(made.stride()), made.storage_offset())
             view = View(op, geometry, {}, (), taken_of=parent.views)
-            made.binding, parent.memory.addressed = Binding(self, parent.memory, (view,)), True
+            made.binding, parent.memory.addressed = parent.through((view,)), True
         else:
             if op is aten_op("_reshape_alias.default"):
                 op, args = aten.view.default, args[:2]
             for tensor, view in zip(
                 leaves(made), functionalize.single_views(op, args, kwargs, made), strict=True
             ):
-                tensor.binding = Binding(self, parent.memory, (*parent.views, view))
+                tensor.binding = parent.through((*parent.views, view))
         for tensor in leaves(made):
             self._view_is_stale[tensor] = False
         return made
@@ -508,7 +481,11 @@ class Recorder(compat.TorchDispatchMode):
         return self.apply(aten.permute.default, [copy, inverse(dims)], {})
 
     def _read(self, leaf: Any) -> Any:
-        return self._path(self.binding(leaf))[-1] if isinstance(leaf, Tensor) else leaf
+        if not isinstance(leaf, Tensor):
+            return leaf
+        binding = self.binding(leaf)
+        binding.memory.read_by_an_older_view |= binding.is_older_than_a_write
+        return self._path(binding)[-1]
 
     def _write(self, tensor: Tensor, new: Value) -> None:
         binding = self.binding(tensor)
@@ -517,8 +494,3 @@ class Recorder(compat.TorchDispatchMode):
         for view, parent in reversed(list(zip(binding.views, self._path(binding), strict=False))):
             new = functionalize.written_through(view, parent, new, self.apply)
         binding.memory.value, binding.memory.written = new, True
-
-
-def _as_traced(matrix: Tensor) -> Tensor:
-    """A copy that is contiguous only if the fake is, whichever strides the graph's own tensor has."""
-    return laid_out(matrix, None) if matrix.is_contiguous() else laid_out(matrix.mT, None).mT

@@ -15,12 +15,13 @@ import torch
 from torch import Tensor
 
 from gradgauge.base import compat
+from gradgauge.base.objects.graph import Edge
 from gradgauge.engines.symbols import frozen
 from gradgauge.joint.record.interception import Interceptor
 from gradgauge.joint.record.recorder import Recorder
 from gradgauge.joint.rewrites.experts import by_groups
 from gradgauge.joint.rewrites.plan import Plan, cheapest
-from gradgauge.joint.rewrites.rows import Edge, Unproven, edge_of, op_of, owner_of, row_rule, same_rows
+from gradgauge.joint.rewrites.rows import Unproven, edge_of, op_of, owner_of, row_rule, same_rows
 from gradgauge.joint.rewrites.taylor import Direction, Index, Root, Taylor
 
 _PEELED = ("View", "Squeeze", "Unsqueeze", "Select", "Slice")

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from gradgauge.base import compat
-from gradgauge.joint.rewrites.rows import Edge, Unproven, edge_of, is_pointwise, op_of
+from gradgauge.base.objects.graph import Edge
+from gradgauge.joint.rewrites.rows import Unproven, edge_of, is_pointwise, op_of
 
 
 def total(terms: Iterable[Tensor | None]) -> Tensor | None:

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from gradgauge.base import compat
+from gradgauge.base.objects.graph import Edge
 from gradgauge.engines.symbols import frozen
 
-Edge = tuple[Any, int]
 """A node of an autograd graph, and which of its outputs."""
 Shape = Sequence[Any]
 

@@ -13,8 +13,9 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from gradgauge.base import compat
+from gradgauge.base.objects.graph import Edge
 from gradgauge.joint.rewrites.pointwise import Partials, total
-from gradgauge.joint.rewrites.rows import Edge, RowRule
+from gradgauge.joint.rewrites.rows import RowRule
 
 
 class Direction(NamedTuple):

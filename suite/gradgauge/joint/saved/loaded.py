@@ -11,9 +11,12 @@ from torch import Tensor, nn
 from gradgauge.base.objects.snapshot import Same, Slot, Snapshot
 from gradgauge.errors import UsageError
 from gradgauge.joint.autograd.executable import BuildCache, Stats
-from gradgauge.joint.capture.substitute import CallInputs
-from gradgauge.joint.capture.trace import GuardedTrace, NotFinite, OtherBranch, TensorGuard
-from gradgauge.joint.guards.trace_cache import modes
+from gradgauge.joint.cache.trace_cache import modes
+from gradgauge.joint.call import CallInputs
+from gradgauge.joint.epilogue.actions import ViewOf
+from gradgauge.joint.guards import NotFinite, OtherBranch
+from gradgauge.joint.guards.tensors import TensorGuard
+from gradgauge.joint.trace import Trace
 
 
 class SavedModes(NamedTuple):
@@ -32,7 +35,7 @@ class SavedCall(NamedTuple):
 
     modes: SavedModes
     arguments: tuple[Any, ...]
-    trace: GuardedTrace
+    trace: Trace
 
 
 @dataclass(frozen=True)
@@ -141,22 +144,25 @@ class _Unfit(Exception):
     pass
 
 
-def _run(trace: GuardedTrace, call: CallInputs, effort: _Effort, drops_gradients: bool) -> Any:
+def _run(trace: Trace, call: CallInputs, effort: _Effort, drops_gradients: bool) -> Any:
     guards = list(map(TensorGuard.of, call.tensors))
-    for place, (traced, given) in enumerate(zip(trace.guards, guards, strict=True)):
-        if place in trace.thawed or (effort and (drops_gradients or traced.requires_grad)):
+    # A copy in another layout will not do for an input that is written or viewed.
+    exact = {x.input for x in trace.writes}
+    exact |= {x.base for x in trace.epilogue if isinstance(x, ViewOf) and not x.of_output}
+    for place, (traced, given) in enumerate(zip(trace.guards.tensors, guards, strict=True)):
+        if place in trace.prologue.thawed or (effort and (drops_gradients or traced.requires_grad)):
             given = replace(given, requires_grad=traced.requires_grad)
-        if effort and place not in trace.layout_matters:
+        if effort and place not in exact:
             given = replace(given, order=traced.order, gaps=traced.gaps, is_leaf=traced.is_leaf)
         if what := traced.difference(given):
-            raise _Unfit(f"the {what} of {trace.names[place]} differs")
+            raise _Unfit(f"the {what} of {trace.guards.names[place]} differs")
         guards[place] = given
     if (plan := trace.plan(call.tensors, guards, effort is _Effort.OP_BY_OP)) is None:
         raise _Unfit("its sizes differ")
-    if drops_gradients:
-        trace = replace(trace, function=trace.function.without_gradients(), thawed=(), differentiated=())
     try:
-        return trace.run(call, plan, give_up=lambda _: None)
+        return (trace.without_gradients() if drops_gradients else trace).run(
+            call, plan, give_up=lambda _: None
+        )
     except OtherBranch as branch:
         raise _Unfit(
             str(branch) if branch.line or isinstance(branch, NotFinite) else "its sizes differ"

@@ -66,8 +66,8 @@ _FIELDS_OF_FORMAT_1 = {
 # What a field stands for in a file from before it. One that is not listed is an empty sequence.
 _ABSENT: dict[str, Any] = {
     **dict.fromkeys(("gaps", "symbol", "line", "answers", "reaching", "numbers"), None),
-    **dict.fromkeys(("asks_about_autograd", "as_number"), False),
-    **dict.fromkeys(("not_forward", "submodule", "inner"), ""),
+    **dict.fromkeys(("submodule", "inner"), ""),
+    "as_number": False,
     "number_guards": None,
     "holds_op_by_op": "False",
     "holds": "True",

@@ -31,12 +31,13 @@ from gradgauge.errors import UsageError, summarise
 from gradgauge.joint.autograd.disk import source_digest
 from gradgauge.joint.autograd.executable import BuildCache
 from gradgauge.joint.autograd.function import GraphFunction, alone
-from gradgauge.joint.capture.output_spec import Known, parts_of
-from gradgauge.joint.capture.trace import GuardedTrace
-from gradgauge.joint.guards.trace_cache import TraceCache
+from gradgauge.joint.cache.trace_cache import TraceCache
+from gradgauge.joint.epilogue.actions import GuardBackward
+from gradgauge.joint.epilogue.templates import Known, parts_of
 from gradgauge.joint.saved import pickled, schema, upgrades
 from gradgauge.joint.saved.attachments import Attachments
 from gradgauge.joint.saved.loaded import Loaded, SavedCall, SavedModel, SavedModes, portable
+from gradgauge.joint.trace import Trace
 
 _FORMAT = 3
 _DAMAGE = (zipfile.BadZipFile, zlib.error, pickle.UnpicklingError, EOFError, KeyError, TypeError, ValueError)
@@ -53,24 +54,25 @@ def _complete(function: GraphFunction) -> GraphFunction:
     return function.without_source()
 
 
-def _without_source(trace: GuardedTrace) -> GuardedTrace:
-    reads = None if trace.backward_reads is None else ()  # that state is not saved, so it cannot change
-    return replace(trace, function=_complete(trace.function), check=None, ambient=None, backward_reads=reads)
+def _without_source(trace: Trace) -> Trace:
+    """The state that a backward reads is not saved, so it cannot change."""
+    epilogue = tuple(replace(x, reads=()) if isinstance(x, GuardBackward) else x for x in trace.epilogue)
+    return Trace(trace.guards, trace.prologue, _complete(trace.graph), epilogue)
 
 
 def _model(trace_cache: TraceCache) -> SavedModel:
     state = trace_cache.look((), {})[0]
     found = state.snapshot
     traces = [(key, trace) for key, some in state.family.traces.items() for trace in some if not key[0][1]]
-    traces.sort(key=lambda pair: not pair[1].is_current())  # a loaded model takes the first that fits
+    traces.sort(key=lambda pair: bool(pair[1].guards.stale()))  # a loaded model takes the first that fits
     if not traces:
         raise UsageError(
             "There is nothing to save yet. Call the compiled function once, in the mode to deploy."
         )
     places = [found.places[id(tensor)] for tensor in found.tensors]
     for _, trace in traces:
-        known = [part for part in parts_of(trace.effects) if isinstance(part, Known)]
-        stores = any(place < len(found.holders) for place, _ in trace.effects.stores)
+        known = [part for part in parts_of(trace.epilogue) if isinstance(part, Known)]
+        stores = any(place < len(found.holders) for place in trace.stored)
         limits = {0: places, 2: range(len(found.slots), sys.maxsize)}
         uses_state = any(
             part.snapshot in limits and part.place not in limits[part.snapshot] for part in known

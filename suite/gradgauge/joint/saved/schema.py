@@ -17,9 +17,11 @@ import torch
 from gradgauge.base.objects.holders import Absent
 from gradgauge.engines.symbols import Size
 from gradgauge.errors import UsageError
+from gradgauge.joint import guards, trace
 from gradgauge.joint.autograd import function
 from gradgauge.joint.autograd.executable import BuildCache, Executable, Stored
-from gradgauge.joint.capture import aliasing, output_spec, substitute, trace
+from gradgauge.joint.epilogue import actions, templates
+from gradgauge.joint.guards import inputs
 from gradgauge.joint.ir import lines, program, prologue, sizes
 from gradgauge.joint.saved import loaded, upgrades
 from gradgauge.joint.saved.attachments import Attachments
@@ -33,20 +35,41 @@ RECORDS: dict[str, tuple[Any, str]] = {
         "has_gradients transforms autocast default_dtype default_device deterministic",
     ),
     # When a call applies, and what surrounds its graph.
-    "trace": (
-        trace.GuardedTrace,
-        """function effects guards shape_guard writes conditions thawed frozen preserved addressed
-        differentiated prologues names reaching edits numbers number_guards layout_matters holds_op_by_op
-        not_forward asks_about_autograd hooked_then_written backward_reads saved_results""",
+    "guarded graph": (trace.Trace, "guards prologue graph epilogue"),
+    "guards": (
+        guards.Guards,
+        "tensors names inputs shapes holds_op_by_op numbers number_guards conditions",
     ),
-    "tensor guard": (trace.TensorGuard, "dtype device requires_grad is_leaf order shape gaps"),
+    "tensor guard": (guards.TensorGuard, "dtype device requires_grad is_leaf order shape gaps"),
+    "no overlap": (inputs.NoOverlap, "written"),
+    "not a view": (inputs.NotAView, "place"),
+    "whole memory": (inputs.WholeMemory, "place"),
+    "independent": (inputs.Independent, "targets reaching"),
     "shape guard": (sizes.ShapeGuard, "holds at_first"),
-    "condition": (trace.Condition, "output expected line of_rewrite"),
+    "condition": (guards.Condition, "output expected line of_rewrite"),
+    "before the graph": (trace.Prologue, "thawed preserved steps"),
     "prologue": (prologue.EagerPrologue, "program feed shapes symbol line"),
     "defined size": (prologue.DefinedSize, "symbol source line"),
-    "write": (trace.Write, "input output tracked"),
-    "view": (aliasing.ViewOf, "place of_output base ops differentiable"),
-    "hooked module": (trace.HookedModule, "call side"),
+    # The actions of an epilogue.
+    "write": (actions.Write, "input output tracked"),
+    "untracked writes": (actions.UntrackedWrites, "writes"),
+    "join": (actions.Join, "stage"),
+    "view": (actions.ViewOf, "place of_output base ops differentiable"),
+    "hook module": (actions.HookModule, "call module tensors are_outputs"),
+    "freeze": (actions.Freeze, "input"),
+    "return": (actions.Return, "result"),
+    "store": (actions.Store, "contents"),
+    "effect": (actions.Effect, "call"),
+    "hook": (actions.Hook, "pair"),
+    "guard backward": (actions.GuardBackward, "reads results"),
+    # Files may also hold a trace with its parts side by side.
+    "trace": (
+        upgrades.flat_trace,
+        """function effects guards shape_guard writes conditions thawed frozen preserved addressed
+        differentiated prologues names reaching edits numbers number_guards holds_op_by_op
+        hooked_then_written backward_reads saved_results""",
+    ),
+    "hooked module": (lambda call, side: 2 * call + side - 1, "call side"),
     # A graph as a node of autograd.
     "function": (
         function.GraphFunction,
@@ -66,22 +89,22 @@ RECORDS: dict[str, tuple[Any, str]] = {
     "size": (Size, "expr"),
     "line": (lines.SourceLine, "file number function submodule inner"),
     # The Python result, with gaps for its tensors.
-    "effects": (substitute.CallEffects, "result stores calls hooks module_calls"),
-    "plain value": (output_spec.Plain, "value"),
-    "computed number": (output_spec.Computed, "source"),
-    "called": (output_spec.Called, "function arguments"),
-    "known object": (output_spec.Known, "snapshot place"),
-    "graph output": (output_spec.GraphOutput, "place as_number"),
-    "new tuple": (output_spec.Tuple, "kind parts"),
-    "new object": (output_spec.Fresh, "number kind base base_arguments contents"),
-    "same object": (output_spec.Again, "number"),
+    "effects": (templates.CallEffects, "result stores calls hooks module_calls"),
+    "plain value": (templates.Plain, "value"),
+    "computed number": (templates.Computed, "source"),
+    "called": (templates.Called, "function arguments"),
+    "known object": (templates.Known, "snapshot place"),
+    "graph output": (templates.GraphOutput, "place as_number"),
+    "new tuple": (templates.Tuple, "kind parts"),
+    "new object": (templates.Fresh, "number kind base base_arguments contents"),
+    "same object": (templates.Again, "number"),
     # Python's own.
     "complex": (complex, "real imag"),
 }
 # The kinds whose one field, `items`, is a list.
 _CONTAINERS: dict[str, Any] = {"tuple": tuple, "frozenset": frozenset, "shape": torch.Size}
 # The kind `helper` has one of these as its `name`.
-_HELPERS = {"partial": output_spec.new_partial, "closure": output_spec.new_closure, "absent": Absent}
+_HELPERS = {"partial": templates.new_partial, "closure": templates.new_closure, "absent": Absent}
 
 _KINDS = {made: kind for kind, (made, _) in RECORDS.items()}
 _KINDS |= {made: kind for kind, made in _CONTAINERS.items()}

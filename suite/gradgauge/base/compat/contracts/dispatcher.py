@@ -58,6 +58,15 @@ def the_dispatcher_lists_the_kernels_of_an_op() -> None:
     assert compat.has_fake_kernel(aten.sin.default)
 
 
+@contract("compile")
+def a_kernel_in_python_can_be_told_from_one_in_cpp() -> None:
+    library = torch.library.Library("gradgauge_contract", "FRAGMENT")
+    library.define("twice(Tensor x) -> Tensor")
+    library.impl("twice", lambda x: x * 2, "CompositeImplicitAutograd")
+    assert compat.runs_cpp_above_autograd(aten.broadcast_to.default)
+    assert not compat.runs_cpp_above_autograd(torch.ops.gradgauge_contract.twice.default)
+
+
 @contract("compile", "hybrid")
 def torch_lists_its_decompositions() -> None:
     x = torch.randn(3)

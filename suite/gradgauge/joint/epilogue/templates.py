@@ -5,7 +5,7 @@ import itertools
 import types
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Any
 
 import numpy as np
@@ -21,14 +21,14 @@ from gradgauge.joint.record.numbers import Number
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType)
 
 
-@dataclass
+@dataclass(slots=True)
 class Filling:
     """What one call fills the gaps with. `objects` are the state's, the arguments', and those in slots."""
 
-    outputs: Sequence[Tensor]
+    outputs: list[Tensor]
     objects: tuple[Sequence[Any], ...]
     sizes: Sizes
-    made: dict[int, Any] = field(default_factory=dict)
+    made: dict[int, Any]
 
 
 class Template:
@@ -142,6 +142,24 @@ class Again(Template):
 
     def fill(self, call: Filling) -> Any:
         return call.made[self.number]
+
+
+@dataclass(frozen=True)
+class CallEffects:
+    """What a call returns, and what it does in Python.
+
+    Attributes:
+        stores: The new contents of each holder that it changes.
+        calls: Further effects, each a template for a function and its arguments.
+        hooks: Each a template for a tensor and its hook, or None for `retain_grad`.
+        module_calls: For modules with backward hooks, a template for the module, its inputs and its outputs.
+    """
+
+    result: Template
+    stores: tuple[tuple[int, Entries], ...]
+    calls: tuple[Template, ...] = ()
+    hooks: tuple[Template, ...] = ()
+    module_calls: tuple[Template, ...] = ()
 
 
 def parts_of(template: Any) -> Iterator[Template]:

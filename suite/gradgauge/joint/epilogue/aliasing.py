@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,32 +10,14 @@ from torch import Tensor
 
 from gradgauge.base import compat
 from gradgauge.base.compat import example_of
-from gradgauge.engines.symbols import Sizes, at, frozen
-from gradgauge.joint.autograd.derive import under
+from gradgauge.base.objects.graph import Edge, edges_under
+from gradgauge.engines.symbols import frozen
 from gradgauge.joint.autograd.function import Alias, Stage
-from gradgauge.joint.ir.program import kernel
+from gradgauge.joint.epilogue.actions import ViewOf
 from gradgauge.joint.ir.sizes import dense_strides, mapped, order_of
 from gradgauge.joint.record.functionalize import View
 from gradgauge.joint.record.recorder import Binding, Recorder
-from gradgauge.joint.rewrites.rows import Edge, edge_of
-
-
-@dataclass(frozen=True)
-class ViewOf:
-    """An output that is made after the graph has run, by eager's own view ops on an input or an output."""
-
-    place: int
-    of_output: bool
-    base: int
-    ops: tuple[tuple[str, list[Any], dict[str, Any]], ...]
-    differentiable: bool
-
-    def make(self, base: Tensor, sizes: Sizes) -> Tensor:
-        view = base if self.differentiable else base.detach()
-        with torch.set_grad_enabled(self.differentiable):
-            for op, args, kwargs in self.ops:
-                view = kernel(op)(view, *mapped(partial(at, sizes), args), **kwargs)
-            return torch.ops.aten.alias.default(view) if view is base else view
+from gradgauge.joint.rewrites.rows import edge_of
 
 
 def shared_bases(
@@ -156,7 +137,7 @@ class Lineage:
         }
         ancestors = {}
         for place, (node, _) in edges.items():
-            passed = under(node.next_functions)[1] if len(edges) > 1 else set()
+            passed = edges_under(node.next_functions) if len(edges) > 1 else {}
             ancestors[place] = tuple(other for other, edge in edges.items() if edge in passed)
         return cls(edges, ancestors)
 

@@ -11,8 +11,8 @@ from queue import Queue, SimpleQueue
 from typing import Any
 
 from gradgauge.base.objects.snapshot import is_number, name_of
+from gradgauge.joint.call import CallInputs, argument_name
 from gradgauge.joint.capture.observing import unguardable
-from gradgauge.joint.capture.substitute import CallInputs, argument_name
 from gradgauge.joint.ir.lines import first_line, refusal
 
 STATE, ARGUMENTS = 0, 1

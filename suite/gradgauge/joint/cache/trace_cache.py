@@ -4,7 +4,7 @@ import copy
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NoReturn
@@ -20,28 +20,30 @@ from gradgauge.base.objects.threads import not_collecting, others_run_user_code
 from gradgauge.base.util.devices import is_capturing, may_be_captured
 from gradgauge.errors import summarise
 from gradgauge.joint.autograd.executable import LOCK, BuildCache
-from gradgauge.joint.capture import tracer
-from gradgauge.joint.capture.ambient import AmbientGuard
+from gradgauge.joint.cache.backstop import Backstop, what_changed
+from gradgauge.joint.cache.changing import ARGUMENTS, STATE, Changing
+from gradgauge.joint.cache.fallback import Fallback
+from gradgauge.joint.cache.last_call import LastCall, noted
+from gradgauge.joint.cache.recompile import Shapes, Situation
+from gradgauge.joint.call import CallInputs, argument_name
+from gradgauge.joint.capture import attempts
 from gradgauge.joint.capture.eager_run import EagerRun
 from gradgauge.joint.capture.observing import Observer
-from gradgauge.joint.capture.substitute import CallInputs, StandIns, argument_name, begin_call
-from gradgauge.joint.capture.trace import BoundTrace, GuardedTrace, OtherBranch, TensorGuard
+from gradgauge.joint.capture.substitute import StandIns, begin_call
+from gradgauge.joint.capture.tracer import TraceJob
 from gradgauge.joint.capture.unread import Unread, WasRead, stands_for
-from gradgauge.joint.guards.backstop import Backstop, what_changed
-from gradgauge.joint.guards.changing import ARGUMENTS, STATE, Changing
-from gradgauge.joint.guards.fallback import Fallback
-from gradgauge.joint.guards.last_call import LastCall, noted
-from gradgauge.joint.guards.recompile import Shapes, Situation
-from gradgauge.joint.guards.state_guard import StateGuard
+from gradgauge.joint.guards import OtherBranch
+from gradgauge.joint.guards.state import StateGuard
+from gradgauge.joint.guards.tensors import TensorGuard
 from gradgauge.joint.ir.lines import Refusal, as_refusal, refusal
 from gradgauge.joint.record.interception import UsesGrads
+from gradgauge.joint.trace import BoundTrace, Trace
 
 _KEPT_STATES = 16
 _KEPT_TRACES = 64
 _KEPT_PLANS = 4096
 _REFUSED_LOOKS = 2
 _FORWARD_MODE = 2
-_NOT_FORWARD = "it has no compiled forward mode: "
 
 
 def modes() -> tuple[Any, ...]:
@@ -93,7 +95,7 @@ class Family:
     `refused` has the calls that could not be traced, by the same key and then by their tensors' looks.
     """
 
-    traces: dict[tuple[Any, ...], list[GuardedTrace]] = field(default_factory=dict)
+    traces: dict[tuple[Any, ...], list[Trace]] = field(default_factory=dict)
     plans: dict[tuple[Any, ...], dict[tuple[Any, ...], list[BoundTrace]]] = field(default_factory=dict)
     refused: dict[tuple[Any, ...], dict[tuple[Any, ...], Refusal]] = field(default_factory=dict)
 
@@ -102,13 +104,13 @@ class Family:
         found = self.refused.get(key, {})
         return found.get(looks) or (next(iter(found.values())) if len(found) >= _REFUSED_LOOKS else None)
 
-    def add(self, key: tuple[Any, ...], trace: GuardedTrace) -> None:
+    def add(self, key: tuple[Any, ...], trace: Trace) -> None:
         self.traces[key] = [trace, *self.traces.pop(key, ())][:_KEPT_TRACES]
         if len(self.traces) > _KEPT_TRACES:
             del self.traces[next(iter(self.traces))]
         self._forget_plans()
 
-    def drop(self, is_unwanted: Callable[[GuardedTrace], bool]) -> None:
+    def drop(self, is_unwanted: Callable[[Trace], bool]) -> None:
         self.traces = {key: [x for x in some if not is_unwanted(x)] for key, some in self.traces.items()}
         self._forget_plans()
 
@@ -163,7 +165,7 @@ class TraceCache:
         self._state: _State | None = None
         self._last: Situation | None = None
         self._changing = Changing(options.assume_constant)
-        self._observer = Observer(options.assume_constant)
+        self._observer = Observer(options.assume_constant, self._changing.allowed)
         self._backstop = Backstop()
         self._fallback = Fallback(fn, build_cache.stats)
         self._turn: AbstractContextManager[object] | None = None
@@ -219,13 +221,12 @@ class TraceCache:
         if self._turn and not has_turn:
             return self(args, kwargs)
         for plan in plans:
-            if plan.trace.ambient and (name := plan.trace.ambient.changed()):
+            guards = plan.trace.guards
+            if name := guards.stale():
                 stale = f"{name} changed"
-            elif plan.trace.conditions and plan.trace.is_rewritten and may_be_captured():
+            elif guards.conditions and guards.is_rewritten and may_be_captured():
                 stale = "a CUDA graph could not check a rewritten derivative"
-            elif plan.holds == plan.trace.shape_guard.holds or plan.trace.plan(
-                call.tensors, self.guards(call)
-            ):
+            elif plan.holds == guards.shapes.holds or plan.trace.plan(call.tensors, self.guards(call)):
                 if backstop.waiting and (difference := self._difference(call, plan)):
                     call, plan = self._after_difference(args, kwargs, plan.trace, difference)
                     return self._complete((args, kwargs), call, plan)
@@ -271,8 +272,6 @@ class TraceCache:
             raise _RaisedOnCopies(why, remember) from None
 
     def _attempt(self, arguments: Any, call: CallInputs, plan: BoundTrace) -> Any:
-        if plan.trace.asks_about_autograd:
-            _require_true_answers(call)
         this_call = noted(self.last_call, arguments, call, plan)
         result = plan.trace.run(call, plan, self._fallback.give_up)
         self.last_call = this_call
@@ -297,11 +296,15 @@ class TraceCache:
         self._backstop.waiting.discard(trace)
         self.build_cache.stats.verified += 1
         begin_call()
-        with LOCK, _as_traced(), not_collecting():  # its short-lived objects would set off a full collection
+        with (
+            LOCK,
+            attempts.as_traced(),
+            not_collecting(),
+        ):  # its short-lived objects would set off a full collection
             return trace.check.difference(call, self.guards(call), plan)
 
     def _after_difference(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], stale: GuardedTrace, difference: str
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], stale: Trace, difference: str
     ) -> tuple[CallInputs, BoundTrace]:
         self.families.clear()
         self._state, is_hopeless, found = None, self._backstop.found_difference(), None
@@ -324,11 +327,11 @@ class TraceCache:
 
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         state, call, key = self.look(args, kwargs)
-        plans = [x for x in self._fitting(state.family, key, call) if x.trace.is_current()]
+        plans = [x for x in self._fitting(state.family, key, call) if not x.trace.guards.stale()]
         if (plan := next((x for x in plans if x.trace.applies(call, x)), None)) is None:
             call, plan = self.new_plan(args, kwargs)
-            values, sizes = plan.trace.inputs(call.detached(), plan)
-            function = plan.trace.function
+            values, sizes = plan.trace.inputs(call.detached(), plan, plan.sizes)
+            function = plan.trace.graph
             values += function.constants_at(sizes)
             with same_draws(values), torch.no_grad():
                 function.executable([values[place] for place in function.feed], sizes)
@@ -403,10 +406,10 @@ class TraceCache:
                 else:
                     break
             self._last = situation
-            situation.fixed_at.update(trace.fixed_at)
+            situation.fixed_at.update(trace.guards.fixed_at)
             self._count(reason)
             # A graph reads what it changes, and writes it back later. No other call may come between.
-            if self._turn is None and (trace.writes or trace.effects.stores):
+            if self._turn is None and (trace.writes or trace.stored):
                 self._turn = threading.RLock()
             self.argument_slots[self._changing.names[ARGUMENTS]] = None
             state.family.add(key, trace)
@@ -414,7 +417,7 @@ class TraceCache:
             assert plan is not None
             return call, plan
 
-    def _trace(self, call: CallInputs, guards: list[TensorGuard], names: list[str]) -> GuardedTrace:
+    def _trace(self, call: CallInputs, guards: list[TensorGuard], names: list[str]) -> Trace:
         stand_ins, parameters = StandIns(self._changing.allowed), positional_names(self.fn)
         numbers = {
             f"n{n}": slot.name if n < len(call.state.slots) else argument_name(slot.name, parameters)
@@ -423,7 +426,7 @@ class TraceCache:
         }
         free, integers = self._free(call, names), self._data_has_varied or None
         review = partial(self._review, call)
-        job = tracer.TraceJob(
+        job = TraceJob(
             call,
             guards,
             names,
@@ -435,13 +438,8 @@ class TraceCache:
             review,
             self.options.rewrite and not may_be_captured(),
         )
-        if compat.forward_mode_depth() > 1:
-            raise refusal(
-                f"{_NOT_FORWARD}one such derivative is taken of another", "Take one in reverse mode"
-            )
         try:
-            with _as_traced():
-                trace = tracer.trace(job, self.build_cache)
+            return attempts.trace(job, self.build_cache)
         except WasRead:
             self._let_read(call, list(map(stands_for, stand_ins.reads)))
         except Exception as error:
@@ -449,10 +447,6 @@ class TraceCache:
             if unseen := self._changing.stood_in_for(call, Unread.__name__ in f"{error} {error.__cause__}"):
                 self._let_read(call, unseen)
             raise
-        if trace.not_forward and compat.in_forward_mode():
-            raise refusal(f"{_NOT_FORWARD}{trace.not_forward}", "Compile around the jvp")
-        trace.ambient = AmbientGuard(self._observer.ambient.readers)
-        return trace
 
     def _let_read(self, call: CallInputs, things: list[Any]) -> NoReturn:
         self._changing.was_read(call, things, positional_names(self.fn))
@@ -487,25 +481,12 @@ class TraceCache:
         self._fallback.note_trace(stats.last_retrace or "")
         if self._fallback.of_new_calls:  # finding that one with conditions does not fit takes a whole run
             for family in self.families.values():
-                family.drop(lambda trace: any(not x.of_rewrite for x in trace.conditions))
+                family.drop(lambda trace: bool(trace.guards.branches))
 
 
 def _bare(why: Any) -> Refusal:
     """Without the traceback, which would keep a call's tensors alive."""
     return copy.copy(why)
-
-
-def _as_traced() -> AbstractContextManager[object]:
-    """Forward mode is derived from the backward, so it is traced with gradients on."""
-    return torch.enable_grad() if compat.in_forward_mode() else nullcontext()
-
-
-def _require_true_answers(call: CallInputs) -> None:
-    """A trace shows a tensor as requiring grad if it has a tangent, or requires grad beneath `vmap`."""
-    turned_on = compat.in_forward_mode() and not torch.is_grad_enabled()
-    if turned_on or any(TensorGuard.of(x).requires_grad != x.requires_grad for x in call.tensors):
-        cause = "it asks what requires grad, and in forward mode or under vmap a trace cannot tell"
-        raise refusal(cause, "Compile around the transform")
 
 
 def _refuse_exotic(tensors: Sequence[Tensor], names: Callable[[], Sequence[str]]) -> None:

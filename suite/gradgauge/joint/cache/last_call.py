@@ -10,8 +10,8 @@ from torch import Tensor
 
 from gradgauge.base.objects import pytree
 from gradgauge.engines.symbols import Size
-from gradgauge.joint.capture.substitute import CallInputs
-from gradgauge.joint.capture.trace import BoundTrace
+from gradgauge.joint.call import CallInputs
+from gradgauge.joint.trace import BoundTrace
 
 _COPIED = (Tensor, dict, list)
 
@@ -77,13 +77,13 @@ def noted(last: LastCall, arguments: Any, call: CallInputs, plan: BoundTrace) ->
 
     A call that differs from the last in nothing but its tensors' values is not copied again.
     """
-    if plan.trace.function.transformed:
+    if plan.trace.graph.transformed:
         return "the last call was made under torch.func or in forward mode"
     objects = [id(x) for x in call.arguments.objects if type(x) not in _COPIED]
     if type(last) is Example and last.plan is plan and last.objects == objects and not call.arguments.slots:
         return last
     first = len(call.state.tensors)
-    pairs = zip(call.arguments.tensors, plan.trace.guards[first:], strict=True)
+    pairs = zip(call.arguments.tensors, plan.trace.guards.tensors[first:], strict=True)
     shapes = {id(tensor): guard.shape for tensor, guard in pairs}
     free: set[tuple[int, int]] = set()
 

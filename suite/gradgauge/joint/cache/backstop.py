@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from gradgauge.joint.capture.trace import GuardedTrace
 from gradgauge.joint.ir.program import Instruction, Ref
 from gradgauge.joint.ir.sizes import leaves
+from gradgauge.joint.trace import Trace
 
 _FIRST_INTERVAL = 8
 _GROWTH = 4
@@ -21,10 +21,10 @@ class Backstop:
 
     def __init__(self) -> None:
         self.countdown = self._interval = _FIRST_INTERVAL
-        self.waiting: set[GuardedTrace] = set()
+        self.waiting: set[Trace] = set()
         self._differences = 0
 
-    def begin_round(self, traces: Iterable[GuardedTrace]) -> None:
+    def begin_round(self, traces: Iterable[Trace]) -> None:
         self.waiting = set(traces)
         self.countdown = self._interval = min(self._interval * _GROWTH, _LONGEST_INTERVAL)
 
@@ -35,7 +35,7 @@ class Backstop:
         return self._differences >= _MOST_DIFFERENCES
 
 
-def what_changed(old: GuardedTrace, new: GuardedTrace) -> str:
+def what_changed(old: Trace, new: Trace) -> str:
     """The first op in which two traces of one call differ, with its line."""
     assert old.check and new.check
     for before, after in zip_longest(old.check.program.steps, new.check.program.steps):

@@ -74,8 +74,11 @@ class Ambient:
     def note_code(self, frame: Any) -> None:
         """For code that runs for the first time: the functions that it names, and the method that it is."""
         code, is_users = frame.f_code, scopes.is_users(frame.f_globals)
-        for scope, name in _bindings(code, original_scope(frame.f_globals)):
-            self.readers[id(scope), name] = f"{scope.get('__name__')}.{name}", partial(scope.get, name)
+        for scope, name in bindings(code, original_scope(frame.f_globals)):
+            # The walk leaves out a library's functions, and all of Python's and PyTorch's variables.
+            is_left_out = callable(scope[name]) or scopes.is_settled(scope.get("__name__"))
+            if is_left_out and not scopes.is_users(scope):
+                self.readers[id(scope), name] = f"{scope.get('__name__')}.{name}", partial(scope.get, name)
         if not is_users and code.co_varnames[: code.co_argcount][:1] == ("self",):
             kind, name = type(frame.f_locals.get("self")), code.co_name
             self.readers[kind, name] = f"{kind.__name__}.{name}", partial(getattr, kind, name, None)
@@ -129,8 +132,8 @@ def _has_settings(kind: type) -> bool:
     return is_record or not (kind is types.ModuleType or scopes.is_settled(kind.__module__))
 
 
-def _bindings(code: types.CodeType, globals_: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
-    """The places that the walk leaves out: a library's functions, and all of Python's and PyTorch's."""
+def bindings(code: types.CodeType, globals_: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
+    """The variables that code names, each with the module's namespace that holds it."""
     for first, *rest in _dotted_names(code):
         scope, name = globals_, first
         if name not in scope:
@@ -140,6 +143,5 @@ def _bindings(code: types.CodeType, globals_: dict[str, Any]) -> Iterator[tuple[
         for attribute in rest:
             if isinstance(scope.get(name), types.ModuleType):
                 scope, name = vars(scope[name]), attribute
-        is_left_out = callable(scope.get(name)) or scopes.is_settled(scope.get("__name__"))
-        if is_left_out and name in scope and not scopes.is_users(scope):
+        if name in scope:
             yield scope, name

@@ -8,8 +8,8 @@ from torch import nn
 
 from gradgauge.base.objects.pytree import is_inexact
 from gradgauge.base.objects.snapshot import Path, Snapshot, name_of
-from gradgauge.joint.capture.substitute import CallInputs, argument_name
-from gradgauge.joint.capture.trace import TensorGuard
+from gradgauge.joint.call import CallInputs, argument_name
+from gradgauge.joint.guards.tensors import TensorGuard
 from gradgauge.joint.ir.lines import SourceLine, located
 
 _SMALL = 3  # up to here, a size is more often a number of coordinates than of items

@@ -1,0 +1,41 @@
+"""Code that is compiled, and is neither Python's, NumPy's nor PyTorch's. Nothing can see what it reads."""
+
+import ctypes
+import types
+from _ctypes import CFuncPtr
+from functools import cache
+from typing import Any
+
+from gradgauge.base.objects.scopes import is_settled
+
+_PYBIND = "pybind11_builtins"
+_CONTAINERS = ("tensordict", "optree")  # their compiled code only takes keys and trees apart
+
+
+def extension_of(thing: Any) -> str:
+    """The package of such a function, or of an object of such a class. For anything else, nothing."""
+    kind: Any = type(thing)
+    if kind is types.BuiltinFunctionType:  # a method names no module
+        return _foreign(thing.__module__) if thing.__module__ else extension_of(thing.__self__)
+    if issubclass(kind, type | types.ModuleType) or not (package := _of_class(kind)):
+        return ""
+    # The functions of Cython and nanobind share one class, whichever package they are from.
+    return _foreign(thing.__module__) if callable(thing) and hasattr(thing, "__qualname__") else package
+
+
+@cache
+def _of_class(kind: Any) -> str:
+    if issubclass(kind, ctypes.CDLL | CFuncPtr):
+        return "ctypes"
+    for derived, base in zip((kind, *kind.__mro__), kind.__mro__[:-1], strict=False):
+        slots = vars(base).get("__new__"), vars(base).get("__call__")
+        if any(type(slot) in (types.BuiltinFunctionType, types.WrapperDescriptorType) for slot in slots):
+            home = (derived if base.__module__ == _PYBIND else base).__module__
+            return _foreign(home if type(home) is str else base.__name__)
+    return ""
+
+
+@cache
+def _foreign(module: str | None) -> str:
+    package = (module or "builtins").partition(".")[0]
+    return "" if package in (_PYBIND, *_CONTAINERS) or is_settled(package) else package

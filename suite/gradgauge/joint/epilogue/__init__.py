@@ -1,0 +1,1 @@
+"""What a call does after its graph has run, as an ordered list of actions."""

@@ -1,0 +1,110 @@
+"""A graph takes its inputs to be plain and independent. A call whose inputs are not runs in eager."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from gradgauge.base import compat
+from gradgauge.base.objects.graph import edges_under
+from gradgauge.joint.guards.tensors import TensorGuard
+from gradgauge.joint.ir.lines import refusal
+
+
+class InputGuard(Protocol):
+    def require(self, tensors: Sequence[Tensor], names: Sequence[str], copied: Sequence[int]) -> None:
+        """Raises a refusal. The graph gets a dense copy of each tensor in `copied`."""
+
+
+@dataclass(frozen=True)
+class NoOverlap:
+    """In `f(x, x[:2])`, a write to one argument changes the other."""
+
+    written: Sequence[int]
+
+    def require(self, tensors: Sequence[Tensor], names: Sequence[str], copied: Sequence[int]) -> None:
+        memories = [tensor.untyped_storage().data_ptr() for tensor in tensors]
+        if len(set(memories)) == len(memories):
+            return
+        users = Counter(filter(None, memories))  # empty tensors all have the address 0
+        for place in (n for n in self.written if users[memories[n]] > 1):
+            start, stop = _stretch(tensors[place])
+            for other in (n for n, memory in enumerate(memories) if n != place and memory == memories[place]):
+                other_start, other_stop = _stretch(tensors[other])
+                if max(start, other_start) < min(stop, other_stop):
+                    cause = f"it changes {names[place]} in place, which shares memory with {names[other]}"
+                    raise refusal(cause, "Pass a clone")
+
+
+def _stretch(tensor: Tensor) -> tuple[int, int]:
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (span * tensor.element_size() if tensor.numel() else 0)
+
+
+@dataclass(frozen=True)
+class NotAView:
+    """A write gives a view a new node: after `x.register_hook(h); x.mul_(2)`, it has lost the hook."""
+
+    place: int
+
+    def require(self, tensors: Sequence[Tensor], names: Sequence[str], copied: Sequence[int]) -> None:
+        if compat.view_base(tensors[self.place]) is not None:
+            cause = f"it writes to {names[self.place]}, a view, which gives it a new autograd node"
+            raise refusal(cause, "Pass a clone")
+
+
+@dataclass(frozen=True)
+class WholeMemory:
+    """`x.as_strided((2,), (1,), 0)` reads the start of the memory, wherever in it `x` lies."""
+
+    place: int
+
+    def require(self, tensors: Sequence[Tensor], names: Sequence[str], copied: Sequence[int]) -> None:
+        if self.place in copied or tensors[self.place].storage_offset():
+            raise refusal(f"as_strided addresses memory around {names[self.place]}", "Pass a clone")
+
+
+@dataclass(frozen=True)
+class Independent:
+    """The function differentiates in `targets` something that it computes from the inputs in `reaching`.
+
+    In `residual(net(t), t)`, eager would also follow the caller's graph from one argument to the other.
+    """
+
+    targets: Sequence[int]
+    reaching: Sequence[int]
+
+    def require(self, tensors: Sequence[Tensor], names: Sequence[str], copied: Sequence[int]) -> None:
+        for place in self.targets:
+            if compat.has_hooks(tensors[place]):
+                cause = f"it runs autograd itself, which would call the hook on {names[place]}"
+                raise refusal(cause, "Remove the hook, or take the gradient outside the compiled function")
+        derived = {place: node for place in self.reaching if (node := tensors[place].grad_fn)}
+        if not derived or (len(self.targets) == 1 and list(derived) == list(self.targets)):
+            return
+        nodes = [tensors[place].grad_fn for place in self.targets]
+        oldest = min(compat.node_number(node) if node else -1 for node in nodes)
+        start = [edge for node in derived.values() for edge in node.next_functions]
+        edges = edges_under(
+            start, lambda node: compat.node_number(node) > oldest
+        )  # or a rollout is quadratic
+        leaves = {id(getattr(node, "variable", None)) for node, _ in edges}
+        for place in self.targets:
+            if (tensors[place].grad_fn, tensors[place].output_nr) in edges or id(tensors[place]) in leaves:
+                cause = f"it differentiates in {names[place]}, from which another input was computed"
+                raise refusal(
+                    cause, "Differentiate in a clone of it, or compute that input inside the function"
+                )
+
+
+class TrueRequiresGrad:
+    """A trace answers `x.requires_grad` with True if `x` has a tangent, or requires grad beneath `vmap`."""
+
+    def require(self, tensors: Sequence[Tensor], names: Sequence[str], copied: Sequence[int]) -> None:
+        turned_on = compat.in_forward_mode() and not torch.is_grad_enabled()
+        if turned_on or any(TensorGuard.of(x).requires_grad != x.requires_grad for x in tensors):
+            cause = "it asks what requires grad, and in forward mode or under vmap a trace cannot tell"
+            raise refusal(cause, "Compile around the transform")
