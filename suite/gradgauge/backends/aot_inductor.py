@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradgauge.backends.base import Backend, Compiled, Evidence, Unfit
+from gradgauge.backends.base import Backend, Compiled, Evidence
 from gradgauge.backends.flat import Layout, flattened, traced_on_copies
 from gradgauge.backends.recipe import Recipe
 from gradgauge.base import compat
@@ -18,6 +18,7 @@ from gradgauge.base.objects import pytree
 from gradgauge.base.objects.graph import leaves_under
 from gradgauge.base.objects.reach import reach
 from gradgauge.base.util.machine import missing_cpp_compiler
+from gradgauge.errors import Unfit
 
 _decompositions = compat.private("torch._decomp.core_aten_decompositions")
 _sizes_config = compat.private("torch.fx.experimental._config")

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from gradgauge.backends.recipe import Recipe
-from gradgauge.errors import Unfit as Unfit
+from gradgauge.errors import Unfit
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,8 @@ class Compiled:
 
 class Backend:
     """Turns a callable into a compiled one. Constructor arguments are the backend's options."""
+
+    traces_with_dynamo = False  # the model itself, and not a graph that was made from it
 
     def unavailable(self, device: torch.device) -> str | None:
         """Why this machine cannot run the backend, with the remedy."""

@@ -17,6 +17,7 @@ from gradgauge.backends.base import Backend, Compiled, Evidence, lacking
 from gradgauge.backends.recipe import Recipe, keywords
 from gradgauge.base import compat
 from gradgauge.base.objects import pytree
+from gradgauge.base.objects.graph import nodes_under
 from gradgauge.base.util.machine import missing_cpp_compiler
 from gradgauge.case.cloning import is_ordinary
 
@@ -86,6 +87,10 @@ def refusal_to_retain(error: Exception) -> str | None:
     return "torch.compile refuses retain_graph and create_graph once it has donated buffers to the backward."
 
 
+def _is_compiled(node: Any) -> bool:
+    return node.name().startswith("CompiledFunction")
+
+
 class Counted(Compiled):
     """A Dynamo backend that hands each graph to the real one, and counts the runs of what comes back."""
 
@@ -122,14 +127,11 @@ class Counted(Compiled):
     def _note(self, results: Any, args: Any, before: set[Any]) -> None:
         self._forward += 1
         # Views and changed inputs are rebuilt by eager nodes on top of the compiled one.
-        nodes, seen = {tensor.grad_fn for tensor in pytree.tensors((results, args))}, {None, *before}
-        while nodes := nodes - seen:
-            seen |= nodes
-            for node in nodes:
-                if node and node.name().startswith("CompiledFunction"):
-                    self._watch_backward(node)
-                    return
-            nodes = {parent for node in nodes if node for parent, _ in node.next_functions}
+        nodes = nodes_under(
+            pytree.tensors((results, args)), lambda x: x not in before and not _is_compiled(x)
+        )
+        for node in [x for x in nodes if x not in before and _is_compiled(x)][:1]:
+            self._watch_backward(node)
 
     def _watch_backward(self, node: Any) -> None:
         node.register_prehook(self._note_backward)
@@ -209,6 +211,8 @@ def _addresses(tree: Any) -> set[int]:
 class TorchCompile(Backend):
     """`backend` is a name that Dynamo knows, or the import path of a function that compiles a graph."""
 
+    traces_with_dynamo = True
+
     def __init__(
         self,
         backend: str,
@@ -286,10 +290,10 @@ class TorchCompile(Backend):
     def on_own_blocks(self) -> Backend | None:
         variant = copy.copy(self)
         variant._own_blocks = True
-        return variant
+        return variant if self.traces_with_dynamo else None
 
     def from_users_cache(self) -> Backend | None:
-        if self._backend != "inductor" or not compat.has_cached_graphs():
+        if not (self._backend == "inductor" and self.traces_with_dynamo and compat.has_cached_graphs()):
             return None
         variant = copy.copy(self)
         variant._users_cache = True

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from gradgauge.backends.base import Unfit
 from gradgauge.base.objects import pytree
 from gradgauge.base.objects.generators import same_draws
 from gradgauge.base.objects.reach import reach
+from gradgauge.errors import Unfit
 
 _PLACEHOLDERS = [torch.empty((0,) * rank) for rank in range(9)]  # by rank, which a TensorDict needs
 _LAYOUT_FILE = "layout.pickle"

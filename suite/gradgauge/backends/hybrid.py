@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from gradgauge.backends.base import Backend, Compiled, Evidence, Unfit
+from gradgauge.backends.base import Backend, Compiled, Evidence
 from gradgauge.base import compat
 from gradgauge.engines import find_engine
+from gradgauge.errors import Unfit
 from gradgauge.hybrid import Hybrid
 
 _NO_TRANSFORMS = "the hybrid route leaves everything inside a torch.func transform to PyTorch"

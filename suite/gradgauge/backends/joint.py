@@ -70,10 +70,10 @@ class Joint(Backend):
 
     def recipe(self) -> Recipe:
         def through(stage: str, *earlier: Recipe, **options: Any) -> Recipe:
-            call = f"joint.compile(model{keywords(**options, dynamic=self.dynamic)})"
-            imports = ("from gradgauge import joint",)
+            call = f"gradgauge.compile(model{keywords(**options, dynamic=self.dynamic)})"
+            imports = ("import gradgauge",)
             save = "program.prepare(*args, **kwargs)\nprogram.save(path)"
-            return Recipe(stage, call, imports, save=save, load="joint.load(path)", earlier=earlier)
+            return Recipe(stage, call, imports, save=save, load="gradgauge.joint.load(path)", earlier=earlier)
 
         traced = through("trace", engine="eager")
         return through("code generation", traced, **self._given)

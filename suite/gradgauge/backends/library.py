@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradgauge.backends.base import Compiled, Unfit, copy_modes
+from gradgauge.backends.base import Compiled, copy_modes
 from gradgauge.backends.dynamo import Counted, TorchCompile, forget_compiled_frames
 from gradgauge.base.objects.generators import same_draws
+from gradgauge.errors import Unfit
 
 
 class _Rebuilt(Counted):
@@ -27,6 +28,8 @@ class _Rebuilt(Counted):
 
 
 class LibraryCompile(TorchCompile):
+    traces_with_dynamo = False
+
     def __init__(self) -> None:
         super().__init__("inductor")
 
@@ -49,12 +52,6 @@ class LibraryCompile(TorchCompile):
         raise Unfit("only the stock models of MACE and NequIP come with a way to compile them")
 
     def recipe(self) -> None:  # type: ignore[override]
-        return None
-
-    def on_own_blocks(self) -> None:
-        return None
-
-    def from_users_cache(self) -> None:
         return None
 
 

@@ -67,6 +67,8 @@ def _kind_of_call(module: nn.Module, tensors: Sequence[Tensor]) -> tuple[Any, ..
 class MakeFxInductor(TorchCompile):
     """A trace has no guards. The recipe gets its best: a trace with fixed sizes for each kind of call."""
 
+    traces_with_dynamo = False
+
     def __init__(self, mode: str | None = None, options: Mapping[str, Any] | None = None) -> None:
         super().__init__("inductor", dynamic=False, mode=mode, options=options)
 
@@ -91,9 +93,3 @@ class MakeFxInductor(TorchCompile):
         given = {"mode": self._mode, "options": self._options}
         source = _AS_SOURCE.format(keywords(**{key: value for key, value in given.items() if value}))
         return Recipe("the trace, or the code for it", "recipe(model, args)", (source,), traces=True)
-
-    def on_own_blocks(self) -> None:
-        return None
-
-    def from_users_cache(self) -> None:
-        return None

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from gradgauge.backends.base import Backend, Compiled, Evidence, Unfit, lacking
+from gradgauge.backends.base import Backend, Compiled, Evidence, lacking
 from gradgauge.backends.dynamo import forget_compiled_frames, refusal_to_retain
 from gradgauge.backends.profiling import KernelRuns
 from gradgauge.base import compat
 from gradgauge.base.util.machine import missing_cpp_compiler
-from gradgauge.errors import summarise
+from gradgauge.errors import Unfit, summarise
 
 _ARTIFACT, _CACHE, _MODEL = "artifact.py", "artifact.cache", "model.pt"
 _precompile: Any = getattr(torch.compiler, "precompile", None)

@@ -32,6 +32,8 @@ class _Profiled(Compiled):
 class TensorRTBackend(Backend):
     """`torch.compile(fn, backend="tensorrt")`. Options are Torch-TensorRT's own."""
 
+    traces_with_dynamo = True
+
     def __init__(self, **options: Any) -> None:
         self.options = options
 

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 
 from gradgauge.backends import jit_internals
-from gradgauge.backends.base import Backend, Compiled, Evidence, Unfit, copy_modes, lacking
+from gradgauge.backends.base import Backend, Compiled, Evidence, copy_modes, lacking
 from gradgauge.backends.flat import Layout, flattened
 from gradgauge.backends.recipe import Recipe
 from gradgauge.base import compat
 from gradgauge.case.model_copy import script_copy
+from gradgauge.errors import Unfit
 
 _MODULE_FILE = "module.pt"
 

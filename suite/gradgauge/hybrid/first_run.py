@@ -1,36 +1,28 @@
 """Checks a new engine's first results against PyTorch, by the rule of the joint route."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Interpreter, Node
+from torch.fx import Interpreter, Node
 
 from gradgauge.base.compat import tree_map
 from gradgauge.base.objects.generators import same_draws
-from gradgauge.base.objects.pytree import is_inexact
 from gradgauge.engines import Engine
 from gradgauge.errors import UsageError
-from gradgauge.joint.ir.agreement import Replay
+from gradgauge.joint.ir.agreement import Replay, shaken
 
 
 class _Shaking(Interpreter):
-    """Moves each result by about its rounding error."""
-
-    def __init__(self, graph: GraphModule, shaker: torch.Generator) -> None:
-        super().__init__(graph)
-        self._shaker = shaker
+    shaker: torch.Generator | None
 
     def run_node(self, node: Node) -> Any:
         made = super().run_node(node)
-        return made if getattr(node.target, "is_view", False) else tree_map(self._shaken, made)
-
-    def _shaken(self, value: Any) -> Any:
-        if not isinstance(value, Tensor) or not is_inexact(value):
-            return value
-        signs = torch.randint(-1, 2, value.shape, generator=self._shaker, device="cpu").to(value)
-        return value.clone().mul_(1 + signs * 2 * torch.finfo(value.dtype).eps)
+        return (
+            made if getattr(node.target, "is_view", False) else tree_map(partial(shaken, self.shaker), made)
+        )
 
 
 class _GraphReplay(Replay):
@@ -39,8 +31,9 @@ class _GraphReplay(Replay):
     program: Any
 
     def run(self, shaker: torch.Generator | None = None) -> list[Tensor]:
+        interpreter = _Shaking(self.program)
+        interpreter.shaker = shaker
         with same_draws(self.inputs):
-            interpreter = _Shaking(self.program, shaker) if shaker else Interpreter(self.program)
             return list(interpreter.run(*self.inputs))
 
 

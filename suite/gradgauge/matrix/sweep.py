@@ -4,6 +4,7 @@ import itertools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TypeVar
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -108,18 +109,21 @@ class Sweep:
         with composer(self.catalog) as hydra:
             return hydra.multirun([*self.overrides, *added], task)
 
+    @cached_property
+    def _on_gpu(self) -> list[Sequence[Pairing]]:
+        """A job on a node with a GPU adds cells that this process, perhaps on a login node, did not plan."""
+        return [self._named(job, plan(replace(job, device="cuda"), self.catalog)) for job, _ in self.jobs]
+
     def select(self, stored: Results) -> tuple[Results, int]:
         """This sweep's rows, in its order, and how many of its cells are still missing."""
         devices = sorted({cell.params.get("device", "") for cell in (*stored.cells, *stored.measurements)})
         held = {cell.key: cell for cell in stored.cells}
         cells: dict[tuple[str, str, str, str], Cell] = {}
         pairs, missing = set(), set()
-        for settings, pairings in self.jobs:
+        for job, (settings, pairings) in enumerate(self.jobs):
             asked = settings.device.strip().lower().removesuffix(":0")
-            # A job on a node with a GPU adds cells that this process, perhaps on a login node, did not plan.
-            is_on_gpu = asked == "auto" and "cuda" in devices
-            more = plan(replace(settings, device="cuda"), self.catalog) if is_on_gpu else ()
-            for number, pairing in enumerate([*pairings, *self._named(settings, more)]):
+            more = self._on_gpu[job] if asked == "auto" and "cuda" in devices else ()
+            for number, pairing in enumerate([*pairings, *more]):
                 own = [Row(**pairing.identity(each)).pair for each in devices if asked in ("auto", each)]
                 pairs.update(own)
                 for probe in pairing.probes:

@@ -12,7 +12,7 @@ from gradgauge.base.objects import pytree
 from gradgauge.case.cloning import is_writable
 from gradgauge.probes.context import GIVEN, NoAnswer, ProbeContext, evenly_spaced
 from gradgauge.steps.call import Call, Series
-from gradgauge.steps.changes import Overwrite, is_refusal_of_write
+from gradgauge.steps.changes import Overwrite
 from gradgauge.steps.derivatives import Backward, Forward, Reread
 from gradgauge.steps.observation import ValueKind
 
@@ -62,7 +62,7 @@ def _overlapping(a: Tensor, b: Tensor) -> list[Tensor]:
 
 def _writes(context: ProbeContext) -> Iterator[Call]:
     shown = context.as_given.of_kind(ValueKind.OUTPUT).items()
-    results = [(i.label, x) for i, x in shown if isinstance(x, Tensor) and i.label.startswith("output")]
+    results = [(i.label, x) for i, x in shown if isinstance(x, Tensor) and i.root == "output"]
     given = {id(x): name for name, x in context.prepared.named_tensors(context.prepared.inputs).items()}
     arguments = [(given.get(id(x), "a weight"), x) for x in pytree.tensors(context.prepared.inputs)]
     for in_result, tensors in ((False, arguments), (True, results)):
@@ -72,7 +72,7 @@ def _writes(context: ProbeContext) -> Iterator[Call]:
             call = Call(
                 label, (Forward(), write, Backward(), Reread(" after the write")), about=tensors[place][0]
             )
-            if is_refusal_of_write(context.try_eager(call).error):
+            if compat.is_refusal_of_write(context.try_eager(call).error):
                 write = replace(write, misuse=True)
                 call = replace(call, steps=(Forward(), write, Backward(), replace(write, factor=-0.5)))
             yield call

@@ -132,9 +132,9 @@ def judge_cell(
     generated: Path | None = None,
 ) -> CellOutcome | Saved:
     """`folder` carries a saved backend to the next process, where there is one."""
-    from gradgauge.backends.base import Unfit
     from gradgauge.base import compat
     from gradgauge.base.util import devices
+    from gradgauge.errors import Unfit
     from gradgauge.oracle.hidden_leaves import with_hidden_leaves
     from gradgauge.probes.context import NoAnswer, ProbeContext
     from gradgauge.runner import compiling

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from torch import Tensor
 
-from gradgauge.backends.base import Backend, Unfit
+from gradgauge.backends.base import Backend
 from gradgauge.backends.eager import Eager
+from gradgauge.base import compat
 from gradgauge.base.util.devices import require_usable, sticky_error
 from gradgauge.case.prepared import PreparedCase
-from gradgauge.errors import UsageError, known_remedy, place_of, summarise
+from gradgauge.errors import Unfit, UsageError, known_remedy, place_of, summarise
 from gradgauge.oracle.allowance import elements
 from gradgauge.oracle.consistency import judge_slopes
 from gradgauge.oracle.finding import Fault
@@ -23,7 +24,6 @@ from gradgauge.runner.compiling import CompiledCopy
 from gradgauge.runner.outcome import FaultLocation
 from gradgauge.runner.verdict_builder import VerdictBuilder
 from gradgauge.steps.call import Call, Series
-from gradgauge.steps.changes import is_refusal_of_write
 from gradgauge.steps.derivatives import FORWARD_AND_BACKWARD
 from gradgauge.steps.observation import Item, Observation, ValueKind
 
@@ -254,7 +254,7 @@ class _SeriesRun:
                 return
         if finding.fault:  # the test of a random function's slope, which cannot pass over a tensor
             return
-        if turn.call.is_misuse and is_refusal_of_write(seen.error):
+        if turn.call.is_misuse and compat.is_refusal_of_write(seen.error):
             builder.add_agreement(finding)
         elif seen.error:
             # A refusal of the probe's own `retain_graph` can be excused, but not one of the model's.

@@ -1,6 +1,5 @@
 """The steps that change a model, or write into a call's tensors."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -144,8 +143,3 @@ class Overwrite(Step):
         return (
             [copies, "if not IS_REFERENCE:  # eager refuses this", f"    {line}"] if self.misuse else [line]
         )
-
-
-def is_refusal_of_write(error: Exception | None) -> bool:
-    """Whether autograd found that a tensor which it had saved, or a view of one, was overwritten."""
-    return isinstance(error, RuntimeError) and bool(re.search("modified (by an )?inplace", str(error)))

@@ -19,12 +19,16 @@ class ValueKind(Enum):
 
 @dataclass(frozen=True)
 class Item:
-    """A value that a call shows. `label` is its name in a sentence; a gradient also names its `leaf`."""
+    """A value that a call shows. `label` is its name in a sentence; a gradient also names its `leaf`.
+
+    The `root` of an output is `output`, `loss`, or the place in which the function left it.
+    """
 
     kind: ValueKind
     label: str
     leaf: str | None = None
     suffix: str = field(default="", compare=False)
+    root: str = field(default="", compare=False)
 
     @property
     def name(self) -> str:
@@ -79,7 +83,7 @@ class Observation:
         """Observe a result. Returns its tensors that require grad."""
         differentiable = {}
         for name, leaf in pytree.named_leaves(result, root):
-            item = Item(ValueKind.OUTPUT, name + suffix, suffix=suffix)
+            item = Item(ValueKind.OUTPUT, name + suffix, suffix=suffix, root=root)
             if isinstance(leaf, Tensor):
                 self.values[item] = leaf.detach().clone()
                 self.requires_grad[item] = leaf.requires_grad

@@ -12,6 +12,7 @@ from gradgauge.base.compat.features import *
 from gradgauge.base.compat.functorch import *
 from gradgauge.base.compat.graph_caches import *
 from gradgauge.base.compat.inductor import *
+from gradgauge.base.compat.messages import *
 from gradgauge.base.compat.modules import *
 from gradgauge.base.compat.names import *
 from gradgauge.base.compat.sizes import *

@@ -1,6 +1,8 @@
 """One seed for every generator that a model may draw from."""
 
 import random
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
@@ -13,3 +15,13 @@ def seed_everything(seed: int) -> None:
         torch.cuda.manual_seed_all(seed)
     random.seed(seed)
     np.random.seed(seed % 2**32)
+
+
+@contextmanager
+def kept_generators() -> Iterator[None]:
+    """The block leaves every generator as it found it."""
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with ExitStack() as stack, torch.random.fork_rng(list(gpus)):
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        yield

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradgauge.base import compat
 from gradgauge.base.objects import pytree
 from gradgauge.base.objects.graph import leaves_under
 from gradgauge.base.objects.introspection import positional_names
 from gradgauge.base.objects.pytree import is_inexact
 from gradgauge.base.objects.reach import reach, unused_name
+from gradgauge.base.util.seeding import kept_generators
 from gradgauge.case import Case, Inputs
 from gradgauge.case.cloning import Clones
 from gradgauge.case.model_copy import preserved
@@ -100,11 +102,7 @@ class Example:
             if self._chosen is not None and tensor.is_leaf:
                 tensor.requires_grad_(name in self._chosen)
         try:
-            with (
-                torch.random.fork_rng(range(torch.cuda.device_count())),
-                torch.enable_grad(),
-                preserved(buffers),
-            ):
+            with kept_generators(), torch.enable_grad(), preserved(buffers):
                 yield
         finally:
             for tensor, flag in flags:
@@ -145,7 +143,7 @@ def _is_freed(results: Sequence[Tensor]) -> bool:
             zeros = list(map(torch.zeros_like, ends))
             torch.autograd.grad(ends, leaves, zeros, retain_graph=True, allow_unused=True)
     except RuntimeError as error:
-        return "through the graph a second time" in str(error)
+        return compat.is_second_backward(error)
     return False
 
 

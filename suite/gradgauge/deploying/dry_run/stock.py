@@ -14,7 +14,6 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.overrides import TorchFunctionMode
 
-from gradgauge.backends.base import Unfit
 from gradgauge.backends.flat import flattened
 from gradgauge.deploying.dry_run import flow
 from gradgauge.deploying.dry_run.example import Example, ExampleRun
@@ -23,7 +22,7 @@ from gradgauge.deploying.dry_run.sources import telling_line
 from gradgauge.engines.segmented import SegmentedEngine
 from gradgauge.engines.segmented.blocks import Split
 from gradgauge.engines.segmented.nodes import constant, placeholders, results
-from gradgauge.errors import UsageError, summarise
+from gradgauge.errors import Unfit, UsageError, summarise
 
 _WEIGHTS = "weights_behind"
 

@@ -13,6 +13,7 @@ import torch
 
 from gradgauge.base.objects import pytree
 from gradgauge.base.util.files import replace_file
+from gradgauge.base.util.seeding import kept_generators
 from gradgauge.deploying.exporting import aot_inductor, graph, one_engine
 from gradgauge.deploying.exporting.graph import ExportedGraph, Written
 from gradgauge.deploying.exporting.judging import judge
@@ -47,7 +48,7 @@ def export(trace_cache: TraceCache, path: str | os.PathLike[str], metadata: Mapp
     options = replace(
         trace_cache.options, dynamic=None, rewrite=trace_cache.options.rewrite and name != "tensorrt"
     )
-    with torch.random.fork_rng([]), torch.inference_mode(False), plain.restored():
+    with kept_generators(), torch.inference_mode(False), plain.restored():
         exported = graph.trace(trace_cache.fn, example, engine, options)
         written, caveats = _judged(exported, write(exported, engine, texts), engine, path)
     for caveat in caveats:

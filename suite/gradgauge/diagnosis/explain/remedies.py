@@ -87,7 +87,7 @@ class Remedy:
 
 
 def _is_dynamo(backend: BackendSpec) -> bool:
-    return any("torch.compile(" in line for line in jobs.usage(backend))
+    return backend.build().traces_with_dynamo
 
 
 def _subject(tree: ModuleCall) -> str:

@@ -73,9 +73,8 @@ class _Repeat(Step):
         if flow.cotangents.keys() - results.keys():
             results = {**frame.model_copy.reach().tensors, **frame.given, **results}
         # A result that eager lacks or does not differentiate is the judge's to name.
-        if missing := [
-            name for name in flow.cotangents if name not in results and not name.startswith("output")
-        ]:
+        returned = {item.label for item in recording.seen.values if item.root == "output"}
+        if missing := [name for name in flow.cotangents if name not in results and name not in returned]:
             raise Unfit(f"the loss uses {missing[0]}, which eager does not leave")
         results = {name: y for name, y in results.items() if name in flow.cotangents and y.requires_grad}
         results = {name: y for name, y in results.items() if y.shape == flow.cotangents[name].shape}

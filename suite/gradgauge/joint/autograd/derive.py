@@ -259,9 +259,7 @@ class Deriver:
             except Stopped as stopped:
                 raise stopped.args[0] from None
             except Exception as error:
-                if "backward through the graph a second time" in str(error) or "not implemented" in str(
-                    error
-                ):
+                if compat.is_second_backward(error) or compat.lacks_derivative(error):
                     raise  # as eager would
                 raise as_refusal(error) from error
             finally:

@@ -362,7 +362,7 @@ class Tracer:
         try:
             return deriver.backward(traced, traced.default_request()._replace(cotangents=cotangents))
         except Exception as error:
-            if symbolic and "symbolic sizes" in str(error):
+            if symbolic and compat.needs_fixed_sizes(error):
                 raise  # the call is then traced with fixed sizes
             if can_defer and (function_mode.hooks.traced or function_mode.hooks.has_module_hooks):
                 raise UntraceableHooks from None

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,6 +26,14 @@ _ENGINE_DIGITS, _ENGINE_DIGITS_IN_TF32 = 0.45, 0.3
 def generators(tensors: Iterable[Tensor]) -> list[torch.Generator]:
     gpus = {tensor.device.index for tensor in tensors if tensor.is_cuda}
     return [torch.default_generator, *(torch.cuda.default_generators[index] for index in gpus)]
+
+
+def shaken(shaker: torch.Generator | None, value: Any) -> Any:
+    """A tensor that is moved by about its rounding error. Anything else stays as it is."""
+    if shaker is None or not isinstance(value, Tensor) or not is_inexact(value):
+        return value
+    signs = torch.randint(-1, 2, value.shape, generator=shaker, device="cpu").to(value)
+    return value.clone().mul_(1 + signs * _SHAKE * torch.finfo(value.dtype).eps)
 
 
 def _wide(tensor: Tensor) -> Tensor:
@@ -69,22 +78,16 @@ class Replay:
     def run(self, shaker: torch.Generator | None = None) -> list[Tensor]:
         """With `shaker`, every input and result is moved by about its rounding error."""
 
-        def shaken(tensor: Tensor) -> Tensor:
-            if shaker is None or not is_inexact(tensor):
-                return tensor
-            signs = torch.randint(-1, 2, tensor.shape, generator=shaker, device="cpu").to(tensor.device)
-            return tensor.clone().mul_(1 + signs.to(tensor.dtype) * _SHAKE * torch.finfo(tensor.dtype).eps)
-
         def after(step: Instruction, number: int, result: Tensor) -> Tensor:
             if step.draws:
                 return self.pinned.get(number, result)
             # Rounding may move an index that comes from the data, but not `(arange(4) * 0.5).long()`.
             if not (is_inexact(result) or number in self._from_data):
                 return self._indices.setdefault(number, result)
-            return result if find_op(step.op).is_view else shaken(result)
+            return result if find_op(step.op).is_view else shaken(shaker, result)
 
         with compat.isolated(), same_draws(self.inputs), torch.no_grad(), compat.no_autocast():
-            return self.program.run([shaken(tensor.detach()) for tensor in self.inputs], self.sizes, after)
+            return self.program.run([shaken(shaker, x.detach()) for x in self.inputs], self.sizes, after)
 
     def engine_mismatch(self, engine: Engine, made: Sequence[Tensor]) -> tuple[int, str] | None:
         """`first_mismatch` for an engine's results. One that ignores torch's switches meets full float32."""
@@ -115,8 +118,8 @@ class Replay:
         for seed in range(_SHAKEN_RUNS):
             if suspects:
                 with suppress(RuntimeError, IndexError):  # shaking may move an index out of range
-                    shaken = self.run(torch.Generator().manual_seed(seed))
-                    reach = {place: _distance(own[place], shaken[place].nan_to_num()) for place in suspects}
+                    moved = self.run(torch.Generator().manual_seed(seed))
+                    reach = {place: _distance(own[place], moved[place].nan_to_num()) for place in suspects}
                     suspects = {p: d for p, d in suspects.items() if not d <= _MARGIN * reach[p] < torch.inf}
         for place, distance in suspects.items():
             return place, f"off by {distance:.3g} where its norm is {_size(own[place]):.3g}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -210,6 +211,7 @@ class Catalog:
         return name, _with_target("backend", name, config)
 
 
+@cache
 def known_faults() -> dict[str, Any]:
     return read_yaml(BUILT_IN / "experiment" / "known_faults.yaml")["inline_scenarios"]
 

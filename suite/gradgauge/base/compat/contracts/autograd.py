@@ -7,7 +7,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from gradgauge.base import compat
-from gradgauge.base.compat.contracts.base import contract, leaf, message_of
+from gradgauge.base.compat.contracts.base import contract, error_of, leaf
 
 
 class _Double(torch.autograd.Function):
@@ -171,13 +171,14 @@ def the_apply_of_function_can_be_wrapped() -> None:
 
 @contract("aliasing")
 def a_write_to_a_saved_tensor_is_refused_in_known_words() -> None:
-    assert "modified by an inplace" in message_of(leaf().exp().add_(1).sum().backward)
+    assert compat.is_refusal_of_write(error_of(leaf().exp().add_(1).sum().backward))
 
 
 @contract()
-def a_second_backward_is_refused_in_known_words() -> None:
+def a_second_backward_and_a_missing_derivative_are_refused_in_known_words() -> None:
     (total := leaf().exp().sum()).backward()
-    assert "backward through the graph a second time" in message_of(total.backward)
+    assert compat.is_second_backward(error_of(total.backward))
+    assert compat.lacks_derivative(error_of(torch.special.zeta(leaf(), 2).sum().backward))
 
 
 @contract("compile")

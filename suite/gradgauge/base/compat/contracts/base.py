@@ -49,9 +49,9 @@ def takes(name: str, *parameters: str) -> None:
         assert parameter in inspect.signature(function).parameters, f"{name} has no parameter {parameter}"
 
 
-def message_of(action: Callable[[], object]) -> str:
+def error_of(action: Callable[[], object]) -> RuntimeError:
     try:
         action()
     except RuntimeError as error:
-        return str(error)
+        return error
     raise AssertionError("nothing was raised")

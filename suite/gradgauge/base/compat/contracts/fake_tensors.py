@@ -4,7 +4,7 @@ import sympy
 import torch
 
 from gradgauge.base import compat
-from gradgauge.base.compat.contracts.base import contract, leaf, message_of
+from gradgauge.base.compat.contracts.base import contract, error_of, leaf
 
 
 @contract("compile")
@@ -19,10 +19,17 @@ def autograd_runs_on_fake_tensors_of_symbolic_size() -> None:
     assert compat.example_of(gradient.shape[0]) == 5
 
 
+@contract()
+def an_op_that_needs_fixed_sizes_says_so_in_known_words() -> None:
+    with compat.faking(mode := compat.new_fake_mode()):
+        x = torch.empty(compat.new_size(mode, "n", 5))
+        assert compat.needs_fixed_sizes(error_of(x.is_nonzero))
+
+
 @contract("compile")
 def a_fake_tensor_has_no_address() -> None:
     with compat.faking(compat.new_fake_mode()):
-        assert message_of(torch.ones(1).data_ptr)
+        assert error_of(torch.ones(1).data_ptr)
 
 
 @contract("compile")
