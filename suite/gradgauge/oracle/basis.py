@@ -37,14 +37,14 @@ class Basis:
         first_call: The plain call with which a case's cells start, if this cell does.
         at_first_call: For each tensor, its smallest error there and whether it is noise. That depends on
             eager alone, so one cell measures it for all.
-        astray: The tensors that passed a call though they lay grossly far from eager's.
+        far_off: The tensors that passed a call though they lay grossly far from eager's.
     """
 
     smallest: dict[tuple[str, object], float] = field(default_factory=dict)
     unsure: dict[str, str] = field(default_factory=dict)
     noise: set[str] = field(default_factory=set)
     is_stream: bool = False
-    astray: set[str] = field(default_factory=set)
+    far_off: set[str] = field(default_factory=set)
     first_call: Call | None = None
     at_first_call: dict[str, tuple[float, bool]] = field(default_factory=dict)
     _has_begun: bool = False
@@ -86,7 +86,7 @@ class Basis:
 
         exact = cache(answer.in_float64)
 
-        def is_astray(item: Item, each: TensorComparison) -> bool:
+        def is_far_off(item: Item, each: TensorComparison) -> bool:
             """Replays may call a gradient noise that eager itself gets right."""
             if item not in fresh or each.relative_error() <= GROSS or not (widened := exact()):
                 return False
@@ -110,14 +110,14 @@ class Basis:
                         why = f"rounding{under} moves it that much"
                         self.add(name, error * _FOR_FURTHER_REPLAYS, why, call.autocast)
                     telling += 1
-                elif is_noise and name not in self.astray and not is_astray(item, each):
+                elif is_noise and name not in self.far_off and not is_far_off(item, each):
                     self.unsure.setdefault(name, _ZERO)
                     self.noise.add(name)
                     telling += 1
                 else:
                     self.unsure[name] = _HIDDEN
                     telling += item not in had_room
-                    self.astray |= {name} if each.relative_error() > GROSS else set()
+                    self.far_off |= {name} if each.relative_error() > GROSS else set()
             else:
                 telling += 1
         return telling

@@ -112,10 +112,10 @@ class VerdictBuilder:
             return CellOutcome(gravest.verdict, gravest.sentence, evidence, gravest.location)
         if self.unjudged_leaf:
             return CellOutcome.unjudged(_UNNAMED_LEAF)
-        if astray := [name for name in self.basis.left_out if name in self.basis.astray]:
+        if far_off := [name for name in self.basis.left_out if name in self.basis.far_off]:
             return CellOutcome(
                 Verdict.INCONCLUSIVE,
-                f"The gradient for {astray[0]} is over {GROSS:.0%} from eager's, but rounding could explain "
+                f"The gradient for {far_off[0]} is over {GROSS:.0%} from eager's, but rounding could explain "
                 "that. Check the case in float64, or at better conditioned values.",
             )
         if not self.saw_gradient:
