@@ -80,7 +80,8 @@ def outcome(sample: Sample, engine: str) -> tuple[str, str] | None:
         torch.testing.assert_close(seen, expected, rtol=1e-3, atol=1e-4, equal_nan=True)
     except (AssertionError, TypeError) as error:
         return "wrong", " ".join(str(error).split())[:200]
-    return ("ok", "") if compiled[0].stats.forward_runs else ("not compiled", "")
+    stats = compiled[0].stats
+    return ("ok", "") if stats.forward_runs else ("not compiled", stats.last_refusal or "")
 
 
 def sweep(entry: Any, options: argparse.Namespace) -> list[tuple[str, str]]:
