@@ -2,6 +2,7 @@
 
 import sys
 import traceback
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -74,6 +75,14 @@ def shape_at(node: Any, output: int) -> tuple[Any, ...]:
 
 def dtype_at(node: Any, output: int) -> torch.dtype:
     return node._input_metadata[output].dtype
+
+
+def hooks_of(result: Any) -> dict[int, Any]:
+    """The table that `register_hook` adds to, which outlasts the tensor. A hook and its handle cost more."""
+    if result._backward_hooks is None:
+        result._backward_hooks = OrderedDict()
+        result.grad_fn._register_hook_dict(result)
+    return result._backward_hooks
 
 
 def has_hooks(tensor: Any) -> bool:

@@ -119,7 +119,10 @@ class Snapshot:
         explain: bool = False,
         changing: Collection[str] = (),
     ) -> None:
-        """Whatever `known` has found is only referred to. `explain` keeps the path of each token."""
+        """With `known`, the root is a call's `(args, kwargs)`, and what that has found is only referred to.
+
+        `explain` keeps the path of each token.
+        """
         self.tokens: list[Any] = []
         self.tensors: list[Tensor] = []
         self.paths: list[Path] = []
@@ -139,6 +142,8 @@ class Snapshot:
         self.summaries: dict[str, Any] = {}
         self._changing = changing
         self._by_name = explain or bool(changing)
+        if known and not self._by_name and self._took_plain_call(*root):
+            return
         try:
             self._visit(self.root, ROOT)
         except RecursionError:
@@ -166,6 +171,17 @@ class Snapshot:
         """The path of each token, if the snapshot was asked to explain."""
         paths = self.token_paths or [()]
         return (paths + paths[-1:] * len(self.tokens))[: len(self.tokens)]
+
+    def _took_plain_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Find at once what the walk, a sixth of a small call, would find among distinct tensors."""
+        places = {id(x): n for n, x in enumerate(args, 1) if type(x) is Tensor and not x.__dict__}
+        if kwargs or len(places) != len(args) or not self._known.keys().isdisjoint(places):
+            return False
+        places[id(self.root)], places[id(kwargs)] = 0, len(args) + 1
+        self.places, self.tensors, self.objects = places, [*args], [self.root, *args, kwargs]
+        self.holders, (tokens, paths) = [self.root, kwargs], _plain_call(len(args))
+        self.tokens, self.paths, self.holder_paths = [*tokens], [*paths], [ROOT, ((ROOT, 0), 1)]
+        return True
 
     def _visit(self, thing: Any, path: Path) -> None:
         kind, tokens = type(thing), self.tokens
@@ -310,6 +326,12 @@ class Snapshot:
                 self.objects.append(value)
                 self.tokens.append(value)
         self._enter(holder, path)
+
+
+@functools.cache
+def _plain_call(tensors: int) -> tuple[list[Any], list[Path]]:
+    tokens = [list, 1, 0, (tuple, 2), (tuple, tensors), *[Tensor] * tensors, dict, 0]
+    return tokens, [(((ROOT, 0), 0), place) for place in range(tensors)]
 
 
 def _is_plain(value: Any) -> bool:

@@ -6,7 +6,7 @@ runs that node, and calls the hooks of a result whenever a derivative passes it.
 
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -37,23 +37,13 @@ class StateRead:
         return held if self.keys is None else [x for x in held if type(x[0]) is str and x[0] in self.keys]
 
 
-@dataclass(frozen=True)
 class _Result:
     """It holds neither the tensor nor its node, which hold it."""
 
-    tensor: "weakref.ref[Tensor]"
-    node: int
-    output: int
-    hooks: Mapping[int, Any]
-    own_hooks: frozenset[int]
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> "_Result":
-        with tensor.register_hook(lambda _: None) as handle:
-            hooks: Any = handle.hooks_dict_ref()
-        return cls(
-            weakref.ref(tensor), compat.node_number(tensor.grad_fn), tensor.output_nr, hooks, frozenset(hooks)
-        )
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.hooks = weakref.ref(tensor), compat.hooks_of(tensor)
+        self.node, self.output = compat.node_number(tensor.grad_fn), tensor.output_nr
+        self.own_hooks = (*self.hooks,)
 
     def is_watched(self) -> bool:
         tensor = self.tensor()
@@ -65,24 +55,28 @@ class _Result:
         )
 
 
-@dataclass
 class BackwardGuard:
     """For one call. `give_up` makes later calls run in eager."""
 
-    give_up: Callable[[Refusal], None]
     _places: Sequence[Any] = ()
-    _state: list[tuple[StateRead, holders.Items]] = field(default_factory=list)
-    _results: dict[int, _Result] = field(default_factory=dict)
-    _nonlinear: set[tuple[int, object]] = field(default_factory=set)
+    _state: Sequence[tuple[StateRead, holders.Items]] = ()
+
+    def __init__(self, give_up: Callable[[Refusal], None]) -> None:
+        self.give_up = give_up
+        self._results: dict[int, _Result] = {}
+        self._nonlinear: set[tuple[int, object]] = set()
 
     def note_state(self, reads: Sequence[StateRead], places: Sequence[Any]) -> None:
         self._places, self._state = places, [(read, read.of(places)) for read in reads]
 
-    def note_results(self, results: Mapping[int, Tensor]) -> None:
-        self._results = {place: _Result.of(y) for place, y in results.items() if y.grad_fn}
+    def note_result(self, place: int, result: Tensor) -> None:
+        if result.grad_fn:
+            self._results[place] = _Result(result)
 
     def changes(self) -> Changes:
         """The state that the backward reads, and that is no longer as the forward left it."""
+        if not self._state:
+            return {}
         found = {read.holder: now for read, held in self._state if differ(now := read.of(self._places), held)}
         if names := [read.name for read, _ in self._state if read.holder in found]:
             cause = f"its backward reads {names[0]}, which has changed since the forward"

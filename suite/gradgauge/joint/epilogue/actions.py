@@ -197,4 +197,5 @@ class GuardBackward:
         guard: Any = frame.sizes[GUARD]
         if self.reads:
             guard.note_state(self.reads, frame.call.holders)
-        guard.note_results({place: frame.outputs[place] for place in self.results})
+        for place in self.results:
+            guard.note_result(place, frame.outputs[place])

@@ -197,3 +197,11 @@ def one_python_function_waits_for_every_backward() -> None:
     )
     x.sum().backward()
     assert found == ["_engine_run_backward", None]
+
+
+@contract("compile")
+def a_hook_goes_into_the_table_that_a_result_already_has() -> None:
+    hooks, seen = compat.hooks_of(y := leaf().exp()), list[Any]()
+    y.register_hook(seen.append)
+    y.sum().backward()
+    assert len(hooks) == len(seen) == 1
