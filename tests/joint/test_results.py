@@ -506,3 +506,24 @@ def test_a_write_to_a_retyped_view_that_was_transposed_in_place_has_eagers_gradi
     z, weights = torch.randn(2, dtype=torch.complex64, requires_grad=True), torch.randn(2, 2)
     results = fn(z), in_eager(compile(fn, "eager"), z, because="another dtype")
     torch.testing.assert_close(*(grad(y.mul_(weights).sum(), z) for y in results))
+
+
+def test_a_result_alone_has_its_gradient_beside_one_that_has_no_backward():
+    def fn(x, scale):
+        y = x * scale.clone()[:3]
+        scale.add_(1)
+        return x.exp().add_(1), y
+
+    def observe(f):
+        x, scale = torch.ones(3, requires_grad=True), torch.rand(4)
+        return grad(f(x, scale)[1].sum(), x), scale
+
+    same_as_eager(observe, fn)
+
+
+def test_forward_mode_of_an_op_that_lacks_a_second_derivative_is_eagers():
+    x, compiled = torch.linspace(-1, 1, 3), compile(F.hardsigmoid, "eager")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*in eager.*its backward has no derivative")
+        found = [torch.func.jvp(f, (x,), (x,)) for f in (compiled, F.hardsigmoid)]
+    torch.testing.assert_close(*found)

@@ -36,15 +36,15 @@ def trace(job: TraceJob, build_cache: BuildCache) -> Trace:
                 traced, tracer = _best_trace(job, build_cache, transformed, defers_hooks=False)
             except UntraceableHooks:
                 traced, tracer = _best_trace(job, build_cache, transformed, defers_hooks=True)
+            if is_dual and (why := tracer.not_forward()):
+                raise refusal(f"{_NOT_FORWARD}{why}", "Compile around the jvp")
+            return traced
         except Stopped as stopped:
             raise stopped.args[0] from None
         except Unfit as error:
             raise as_refusal(error) from None
         finally:
             job.observer.in_backward.clear()
-    if is_dual and tracer.not_forward:
-        raise refusal(f"{_NOT_FORWARD}{tracer.not_forward}", "Compile around the jvp")
-    return traced
 
 
 def as_traced() -> AbstractContextManager[object]:

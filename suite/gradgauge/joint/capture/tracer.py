@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -16,8 +16,10 @@ from gradgauge.base.objects import holders
 from gradgauge.base.objects.graph import leaves_under
 from gradgauge.base.objects.swapping import differ
 from gradgauge.engines.symbols import Size, all_of, frozen
+from gradgauge.errors import summarise
 from gradgauge.joint.autograd.derive import Deriver, GradLeaf, TracedGraph
 from gradgauge.joint.autograd.executable import BuildCache
+from gradgauge.joint.autograd.function import alone
 from gradgauge.joint.call import CallInputs, PythonState
 from gradgauge.joint.capture import torchscript
 from gradgauge.joint.capture.backward_reads import state_read
@@ -31,7 +33,7 @@ from gradgauge.joint.guards import Condition, Guards
 from gradgauge.joint.guards.ambient import AmbientGuard
 from gradgauge.joint.guards.inputs import Independent, TrueRequiresGrad
 from gradgauge.joint.guards.tensors import TensorGuard
-from gradgauge.joint.ir.lines import located, refusal
+from gradgauge.joint.ir.lines import Refusal, located, refusal
 from gradgauge.joint.ir.prologue import EagerPrologue
 from gradgauge.joint.ir.sizes import order_of
 from gradgauge.joint.record.conversions import noted_comparisons, symbolic_conversions
@@ -113,7 +115,7 @@ class Tracer:
         self.differentiated: set[int] = set()
         self.reaching: set[int] = set()
         self.finite: int | None = None
-        self.not_forward = ""
+        self.not_forward: Callable[[], str] = str
 
     def run(self, free: Dimensions | None, with_numbers: bool, plan: Plan | None = None) -> Trace:
         call, recorder, stats = self.call, self.recorder, self.build_cache.stats
@@ -157,14 +159,15 @@ class Tracer:
         ]
         thawed, frozen = ([n for n in flips if leaves[n].requires_grad is flag] for flag in (True, False))
         written = [write.input for write in boundary.writes]
-        preserved = [place for place in written if (backward or graph.stages) and place in graph.feed]
+        has_backward = backward or graph.stages or (written and _has_some_backward(deriver, traced))
+        preserved = [place for place in written if has_backward and place in graph.feed]
         stores = tuple(store for store in called.effects.stores if store[0] not in called.unchanged)
         effects = replace(called.effects, stores=stores)
         epilogue = in_order(
             boundary.writes, graph.stages, boundary.ranked(effects), frozen, effects, guard_backward
         )
         guards = self._guards(fakes, {*flips, *written}, function_mode, boundary, deriver, conditions)
-        self.not_forward = self._not_forward(function_mode)
+        self.not_forward = partial(self._not_forward, deriver, traced, bool(hooks.traced))
         return Trace(guards, Prologue(thawed, preserved, steps), graph, tuple(epilogue), verifier)
 
     def _real_values(self, symbolic: bool, with_numbers: bool) -> RealValues:
@@ -379,9 +382,32 @@ class Tracer:
             return False
         return True
 
-    def _not_forward(self, function_mode: Interceptor) -> str:
+    def _not_forward(self, deriver: Deriver, traced: TracedGraph, has_hooks: bool) -> str:
+        """Why forward mode, which is the backward of a backward, cannot be had from this trace."""
         if untracked := self.recorder.found.untracked:
             return f"it has a custom Function or runs ops under no_grad{located(untracked[0])}"
         for op, line in self.recorder.found.own_jvps.items():
             return f"the forward mode of {op} does not follow from its backward{located(line)}"
-        return "it has backward hooks" if function_mode.hooks.traced else ""
+        if has_hooks or not traced.groups():
+            return "it has backward hooks" * has_hooks
+        flags = tuple(y.requires_grad or None for y in traced.outputs)
+        try:
+            first = deriver.backward(
+                traced, traced.default_request()._replace(cotangents=flags, create_graph=True)
+            )
+            if groups := [first.reached[group[0]].number in first.inputs for group in first.groups()]:
+                deriver.backward(first, first.default_request()._replace(groups=tuple(groups)))
+        except RuntimeError as error:
+            if compat.lacks_derivative(error):  # as for `hardsigmoid`, which has a forward mode of its own
+                return f"its backward has no derivative ({summarise(error).rstrip('.')})"
+        except Refusal as refused:
+            return refused.cause
+        return ""
+
+
+def _has_some_backward(deriver: Deriver, traced: TracedGraph) -> bool:
+    """After `y = x.exp().add_(1)`, `y` has no backward, but the other results may."""
+    for place in (n for n, y in enumerate(traced.outputs) if y.requires_grad):
+        with suppress(Exception):
+            return bool(deriver.backward(traced, alone(traced.default_request(), place)))
+    return False
