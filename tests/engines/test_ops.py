@@ -11,7 +11,7 @@ class Lacking:
         return getattr(whole, name)
 
 torch.ops.aten = Lacking()
-for name in ("joint", "hybrid", "dry_run.flow", "engines.decompositions", "engines.tensorrt.faults"):
+for name in "joint hybrid deploying.dry_run.flow engines.decompositions engines.tensorrt.faults".split():
     importlib.import_module(f"gradgauge.{name}")
 """
 

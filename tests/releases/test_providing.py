@@ -114,7 +114,7 @@ def test_runs_at_once_share_one_build(site, index):
 
 def test_a_build_that_was_killed_is_made_anew(site, index):
     program = (
-        f"import os, sys; sys.path.insert(0, {str(site)!r}); from gradgauge import releases as r\n"
+        f"import os, sys; sys.path.insert(0, {str(site)!r}); from gradgauge.runner import releases as r\n"
         "r.index.install = lambda versions, folder: (folder.mkdir(parents=True), os.kill(os.getpid(), 9))\n"
         "r.provide(r.parse_releases('3.2'))"
     )
@@ -127,7 +127,8 @@ def test_a_call_ends_with_its_caller(site, tmp_path):
     started = tmp_path / "pid"
     wait = f"import os, time; os.symlink(str(os.getpid()), {str(started)!r}); time.sleep(600)"
     program = (
-        f"import functools, sys; sys.path.insert(0, {str(site)!r}); from gradgauge import releases as r\n"
+        f"import functools, sys; sys.path.insert(0, {str(site)!r})\n"
+        "from gradgauge.runner import releases as r\n"
         "(found,) = r.provide(r.parse_releases('3.2')).values()\n"
         f"found.call(functools.partial(exec, {wait!r}))"
     )
