@@ -41,7 +41,7 @@ _OUTSIDE = {
     *("load", "loadtxt", "exists", "isfile", "is_file", "stat", "getmtime", "listdir", "glob"),
 }
 _OUTSIDE_FOR_USERS = {*_OUTSIDE, "globals", "eval", "exec", "initial_seed"}
-_OWN_OPS = ("aten", "prim", "prims", "profiler")
+_OWN_OPS = ("aten", "prim", "prims", "profiler", "torchvision")
 _COMPLIANT = torch.Tag.pt2_compliant_tag
 _MOST_SETTINGS = 64
 
