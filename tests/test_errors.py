@@ -18,3 +18,8 @@ def test_a_torchscript_cause_may_start_on_the_next_line():
         "RuntimeError: \nSchema not found for node. File a bug report.\nNode:  = prim::Return(%17)"
     )
     assert summarise(error) == "RuntimeError: Schema not found for node. File a bug report."
+
+
+def test_a_summary_names_a_source_file_without_its_folder():
+    error = RuntimeError("add it to __constants__: /home/ada/lib/torch/function.py:12")
+    assert summarise(error) == "RuntimeError: add it to __constants__: function.py:12"

@@ -93,7 +93,7 @@ def summarise(error: BaseException) -> str:
     text = text.removeprefix(f"{type(error).__name__}: ")
     # Results get published, and paths are private.
     text = re.sub(r'File "[^"]*[/\\]([^"]*)", line (\d+)', r"\1:\2", text)
-    text = text.removesuffix(":")
+    text = re.sub(r"(?<!\S)/\S*/(?=[^\s/]+\.py\b)", "", text).removesuffix(":")
     if len(text) > _LONGEST_SUMMARY:
         text = text[:_LONGEST_SUMMARY].rpartition(" ")[0] + " [...]"
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
