@@ -55,9 +55,8 @@ class CompiledCallable(Wrapper):
 
     def export(self, path: str | os.PathLike[str], metadata: Mapping[str, Any] | None = None) -> None:
         """Write the last call as a `.pt2`, `.onnx` or `.plan` file, which needs no gradgauge."""
-        from gradgauge.deploying.exporting import (
-            export,
-        )  # which has the file judged, and so lies above this package
+        # Export has its file judged, and so lies above this package.
+        from gradgauge.deploying.exporting import export
 
         export(self._trace_cache, path, metadata)
 

@@ -140,9 +140,9 @@ class Trace:
             with torch.enable_grad():
                 for place in {*plan.copied, *prologue.preserved}:
                     values[place] = laid_out(values[place], self.guards.tensors[place].order)
-        return values, self.extend(
-            values, call, sizes, plan.op_by_op
-        ) if self._adds_sizes or plan.op_by_op else sizes
+        if self._adds_sizes or plan.op_by_op:
+            sizes = self.extend(values, call, sizes, plan.op_by_op)
+        return values, sizes
 
     def extend(self, values: list[Tensor], call: CallInputs, given: Sizes, op_by_op: bool = False) -> Sizes:
         """Add the results of the prologue's steps to `values`, and give all sizes and numbers."""

@@ -26,6 +26,11 @@ def edges_under(start: Iterable[Edge], is_entered: Callable[[Any], bool] | None 
     return edges
 
 
+def leaf_ids(edges: Iterable[Edge]) -> set[int]:
+    """Those of the leaves at which some of these edges end."""
+    return {id(node.variable) for node, _ in edges if hasattr(node, "variable")}
+
+
 def nodes_under(results: Iterable[Any], is_entered: Callable[[Any], bool] | None = None) -> list[Any]:
     """The nodes that a backward from these tensors would run."""
     return list(dict.fromkeys(node for node, _ in edges_under(edges_of(results), is_entered)))

@@ -17,7 +17,7 @@ from torch.autograd.graph import GradientEdge
 from gradgauge.base import compat
 from gradgauge.base.objects import holders
 from gradgauge.base.objects.generators import unshared
-from gradgauge.base.objects.graph import Edge, edges_of, edges_under
+from gradgauge.base.objects.graph import Edge, edges_of, edges_under, leaf_ids
 from gradgauge.base.objects.swapping import showing
 from gradgauge.engines import find_engine
 from gradgauge.engines.symbols import Sizes, all_of
@@ -71,7 +71,7 @@ class TracedGraph:
     @cached_property
     def reached(self) -> list[GradLeaf]:
         edges = edges_under(edges_of(self.outputs))
-        leaves = {*map(id, self.outputs), *(id(getattr(node, "variable", None)) for node, _ in edges)}
+        leaves = {*map(id, self.outputs), *leaf_ids(edges)}
         return [
             source
             for source in self.sources

@@ -296,11 +296,8 @@ class TraceCache:
         self._backstop.waiting.discard(trace)
         self.build_cache.stats.verified += 1
         begin_call()
-        with (
-            LOCK,
-            attempts.as_traced(),
-            not_collecting(),
-        ):  # its short-lived objects would set off a full collection
+        # Its short-lived objects would set off a full collection.
+        with LOCK, attempts.as_traced(), not_collecting():
             return trace.check.difference(call, self.guards(call), plan)
 
     def _after_difference(

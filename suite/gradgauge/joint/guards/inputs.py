@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradgauge.base import compat
-from gradgauge.base.objects.graph import edges_under
+from gradgauge.base.objects.graph import edges_under, leaf_ids
 from gradgauge.joint.guards.tensors import TensorGuard
 from gradgauge.joint.ir.lines import refusal
 
@@ -88,10 +88,9 @@ class Independent:
         nodes = [tensors[place].grad_fn for place in self.targets]
         oldest = min(compat.node_number(node) if node else -1 for node in nodes)
         start = [edge for node in derived.values() for edge in node.next_functions]
-        edges = edges_under(
-            start, lambda node: compat.node_number(node) > oldest
-        )  # or a rollout is quadratic
-        leaves = {id(getattr(node, "variable", None)) for node, _ in edges}
+        # No node that is older than the targets is entered, or a rollout would be quadratic.
+        edges = edges_under(start, lambda node: compat.node_number(node) > oldest)
+        leaves = leaf_ids(edges)
         for place in self.targets:
             if (tensors[place].grad_fn, tensors[place].output_nr) in edges or id(tensors[place]) in leaves:
                 cause = f"it differentiates in {names[place]}, from which another input was computed"

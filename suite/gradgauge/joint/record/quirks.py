@@ -33,7 +33,7 @@ OWN_JVPS = aten_ops(
 )
 
 
-def as_traced(matrix: Tensor) -> Tensor:
+def with_traced_layout(matrix: Tensor) -> Tensor:
     """A copy that is contiguous only if the fake is, whichever strides the graph's own tensor has."""
     return laid_out(matrix, None) if matrix.is_contiguous() else laid_out(matrix.mT, None).mT
 

@@ -38,7 +38,14 @@ from gradgauge.joint.ir.sizes import (
 )
 from gradgauge.joint.record import functionalize
 from gradgauge.joint.record.functionalize import View
-from gradgauge.joint.record.quirks import FACTORISING, MASKABLE, OWN_JVPS, RESPELT, RESTATED, as_traced
+from gradgauge.joint.record.quirks import (
+    FACTORISING,
+    MASKABLE,
+    OWN_JVPS,
+    RESPELT,
+    RESTATED,
+    with_traced_layout,
+)
 from gradgauge.joint.record.rng import Draws
 
 aten = torch.ops.aten
@@ -295,7 +302,7 @@ class Recorder(compat.TorchDispatchMode):
             return self._look(op, args, kwargs)
         if op in FACTORISING:
             with self:
-                args = (as_traced(args[0]), *args[1:])
+                args = (with_traced_layout(args[0]), *args[1:])
         if (
             torch.Tag.dynamic_output_shape in op.tags
             and op not in MASKABLE
