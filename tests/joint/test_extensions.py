@@ -5,6 +5,7 @@ import importlib
 import subprocess
 import sys
 import sysconfig
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -19,8 +20,17 @@ double read_gain(void) { return gain; }
 static PyObject* get(PyObject* self, PyObject* none) { return PyFloat_FromDouble(gain); }
 static PyObject* set(PyObject* self, PyObject* new) { gain = PyFloat_AsDouble(new); Py_RETURN_NONE; }
 static PyMethodDef methods[] = {{"get", get, METH_NOARGS}, {"set", set, METH_O}, {NULL}};
+static PyObject* level(PyObject* self, void* none) { return PyFloat_FromDouble(gain); }
+static PyGetSetDef fields[] = {{"level", level}, {NULL}};
+static PyTypeObject Meter = {
+    PyVarObject_HEAD_INIT(NULL, 0) "gains.Meter", sizeof(PyObject),
+    .tp_flags = Py_TPFLAGS_BASETYPE, .tp_new = PyType_GenericNew, .tp_getset = fields};
 static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "gains", NULL, -1, methods};
-PyMODINIT_FUNC PyInit_gains(void) { return PyModule_Create(&module); }
+PyMODINIT_FUNC PyInit_gains(void) {
+    PyObject* made = PyModule_Create(&module);
+    PyModule_AddType(made, &Meter);
+    return made;
+}
 """
 LIBRARY = """
 import ctypes, functools, gains
@@ -33,6 +43,30 @@ def by_name(x):
 
 def by_ctypes(x):
     return x * shared.read_gain()
+
+def by_property(x):
+    return x * gains.Meter().level
+
+def by_late_import(x):
+    from gains import Meter
+    return x * Meter().level
+
+METERS = {"main": gains.Meter}
+
+def by_table(x):
+    return x * METERS["main"]().level
+
+class Scale:
+    meter = gains.Meter
+
+    def __call__(self, x):
+        return x * self.meter().level
+
+factor = 1.0
+
+def by_imported_setting(x):
+    from scaling import factor
+    return x * factor
 
 @functools.cache
 def first_gain():
@@ -57,18 +91,34 @@ def installed(tmp_path_factory):
     del sys.modules["gains"], sys.modules["scaling"]
 
 
+def imported_late(x):
+    import gains
+
+    return x * gains.Meter().level
+
+
 def readers(gains, scaling):
-    bound, shared = functools.partial(gains.get), scaling.shared
+    bound, shared, meter, name = functools.partial(gains.get), scaling.shared, gains.Meter, "Meter"
+    derived = type("Derived", (meter,), {})
     return {
         "function": (lambda x: x * gains.get(), "gains"),
         "partial": (lambda x: x * bound(), "bound"),
         "ctypes": (lambda x: x * shared.read_gain(), "shared"),
+        "property": (lambda x: x * gains.Meter().level, "gains"),
+        "class": (lambda x: x * meter().level, "meter"),
+        "subclass": (lambda x: x * derived().level, "derived"),
+        "computed name": (lambda x: x * getattr(gains, name)().level, "gains"),
+        "late import": (imported_late, "Meter"),
         "library": (scaling.by_name, "gains"),
         "library with ctypes": (scaling.by_ctypes, "ctypes"),
+        "library with property": (scaling.by_property, "gains"),
+        "library with late import": (scaling.by_late_import, "gains"),
+        "library with table": (scaling.by_table, "gains"),
+        "library with class attribute": (scaling.Scale(), "gains"),
     }
 
 
-@pytest.mark.parametrize("way", ["function", "partial", "ctypes", "library", "library with ctypes"])
+@pytest.mark.parametrize("way", readers(*[Mock(Meter=object)] * 2))
 def test_a_change_inside_an_extension_shows_at_once(installed, way):
     fn, name = readers(*installed)[way]
     compiled = compile(fn, "eager")
@@ -86,6 +136,13 @@ def test_an_extension_that_is_not_run_or_only_fills_a_cache_costs_nothing(instal
     model = torch.nn.Identity()
     model.unused = gains.get
     assert compile(lambda x: scaling.once(model(x)), "eager", fullgraph=True)(X).tolist() == [2, 2]
+
+
+def test_a_setting_that_a_library_imports_inside_a_function_is_guarded(installed, monkeypatch):
+    compiled = compile(installed[1].by_imported_setting, "eager", fullgraph=True)
+    for factor in (2.0, 3.0):
+        monkeypatch.setattr(installed[1], "factor", factor)
+        assert compiled(X).tolist() == [factor, factor]
 
 
 def leaky(x: torch.Tensor) -> torch.Tensor:

@@ -3,7 +3,9 @@
 import ctypes
 import types
 from _ctypes import CFuncPtr
+from collections.abc import Iterable, Sequence
 from functools import cache
+from inspect import getattr_static
 from typing import Any
 
 from gradgauge.base.objects.scopes import is_settled
@@ -13,14 +15,30 @@ _CONTAINERS = ("tensordict", "optree")  # their compiled code only takes keys an
 
 
 def extension_of(thing: Any) -> str:
-    """The package of such a function, or of an object of such a class. For anything else, nothing."""
+    """The package of such a function or class, or of an object of that class. For anything else, nothing."""
     kind: Any = type(thing)
     if kind is types.BuiltinFunctionType:  # a method names no module
         return _foreign(thing.__module__) if thing.__module__ else extension_of(thing.__self__)
-    if issubclass(kind, type | types.ModuleType) or not (package := _of_class(kind)):
+    if issubclass(kind, type):  # Python reports neither a call of it nor a read of a property
+        return _of_class(thing)
+    if issubclass(kind, types.ModuleType) or not (package := _of_class(kind)):
         return ""
     # The functions of Cython and nanobind share one class, whichever package they are from.
     return _foreign(thing.__module__) if callable(thing) and hasattr(thing, "__qualname__") else package
+
+
+def within_reach(values: Iterable[Any], names: Sequence[str]) -> set[str]:
+    """The packages of these values, of their items, and of their attributes with these names.
+
+    A function that is written in C is left out, since Python reports each call of one.
+    """
+    reached = []
+    for value in values:
+        if type(value) in (dict, list, tuple):
+            reached += value.values() if type(value) is dict else value
+        else:
+            reached += [value, *(getattr_static(value, name, None) for name in names)]
+    return {extension_of(x) for x in reached if type(x) is not types.BuiltinFunctionType} - {""}
 
 
 @cache

@@ -257,6 +257,9 @@ class Snapshot:
             for holder in scopes.of_function(thing):
                 name = next(names, None)
                 self._scope(holder, ((), name) if name else ())
+        elif (callable(thing) or isinstance(thing, CDLL)) and extension_of(thing):
+            tokens.append(Same(thing))
+            self.unguarded.append((thing, path))
         elif isinstance(thing, type):
             tokens.append(thing)
             for holder in scopes.of_class(thing):
@@ -285,9 +288,6 @@ class Snapshot:
             stored = holders.ScriptFields(thing, compat.script_attributes(thing))
             plain = [name for name, value in holders.items(stored) if _is_plain(value)]
             self._enter(holders.ScriptFields(thing, plain), path)
-        elif (callable(thing) or isinstance(thing, CDLL)) and extension_of(thing):
-            tokens.append(Same(thing))
-            self.unguarded.append((thing, path))
         elif (fixed := walk.parts(thing)) is not None:
             tokens.append(kind)
             for part in fixed.values():

@@ -18,7 +18,7 @@ import torch
 
 from gradgauge.base import compat
 from gradgauge.base.objects import scopes
-from gradgauge.base.objects.extensions import extension_of
+from gradgauge.base.objects.extensions import extension_of, within_reach
 from gradgauge.base.objects.introspection import mentioned_names, nested_codes
 from gradgauge.base.objects.snapshot import Snapshot
 from gradgauge.base.objects.threads import not_collecting
@@ -117,15 +117,14 @@ class Observer:
     @contextmanager
     def listening(self, call: CallInputs) -> Iterator[None]:
         self._twins, self._pass = call.twins, compat.backward_pass()
-        modules = [x for x in call.state.objects if type(x) is types.ModuleType]
-        modules += [x for x in list(sys.modules.values()) if type(x) is types.ModuleType and _is_users(x)]
-        spied = self._spied_module()
+        modules = [*call.state.objects, *sys.modules.values()]
+        reporting = self._reporting_module()
         with ExitStack() as stack:
             stack.callback(setattr, self, "_twins", None)
             for module in modules:
                 if type(module) is types.ModuleType and not scopes.is_settled(module.__name__):
                     stack.callback(setattr, module, "__class__", types.ModuleType)
-                    module.__class__ = spied
+                    module.__class__ = reporting
             stack.enter_context(compat.script_calls_wrapped(partial(self._noting_ops, threading.get_ident())))
             stack.enter_context(not_collecting())  # a collection runs code that is not the function's
             previous = sys.getprofile()
@@ -134,7 +133,7 @@ class Observer:
                 sys.setprofile(self._note)
             yield
 
-    def _spied_module(self) -> Any:
+    def _reporting_module(self) -> Any:
         thread = threading.get_ident()
 
         def read(module: Any, name: str) -> Any:
@@ -142,6 +141,8 @@ class Observer:
             if threading.get_ident() == thread and _runs_model_code(caller) and not _is_in_a_kernel(caller):
                 for key in list(scope) if name == "__dict__" else [name]:
                     self._attributes[id(original_scope(scope)), key] = original_scope(scope)
+                for package in within_reach([scope.get(name)], ()):
+                    self._note_extension(package, caller)
             return types.ModuleType.__getattribute__(module, name)
 
         return type("module", (types.ModuleType,), {"__getattribute__": read, "__slots__": ()})
@@ -180,13 +181,12 @@ class Observer:
         # A checkpoint's second forward is meant to repeat its first.
         if compat.backward_pass() != self._pass and not (compat.is_recomputing() or _is_in_a_kernel(frame)):
             self.in_backward.append((frame.f_code, frame.f_globals, list(frame.f_locals.values())))
-        # Python reports no call of a function from Cython or ctypes. The user's own have stand-ins.
-        if (code := frame.f_code) not in self._named_extensions:
-            named = () if is_user_file(code.co_filename) else bindings(code, frame.f_globals)
-            values = [
-                scope[name] for scope, name in named if type(scope[name]) is not types.BuiltinFunctionType
-            ]
-            self._named_extensions[code] = set(filter(None, map(extension_of, values)))
+        # The user's own code meets stand-ins for what is compiled. A library's is judged by what it names.
+        if is_user_file((code := frame.f_code).co_filename):
+            return
+        if code not in self._named_extensions:
+            named = [scope[name] for scope, name in bindings(code, frame.f_globals)]
+            self._named_extensions[code] = within_reach([*named, *frame.f_locals.values()], code.co_names)
         for package in self._named_extensions[code]:
             self._note_extension(package, frame)
 
@@ -283,8 +283,3 @@ class Observer:
             state.add(function, function.__name__)
         for scope, names in self.variables.values():
             state.add_variables(scope, list(names))
-
-
-def _is_users(module: types.ModuleType) -> bool:
-    file = vars(module).get("__file__")
-    return isinstance(file, str) and is_user_file(file)
