@@ -5,6 +5,7 @@ import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ backward_pass: Callable[[], int] = private("torch._C._current_graph_task_id")
 asks_for_all_gradients: Callable[[], bool] = private("torch.autograd._is_checkpoint_valid")
 after_backward: Callable[[Any], None] = private("torch.autograd.Variable._execution_engine.queue_callback")
 next_autograd_node: Callable[[], int] = private("torch._C._autograd._get_sequence_nr")
+_version_of = attrgetter("_version")
 _forward_ad: Any = torch.autograd.forward_ad
 
 _run_backward = private("torch.autograd.graph._engine_run_backward")
@@ -44,7 +46,7 @@ def in_forward_mode() -> bool:
 
 def versions(tensors: Sequence[Tensor]) -> list[int]:
     try:
-        return [tensor._version for tensor in tensors]
+        return list(map(_version_of, tensors))
     except RuntimeError:
         return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 

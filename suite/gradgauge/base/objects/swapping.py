@@ -5,7 +5,7 @@ import operator
 import types
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any
@@ -44,9 +44,10 @@ def _replaced(thing: Any, stand_ins: dict[int, Any]) -> Any:
 
 def with_stand_ins(places: Sequence[Any], stand_ins: dict[int, Any]) -> list[Items]:
     """What each holder would hold with the objects that have a stand-in, by id, replaced."""
-    replace: Callable[[Any], Any] = functools.partial(_replaced, stand_ins=stand_ins)
-    contents = map(holders.items, places)
-    return [held and [(replace(key), replace(value)) for key, value in held] for held in contents]
+    return [
+        held and [(_replaced(key, stand_ins), _replaced(value, stand_ins)) for key, value in held]
+        for held in map(holders.items, places)
+    ]
 
 
 def put(held: Items, slot: Slot, new: Any) -> Items:

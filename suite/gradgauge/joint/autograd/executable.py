@@ -134,7 +134,7 @@ class Executable:
 
     def __call__(self, inputs: list[Tensor], sizes: Sizes) -> list[Tensor]:
         """Empties `inputs`. Call it with gradients off."""
-        key = tuple([sizes[symbol] for symbol in self._symbols])
+        key = tuple(map(sizes.__getitem__, self._symbols))
         variant = self._by_sizes.get(key)
         if variant is None and OP_BY_OP in sizes:
             return self._run_small(inputs, sizes)
@@ -152,7 +152,8 @@ class Executable:
             if compat.autocast_active():
                 with compat.no_autocast():
                     return self._mended(variant, variant.built.run(inputs))
-            return self._mended(variant, variant.built.run(inputs))
+            made = variant.built.run(inputs)
+            return self._mended(variant, made) if variant.to_copy else list(made)
 
     def _mended(self, variant: _Variant, made: Sequence[Tensor]) -> list[Tensor]:
         outputs = list(made)

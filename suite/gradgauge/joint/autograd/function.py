@@ -17,7 +17,7 @@ from gradgauge.joint.autograd.executable import Executable
 from gradgauge.joint.autograd.guard import GUARD
 from gradgauge.joint.ir.linearity import Steps
 from gradgauge.joint.ir.program import Scalar, constant_at
-from gradgauge.joint.ir.sizes import is_laid_out, laid_out, mapped
+from gradgauge.joint.ir.sizes import laid_out, mapped
 
 _USES_BEFORE_NARROWING = 10
 ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
@@ -126,13 +126,14 @@ class GraphFunction:
 
     def apply(self, values: list[Tensor], sizes: Sizes) -> Sequence[Tensor]:
         """The outputs, joined to autograd. It takes `values` over."""
-        values += self.constants_at(sizes)
+        if self.constants:
+            values += self.constants_at(sizes)
         if self.transformed or compat.transforms_active() or compat.in_forward_mode():
             outputs = _Transformed.apply(_Task(self, sizes), *values)
             return [y if flag else y.detach() for y, flag in zip(outputs, self.differentiable, strict=False)]
         if not self.needs_autograd:
             return self.run(values, sizes, release=True)[: len(self.differentiable)]
-        sources = [values[place] for place in self.wrt] or [ANCHOR]
+        sources = [*map(values.__getitem__, self.wrt)] or [ANCHOR]
         if torch.is_grad_enabled():
             return _as_node(self, sizes, values, *sources)
         with torch.enable_grad():  # the function turned gradients on for itself
@@ -163,7 +164,7 @@ class GraphFunction:
 
     def run(self, values: list[Tensor], sizes: Sizes, release: bool = False) -> list[Tensor]:
         self.count_run()
-        inputs = [values[place] for place in self.feed]
+        inputs = [*map(values.__getitem__, self.feed)]
         if release and not self.aliases:
             values.clear()  # lets the engine free each saved value as soon as it is done with it
         made = self.executable(inputs, sizes)
@@ -204,20 +205,22 @@ class GraphFunction:
         self,
         request: BackwardKey,
         values: list[Tensor],
-        cotangents: Sequence[Tensor | None],
         sizes: Sizes,
-        versions: Sequence[int] = (),
+        versions: Sequence[int],
+        cotangents: Sequence[Tensor | None],
     ) -> list[Tensor | None]:
         """One for each of `wrt`. `versions` are those that the first values had in the forward."""
         gradients: list[Tensor | None] = [None] * len(self.wrt)
-        given = [place for place, flag in enumerate(request.cotangents) if flag is not None]
+        given = [
+            _dense(t) for t, flag in zip(cotangents, request.cotangents, strict=False) if flag is not None
+        ]
         if not given or not (any(request.groups) or request.cuts):
             return gradients
         guard: Any = sizes.get(GUARD)
-        changes = guard and guard.changes()
+        changes = guard and guard.state and guard.changes()
         function = self.derive(request, changes) if changes and self.derive else self.backward(request)
         if function is None:
-            return self._summed(request, given, values, cotangents, sizes, versions)
+            return self._summed(request, values, sizes, versions, cotangents)
         if guard and (function.nonlinear or function.passed):
             guard.require_exact(function.nonlinear, function.passed)
         if function.holds != "True" and not evaluate(function.holds, sizes):
@@ -231,15 +234,15 @@ class GraphFunction:
                 "A tensor that the compiled backward needs has been modified by an inplace operation "
                 "since the forward. Change a clone of it, or run the backward first."
             )
-        values += [_dense(cotangents[place]) for place in given]
+        values += given
+        del given  # so that the engine can free a dense copy early
         for place, gradient in zip(function.answers or (), function.apply(values, sizes), strict=True):
             gradients[place] = gradient
         return gradients
 
-    def _summed(
-        self, request: BackwardKey, given: list[int], values: list[Tensor], *rest: Any
-    ) -> list[Tensor | None]:
+    def _summed(self, request: BackwardKey, values: list[Tensor], *rest: Any) -> list[Tensor | None]:
         """A saved model has a backward for each output alone, and a backward is linear."""
+        given = [place for place, flag in enumerate(request.cotangents) if flag is not None]
         if len(given) == 1 or request.create_graph:
             raise UsageError(
                 "This derivative was not traced before the model was saved. Take it once before saving."
@@ -272,7 +275,7 @@ class GraphFunction:
             tuple(first.wrt[group[0]] >= start for group in first.groups),
             keeps,
         )
-        found = first.gradients(second, [*values, *(made[n] for n in first.saved)], cotangents, sizes)
+        found = first.gradients(second, [*values, *(made[n] for n in first.saved)], sizes, (), cotangents)
         for place, tangent in zip(first.wrt, found, strict=True):
             if place >= start:
                 tangents[places[place - start]] = tangent
@@ -293,7 +296,8 @@ def alone(request: BackwardKey, place: int) -> BackwardKey:
 
 
 def _dense(cotangent: Any) -> Tensor:
-    return cotangent if is_laid_out(cotangent, None) else laid_out(cotangent, None)
+    dense = cotangent.contiguous()
+    return laid_out(dense, None) if dense.is_conj() or dense.is_neg() else dense
 
 
 class GraphNode(torch.autograd.Function):
@@ -321,15 +325,7 @@ class GraphNode(torch.autograd.Function):
     def keep(ctx: Any, function: GraphFunction, sizes: Sizes, values: list[Tensor], made: Any) -> None:
         ctx.function, ctx.sizes, ctx.values, ctx.versions = function, sizes, values, compat.versions(values)
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*[made[place] for place in function.saved])
-
-    @staticmethod
-    def require_values(ctx: Any) -> None:
-        if ctx.values is None:
-            raise RuntimeError(
-                "Trying to backward through the graph a second time. A compiled function frees all its "
-                "saved tensors at once: give the first backward retain_graph=True."
-            )
+        ctx.save_for_backward(*map(made.__getitem__, function.saved))
 
     @staticmethod
     def gradients(
@@ -337,9 +333,11 @@ class GraphNode(torch.autograd.Function):
     ) -> list[Any]:
         """One for each of the node's sources. With both `handover` and `cuts`, a later node is asking."""
         function, create_graph = ctx.function, _needs_graph()
-        if not function.wrt or all(cotangent is None for cotangent in cotangents):
+        flags = tuple([None if t is None else create_graph and _requires_grad(t) for t in cotangents])
+        if not function.wrt or flags.count(None) == len(flags):
             return [None] * max(len(function.wrt), 1)
-        GraphNode.require_values(ctx)
+        if ctx.values is None:
+            raise second_backward()
         if handover is None:
             values = [*ctx.values, *ctx.saved_tensors]
         else:
@@ -353,13 +351,18 @@ class GraphNode(torch.autograd.Function):
         groups: tuple[bool, ...] = (True,)
         if len(function.groups) != 1 or cuts:
             groups = function.wanted_groups(ctx.next_functions)
-        flags = tuple([None if t is None else create_graph and _requires_grad(t) for t in cotangents])
         request = BackwardKey(flags, groups, create_graph, cuts)
-        run = partial(function.gradients, request, values, sizes=ctx.sizes, versions=ctx.versions)
-        return _unbatched(run, cotangents)
+        return _unbatched(partial(function.gradients, request, values, ctx.sizes, ctx.versions), cotangents)
 
 
 _as_node = compat.bare_apply(GraphNode)
+
+
+def second_backward() -> RuntimeError:
+    return RuntimeError(
+        "Trying to backward through the graph a second time. A compiled function frees all its "
+        "saved tensors at once: give the first backward retain_graph=True."
+    )
 
 
 def _unbatched(run: Callable[..., list[Any]], tensors: Sequence[Tensor | None]) -> list[Any]:
@@ -429,7 +432,7 @@ class _Transformed(torch.autograd.Function):
         pairs = zip(cotangents, function.differentiable, strict=False)
         flags = tuple(create_graph if flag and cotangent is not None else None for cotangent, flag in pairs)
         request = BackwardKey(flags, (True,) * len(function.groups), create_graph)
-        run = partial(function.gradients, request, values, sizes=ctx.task.sizes)
+        run = partial(function.gradients, request, values, ctx.task.sizes, ())
         found = _unbatched(run, cotangents)
         for place, gradient in zip(function.wrt, found, strict=True):
             gradients[place] = gradient

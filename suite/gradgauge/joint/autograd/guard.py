@@ -37,48 +37,30 @@ class StateRead:
         return held if self.keys is None else [x for x in held if type(x[0]) is str and x[0] in self.keys]
 
 
-class _Result:
-    """It holds neither the tensor nor its node, which hold it."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor, self.hooks = weakref.ref(tensor), compat.hooks_of(tensor)
-        self.node, self.output = compat.node_number(tensor.grad_fn), tensor.output_nr
-        self.own_hooks = (*self.hooks,)
-
-    def is_watched(self) -> bool:
-        tensor = self.tensor()
-        if self.hooks.keys() - self.own_hooks or (tensor is not None and tensor.retains_grad):
-            return True
-        requested = compat.requested_edges() or ()
-        return any(
-            node and (compat.node_number(node), n) == (self.node, self.output) for node, n in requested
-        )
-
-
 class BackwardGuard:
     """For one call. `give_up` makes later calls run in eager."""
 
+    state: Sequence[tuple[StateRead, holders.Items]] = ()
     _places: Sequence[Any] = ()
-    _state: Sequence[tuple[StateRead, holders.Items]] = ()
+    _nonlinear: frozenset[tuple[int, object]] = frozenset()
 
     def __init__(self, give_up: Callable[[Refusal], None]) -> None:
         self.give_up = give_up
-        self._results: dict[int, _Result] = {}
-        self._nonlinear: set[tuple[int, object]] = set()
+        self._results: dict[int, tuple[Any, ...]] = {}
 
     def note_state(self, reads: Sequence[StateRead], places: Sequence[Any]) -> None:
-        self._places, self._state = places, [(read, read.of(places)) for read in reads]
+        self._places, self.state = places, [(read, read.of(places)) for read in reads]
 
     def note_result(self, place: int, result: Tensor) -> None:
-        if result.grad_fn:
-            self._results[place] = _Result(result)
+        """It keeps neither the tensor nor its node, which hold this guard."""
+        if node := result.grad_fn:
+            hooks, edge = compat.hooks_of(result), (compat.node_number(node), result.output_nr)
+            self._results[place] = weakref.ref(result), edge, hooks, (*hooks,)
 
     def changes(self) -> Changes:
         """The state that the backward reads, and that is no longer as the forward left it."""
-        if not self._state:
-            return {}
-        found = {read.holder: now for read, held in self._state if differ(now := read.of(self._places), held)}
-        if names := [read.name for read, _ in self._state if read.holder in found]:
+        found = {read.holder: now for read, held in self.state if differ(now := read.of(self._places), held)}
+        if names := [read.name for read, _ in self.state if read.holder in found]:
             cause = f"its backward reads {names[0]}, which has changed since the forward"
             self.give_up(refusal(cause, "Set it before the forward, and keep it on ctx"))
         return found
@@ -90,8 +72,8 @@ class BackwardGuard:
                 self._refuse(
                     "a backward that is not linear would act on parts of a gradient, not on their sum", line
                 )
-            self._nonlinear.add(step)
-        if any(self._results[place].is_watched() for place in passed if place in self._results):
+            self._nonlinear |= {step}
+        if any(_is_watched(*self._results[place]) for place in passed if place in self._results):
             self._refuse(
                 "a higher derivative passes a result that has a hook, or whose gradient is asked for"
             )
@@ -100,3 +82,12 @@ class BackwardGuard:
         error = refusal(cause, "Keep that step outside the compiled function", line)
         self.give_up(error)
         raise error
+
+
+def _is_watched(
+    result: Callable[[], Tensor | None], edge: tuple[int, int], hooks: Mapping[int, Any], own: Collection[int]
+) -> bool:
+    """Whether the caller has hooked a result since the forward, or asks for its gradient."""
+    if hooks.keys() - own or ((tensor := result()) is not None and tensor.retains_grad):
+        return True
+    return edge in [(compat.node_number(node), n) for node, n in compat.requested_edges() or () if node]

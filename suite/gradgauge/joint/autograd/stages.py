@@ -13,7 +13,14 @@ from torch import Tensor
 
 from gradgauge.base import compat
 from gradgauge.engines.symbols import Sizes
-from gradgauge.joint.autograd.function import ANCHOR, GraphFunction, GraphNode, Handover, Stage
+from gradgauge.joint.autograd.function import (
+    ANCHOR,
+    GraphFunction,
+    GraphNode,
+    Handover,
+    Stage,
+    second_backward,
+)
 
 _NOT_YET = torch.empty(0, device="cpu")
 
@@ -95,7 +102,8 @@ class _Later(torch.autograd.Function):
         first, earlier, sent = ctx.first, ctx.earlier, {}
         if any(cotangent is not None for cotangent in cotangents):
             function, handover = first.function, _handover(first)
-            GraphNode.require_values(first)
+            if first.values is None:
+                raise second_backward()
             edges = dict(zip(earlier, ctx.next_functions[1:], strict=True))
             cuts = function.watched({place: (earlier[place], edge) for place, edge in edges.items()})
             every = _spread(function, ctx.stage, cotangents)

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import types
+from functools import partial
 from itertools import chain, repeat
 from typing import Any
 
@@ -14,10 +15,18 @@ from gradgauge.base.objects.holders import Absent, ClassFields, Fields, Polled
 from gradgauge.base.objects.snapshot import Slot, Snapshot
 from gradgauge.base.objects.swapping import differ, put
 
+_POINTER = ctypes.sizeof(ctypes.c_void_p)
+_ITEMS = list.__basicsize__ - 2 * _POINTER  # a list ends in the address of its items, and its capacity
+# A module fills these tables only together with that of the hooks themselves.
+_HOOK_OPTIONS = [
+    (f"_forward_{table}",) for table in ("hooks_with_kwargs", "hooks_always_called", "pre_hooks_with_kwargs")
+]
+_pointer_at = ctypes.c_size_t.from_address
 
-def _identities(things: tuple[Any, ...]) -> bytes:
-    """The ids of a tuple's items, in one read: `is` on each would double a small model's overhead."""
-    return ctypes.string_at(id(things) + tuple.__basicsize__, len(things) * tuple.__itemsize__)
+
+def _identities(things: list[Any]) -> bytes:
+    """The ids of a list's items, in one read: `is` on each would double a small model's overhead."""
+    return ctypes.string_at(_pointer_at(id(things) + _ITEMS).value, len(things) * _POINTER)
 
 
 class StateGuard:
@@ -34,7 +43,8 @@ class StateGuard:
         modules = {id(vars(thing)) for thing in snapshot.objects if isinstance(thing, torch.nn.Module)}
         self._slots = [slot for slot in snapshot.slots if not slot.inner]
         self._with_slots = list({id(slot.holder): slot.holder for slot in self._slots}.values())
-        for holder in (*snapshot.holders, *snapshot.watched):
+        paths = zip(snapshot.holders, snapshot.holder_paths, strict=True)
+        for holder in (*(x for x, path in paths if path[-1:] not in _HOOK_OPTIONS), *snapshot.watched):
             if any(holder is other for other in self._with_slots):
                 self._sized += [] if isinstance(holder, Fields) else [holder]
                 self._views += [holder.keys()] if isinstance(holder, dict) else []
@@ -53,6 +63,7 @@ class StateGuard:
                 self._attributes[0].extend((thing, thing))
                 self._attributes[1].extend(("__class__", "__dict__"))
         self._lengths = list(map(len, self._sized))
+        self._referents = partial(gc.get_referents, *self._plain)
         try:
             self._places = list(map(self._place_of, self._slots))
             self._held = self._now()  # kept, so that no id is used again
@@ -71,7 +82,7 @@ class StateGuard:
         if isinstance(holder, dict | types.MappingProxyType):
             self._views += [holder.keys()] if with_keys else []
             # The collector reads many dicts in one call, but it need not report every value.
-            if _identities((*gc.get_referents(holder),)) == _identities((*holder.values(),)):
+            if _identities(gc.get_referents(holder)) == _identities([*holder.values()]):
                 self._plain.append(holder)
             else:
                 self._views.append(holder.values())
@@ -79,36 +90,39 @@ class StateGuard:
             self._views.append(holder)
 
     def _place_of(self, slot: Slot) -> int:
-        """Where `_now` has this slot's value."""
+        """Where `_now` has this slot's value, counted from its end."""
         marker = object()
         held = (
             put(holders.items(holder), slot, marker) if holder is slot.holder else holders.items(holder)
             for holder in self._with_slots
         )
-        return [value is marker for _, value in chain(*held)].index(True)
+        marks = [value is marker for _, value in chain(*held)]
+        return marks.index(True) - len(marks)
 
-    def _same_but_slots(self, now: tuple[Any, ...]) -> bool:
+    def _same_but_slots(self, now: list[Any]) -> bool:
         """If so, the slots get their new values."""
-        masked = list(now)
+        if len(masked := list(now)) != len(self._held):
+            return False
         for place in self._places:
             if type(now[place]) is not type(self._held[place]):
                 return False
             masked[place] = self._held[place]
-        if _identities(tuple(masked)) != self._identities:
+        if _identities(masked) != self._identities:
             return False
         for slot, place in zip(self._slots, self._places, strict=True):
             slot.value = now[place]
         return True
 
-    def _now(self) -> tuple[Any, ...]:
-        found = [value for holder in self._with_slots for _, value in holders.items(holder)]
-        found += gc.get_referents(*self._plain)
+    def _now(self) -> list[Any]:
+        found = self._referents()
         found += chain(*self._views)
         if self._keys[0]:
             found += map(dict.get, *self._keys, repeat(Absent))
         if self._attributes[0]:
             found += map(getattr, *self._attributes, repeat(Absent))
-        return tuple(found)
+        for holder in self._with_slots:
+            found += [value for _, value in holders.items(holder)]
+        return found
 
     def same_objects(self) -> bool:
         if self._identities is None or any(self._empty) or list(map(len, self._sized)) != self._lengths:

@@ -28,7 +28,7 @@ class ShapeGuard:
 
 def mapped(change: Callable[[Any], Any], argument: Any) -> Any:
     """An op's argument, with each leaf changed."""
-    if isinstance(argument, list | tuple):
+    if isinstance(argument, (list, tuple)):
         return [mapped(change, part) for part in argument]
     if type(argument) is dict:
         return {name: mapped(change, part) for name, part in argument.items()}
