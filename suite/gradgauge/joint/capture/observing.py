@@ -8,7 +8,7 @@ import gc
 import sys
 import threading
 import types
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from pathlib import Path
@@ -68,6 +68,11 @@ def _line_of(frame: Any) -> SourceLine:
     return SourceLine(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
 
 
+def _set_class(things: Iterable[Any], kind: type) -> None:
+    for thing in things:
+        thing.__class__ = kind
+
+
 def unguardable(use: str, name: str, line: SourceLine | None) -> Refusal:
     remedy = f"Pass the value as an argument, or give assume_constant=[{name!r}] if it never changes"
     return refusal(f"it {use}, which no guard can watch", remedy, line)
@@ -117,14 +122,12 @@ class Observer:
     @contextmanager
     def listening(self, call: CallInputs) -> Iterator[None]:
         self._twins, self._pass = call.twins, compat.backward_pass()
-        modules = [*call.state.objects, *sys.modules.values()]
-        reporting = self._reporting_module()
+        known = [x for x in (*call.state.objects, *sys.modules.values()) if type(x) is types.ModuleType]
+        modules = [x for x in known if not scopes.is_settled(vars(x).get("__name__"))]
         with ExitStack() as stack:
             stack.callback(setattr, self, "_twins", None)
-            for module in modules:
-                if type(module) is types.ModuleType and not scopes.is_settled(module.__name__):
-                    stack.callback(setattr, module, "__class__", types.ModuleType)
-                    module.__class__ = reporting
+            stack.callback(_set_class, modules, types.ModuleType)
+            _set_class(modules, self._reporting_module())
             stack.enter_context(compat.script_calls_wrapped(partial(self._noting_ops, threading.get_ident())))
             stack.enter_context(not_collecting())  # a collection runs code that is not the function's
             previous = sys.getprofile()
