@@ -190,7 +190,7 @@ def _fork_workers(caller: Connection) -> None:
 
 
 def _preload(modules: list[str]) -> None:
-    """What one worker had to import of the compilers, the next ones will find."""
+    """What one worker had to import, the next ones will find."""
     for module in modules:
         with suppress(Exception):
             import_module(module)

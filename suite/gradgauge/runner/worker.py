@@ -17,7 +17,8 @@ import cloudpickle
 
 from gradgauge.errors import UsageError, summarise
 
-_COMPILERS = ("torch._inductor.", "sympy.", "gradgauge.joint.")  # no case can tell whether these are imported
+# No case can tell whether these are imported.
+_WORTH_PRELOADING = ("torch._inductor.", "sympy.", "gradgauge.joint.", "gradgauge.diagnosis.")
 _COMPILE_THREADS = "TORCHINDUCTOR_COMPILE_THREADS"
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _PR_SET_PDEATHSIG = 1
@@ -166,7 +167,8 @@ def work(request: WorkerRequest, to_server: Connection, output: int) -> NoReturn
         before = set(sys.modules)
         outcome = _run(request)
         if not sys.modules["torch"].cuda.is_initialized():  # which an import may have done
-            to_server.send(Imported([x for x in sys.modules if x not in before and x.startswith(_COMPILERS)]))
+            imported = (name for name in sys.modules if name not in before)
+            to_server.send(Imported([name for name in imported if name.startswith(_WORTH_PRELOADING)]))
         for buffered in (sys.stdout, sys.stderr):
             with suppress(Exception):
                 buffered.flush()
