@@ -86,6 +86,33 @@ def test_switch_sees_a_plan_made_without_gradients_and_kept():
     assert "after a warm-up all frozen" in cell.detail
 
 
+def test_switch_blames_no_backend_for_an_inference_tensor_that_the_model_keeps():
+    class Caching(nn.Linear):
+        last = 1
+
+        def forward(self, x):
+            y = super().forward(x) * self.last
+            self.last = y.detach().cos()
+            return y
+
+    cell = judged(Caching(3, 3), (leaf(3),), "eager", "switch")
+    assert cell.verdict == "ok"
+    assert "eager raised RuntimeError: Inference tensors cannot be saved" in cell.notes[0]
+
+
+def test_switch_blames_a_backend_that_keeps_an_inference_tensor_itself():
+    def caching(model):
+        kept = [1]
+
+        def call(x):
+            y, kept[0] = model(x) * kept[0], torch.ones(3)
+            return y
+
+        return call
+
+    assert judged(nn.Linear(3, 3), (leaf(3),), caching, "switch").verdict == "error"
+
+
 @needs_torchscript
 def test_switch_sees_a_trace_that_ignores_eval():
     model = nn.Sequential(nn.BatchNorm1d(3))

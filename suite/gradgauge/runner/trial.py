@@ -198,6 +198,10 @@ class _SeriesRun:
         if turn.call.is_change:
             self._follow_change(turn, answer, seen)
             return
+        if seen.error and (error := self._eagers_error_after_inference(turn)):
+            self._builder.skipped.append(f"{turn.title}, and what follows: eager raised {summarise(error)}")
+            self._has_diverged = True
+            return
         self._aborted += [] if seen.returned else [turn.location.call]
         self._differentiated |= any(value is not None for value in seen.of_kind(ValueKind.GRADIENT).values())
         if not seen.error:
@@ -212,6 +216,15 @@ class _SeriesRun:
             state = compiled_copy.interpreter.state().items()
             seen.values |= {Item(ValueKind.STATE, name, name): tensor.detach() for name, tensor in state}
         self._reference.advance(answer, seen)
+
+    def _eagers_error_after_inference(self, turn: _Turn) -> Exception | None:
+        """A model may keep an inference tensor, as in a cache. The reference's copy of it is a normal one."""
+        calls = self._series.calls[: turn.location.call + 1]
+        if not any(call.mode == "inference_mode" for call in calls[:-1]):
+            return None
+        uncopied = compiling.compile_copy(self._prepared, Eager(), calls[0], self._series).interpreter
+        *_, last = (uncopied.run(call).error for call in calls)
+        return last
 
     def _take_slopes(self, turn: _Turn, answer: Answer) -> None:
         finding = judge_slopes(answer.seen, self._builder.basis)
