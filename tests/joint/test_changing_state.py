@@ -4,6 +4,7 @@ import collections
 import configparser
 import ctypes
 import dataclasses
+import gc
 import itertools
 import logging
 import math
@@ -428,3 +429,14 @@ def test_a_library_that_reads_a_file_on_every_call_runs_in_eager(tmp_path, in_ea
     )
     compiled, x = compile(library.f, "eager", fullgraph=keeps), torch.ones(())
     assert (compiled(x) if keeps else in_eager(compiled, x, because="calls open")) == 2
+
+
+def test_a_backward_that_gc_freeze_hides_is_still_guarded(monkeypatch, request):
+    request.addfinalizer(gc.unfreeze)
+    gc.freeze()
+    compiled = compile(lambda x: torch.ops.gradgauge_test.scale_gradient(x).sum(), "eager", fullgraph=True)
+    x = torch.ones((), requires_grad=True)
+    for scale in (2.0, 2.0, 2.0, 3.0, 4.0):
+        monkeypatch.setitem(SCALES, "backward", scale)
+        assert torch.autograd.grad(compiled(x), x)[0] == scale
+    assert not any(each is matched for each in gc.get_referrers(matched.__code__)), "the heap stays frozen"

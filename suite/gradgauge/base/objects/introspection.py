@@ -1,13 +1,17 @@
 """What a callable's signature and code say about it."""
 
 import dis
+import gc
 import inspect
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Collection, Iterator
 from functools import cache
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 from torch import nn
+
+_OLDEST = os.walk  # made before any code of the user's
 
 
 def positional_names(fn: Callable[..., Any]) -> tuple[str, ...]:
@@ -25,6 +29,17 @@ def nested_codes(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from nested_codes(constant)
+
+
+def functions_of(codes: Collection[CodeType]) -> list[FunctionType]:
+    """Every function with one of these codes. It searches the whole heap, which is slow."""
+    found = gc.get_referrers(_OLDEST.__code__, *codes)
+    if not any(holder is _OLDEST for holder in found):  # `gc.freeze()` has hidden the older objects
+        gc.collect()  # or this garbage would be frozen too
+        gc.unfreeze()
+        found = gc.get_referrers(*codes)
+        gc.freeze()
+    return [holder for holder in found if type(holder) is FunctionType and holder is not _OLDEST]
 
 
 @cache

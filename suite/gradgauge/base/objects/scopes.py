@@ -4,7 +4,7 @@ import enum
 import os
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,6 +17,8 @@ from gradgauge.errors import is_user_file
 _SETTLED = {"torch", "numpy", "sympy", *sys.stdlib_module_names} - {"__main__", "test"}
 _SETTINGS = (bool, int, float, str, type(None), enum.Enum, Tensor, ScriptFunction)
 _BOOKKEEPING = ("__init__", "_abc_impl")
+
+_settled_modules: set[types.ModuleType] = set()
 
 
 def is_users(code: Any) -> bool:
@@ -32,6 +34,13 @@ def is_users(code: Any) -> bool:
 def is_settled(name: str | None) -> bool:
     """Whether a module is Python's or PyTorch's own, whose variables no user turns."""
     return (name or "").partition(".")[0] in _SETTLED and not is_users(sys.modules.get(name or ""))
+
+
+def unsettled_modules(things: Iterable[Any]) -> list[types.ModuleType]:
+    """Thousands of modules are settled, so those are remembered."""
+    others = [x for x in things if type(x) is types.ModuleType and x not in _settled_modules]
+    _settled_modules.update(x for x in others if is_settled(vars(x).get("__name__")))
+    return [x for x in others if x not in _settled_modules]
 
 
 def is_setting(value: Any) -> bool:

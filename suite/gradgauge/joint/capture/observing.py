@@ -4,7 +4,6 @@ The object walk follows references. It cannot find a custom op's backward, a lib
 attribute of a module that is looked up by a computed name.
 """
 
-import gc
 import sys
 import threading
 import types
@@ -19,7 +18,7 @@ import torch
 from gradgauge.base import compat
 from gradgauge.base.objects import scopes
 from gradgauge.base.objects.extensions import extension_of, within_reach
-from gradgauge.base.objects.introspection import mentioned_names, nested_codes
+from gradgauge.base.objects.introspection import functions_of, mentioned_names, nested_codes
 from gradgauge.base.objects.snapshot import Snapshot
 from gradgauge.base.objects.threads import not_collecting
 from gradgauge.base.objects.twins import Twins, original_scope
@@ -62,6 +61,12 @@ def _is_in_a_kernel(frame: Any) -> bool:
     while frame and not frame.f_code.co_filename.startswith(_OP_CALLS):
         frame = frame.f_back
     return frame is not None and frame.f_code.co_filename != _OP_AUTOGRAD
+
+
+def _only_fills_a_tuple(frame: Any) -> bool:
+    """A named tuple's constructor has no file, so it passes for the user's. It reads only its defaults."""
+    is_constructor = frame.f_globals.get("__name__", "").startswith("namedtuple_")
+    return is_constructor and all(x is None for x in frame.f_locals["_cls"]._field_defaults.values())
 
 
 def _line_of(frame: Any) -> SourceLine:
@@ -122,8 +127,7 @@ class Observer:
     @contextmanager
     def listening(self, call: CallInputs) -> Iterator[None]:
         self._twins, self._pass = call.twins, compat.backward_pass()
-        known = [x for x in (*call.state.objects, *sys.modules.values()) if type(x) is types.ModuleType]
-        modules = [x for x in known if not scopes.is_settled(vars(x).get("__name__"))]
+        modules = scopes.unsettled_modules([*call.state.objects, *sys.modules.values()])
         with ExitStack() as stack:
             stack.callback(setattr, self, "_twins", None)
             stack.callback(_set_class, modules, types.ModuleType)
@@ -173,7 +177,7 @@ class Observer:
                     self.ambient.note_code(frame)
             elif not _runs_model_code(frame):
                 self._note_outside(code.co_name, frame.f_back)
-            elif code.co_name != "<module>" and not _is_in_a_kernel(frame):
+            elif code.co_name != "<module>" and not (_is_in_a_kernel(frame) or _only_fills_a_tuple(frame)):
                 self._codes[code] = original_scope(frame.f_globals)
                 self.ambient.note_code(frame)
 
@@ -246,8 +250,7 @@ class Observer:
         known |= {inner for code in self._codes for inner in nested_codes(code) if inner is not code}
         missed = [code for code in self._codes if code not in known and is_user_file(code.co_filename)]
         self._sought.update(missed)
-        for holder in gc.get_referrers(*missed) if missed else ():
-            self.functions += [holder] if type(holder) is types.FunctionType else []
+        self.functions += functions_of(missed) if missed else []
         guarded = {place for found in walked for place in found.variables()}
         for code, scope in self._codes.items():
             if not is_user_file(code.co_filename):
