@@ -100,6 +100,11 @@ def _seeding(spec: ReproSpec) -> str:
     )
 
 
+@lru_cache(16)  # parsing takes most of a candidate's time, and most candidates differ only in their source
+def _harness(own: str, also: tuple[str, ...]) -> Listing:
+    return Listing.of(f"{own}\n{_HELPERS}").pruned({"main", *also}, effects=False)
+
+
 @lru_cache(4)  # specs compare by identity
 def write(spec: ReproSpec, header: tuple[str, ...] = (), also: tuple[str, ...] = ()) -> ReproScript:
     """Each line of the header must be one line of text. `also` names helpers to keep though unused."""
@@ -132,7 +137,7 @@ def write(spec: ReproSpec, header: tuple[str, ...] = (), also: tuple[str, ...] =
         shows=SHOWS,
         does_not_show=DOES_NOT_SHOW,
     )
-    harness = Listing.of(f"{own}\n{_HELPERS}").pruned({"main", *also}, effects=False)
+    harness = _harness(own, also)
     source = Listing.of(f"import sys\nimport torch{_seeding(spec)}") + spec.source
     source = source.pruned(binds(source.tree) | uses(source.tree))  # lays the imports out together
     top = Listing.of("".join(f"# {line}".rstrip() + "\n" for line in header)) if header else Listing()

@@ -113,7 +113,7 @@ class Listing:
             kind = "definition" if hasattr(node, "body") else "import" if _is_import(node) else "statement"
             if (kind == "import" and ast.dump(node) in imports) or stop == done:  # the latter: `a; b`
                 continue
-            imports.add(ast.dump(node))
+            imports.update([ast.dump(node)] if kind == "import" else ())
             while start and self.lines[start - 1].startswith("# ") and start != done:
                 start -= 1
             if before:
