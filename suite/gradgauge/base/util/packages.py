@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from importlib.machinery import EXTENSION_SUFFIXES
 from importlib.metadata import PathDistribution
 from pathlib import Path
@@ -38,7 +38,7 @@ class Package:
         listed = {line.partition(",")[0].partition("/")[0] for line in self._read("RECORD").splitlines()}
         return {self.info.name, *(listed or self._read("top_level.txt").split())} - {"..", "__pycache__"}
 
-    @property
+    @cached_property
     def modules(self) -> set[str]:
         if named := self._read("top_level.txt").split():
             return set(named)
@@ -74,6 +74,12 @@ class Package:
                 yield needed
 
 
+@cache
+def _package(name: str, info: Path, changed: int) -> Package:
+    """What it has read holds until it is installed again."""
+    return Package(name, info)
+
+
 def installed() -> dict[str, Package]:
     """In the order of the import path, on which the first of a name wins."""
     found: dict[str, Package] = {}
@@ -81,7 +87,7 @@ def installed() -> dict[str, Package]:
         for info in sorted(Path(folder).glob("*-info")):
             if info.suffix in (".dist-info", ".egg-info") and info.name[0].isalnum():
                 name = canonicalize_name(info.stem.partition("-")[0])
-                found.setdefault(name, Package(name, info))
+                found.setdefault(name, _package(name, info, info.lstat().st_mtime_ns))
     return found
 
 
