@@ -90,6 +90,7 @@ def test_a_model_that_cannot_fit_is_told_so_before_any_cell(tmp_path, capsys):
 
 def test_a_stale_graph_in_the_users_cache_is_a_fault_and_stays_as_it_is(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(cache := tmp_path / "cache"))
+    monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")  # an empty cache would try each instruction set again
     path = write_case(tmp_path, CUSTOM_OP)
     subprocess.run([sys.executable, path], env={**os.environ, "MISTAKEN": "1"}, check=True)
 
