@@ -198,8 +198,8 @@ class _SeriesRun:
         if turn.call.is_change:
             self._follow_change(turn, answer, seen)
             return
-        if seen.error and (error := self._eagers_error_after_inference(turn)):
-            self._builder.skipped.append(f"{turn.title}, and what follows: eager raised {summarise(error)}")
+        if seen.error and (eagers := self._eagers_error_after_inference(turn)):
+            self._builder.skipped.append(f"{turn.title}, and what follows: eager raised {summarise(eagers)}")
             self._has_diverged = True
             return
         self._aborted += [] if seen.returned else [turn.location.call]

@@ -32,7 +32,7 @@ def within_reach(values: Iterable[Any], names: Sequence[str]) -> set[str]:
 
     A function that is written in C is left out, since Python reports each call of one.
     """
-    reached = []
+    reached: list[Any] = []
     for value in values:
         if type(value) in (dict, list, tuple):
             reached += value.values() if type(value) is dict else value

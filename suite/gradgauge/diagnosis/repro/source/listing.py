@@ -104,7 +104,8 @@ class Listing:
 
     def _laid_out(self, statements: list[ast.stmt]) -> "Listing":
         pairs: list[tuple[str, str]] = []
-        imports, before, done = set(), "", 0
+        imports: set[str] = set()
+        before, done = "", 0
         # An import may rise above definitions, but not above a statement that could change what it finds.
         top = list(takewhile(lambda node: isinstance(node, _DEFINITIONS) or _is_import(node), statements))
         for node in sorted(statements, key=lambda n: (not _is_future(n), not (_is_import(n) and n in top))):
