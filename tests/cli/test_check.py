@@ -11,6 +11,8 @@ from gradgauge.cli import main
 from planting import SLIPPING
 from tiny_configs import write_configs
 
+pytestmark = pytest.mark.all_cores
+
 PLAIN = "def case():\n    return torch.sin, (torch.ones(3, requires_grad=True),)\n"
 
 

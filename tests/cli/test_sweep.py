@@ -11,6 +11,8 @@ from gradgauge.results import Cell, Results, Verdict
 from gradgauge.runner.catalog import Catalog
 from tiny_configs import write_configs
 
+pytestmark = pytest.mark.all_cores
+
 
 @pytest.fixture
 def words(tmp_path, monkeypatch):
