@@ -12,6 +12,9 @@ from typing import Any
 import gradgauge
 from gradgauge.base.util import packages
 
+_CPU_INFO = Path("/proc/cpuinfo")
+_MODEL_NUMBERS = ("cpu family", "model", "CPU implementer", "CPU part")  # two of x86, two of Arm
+
 
 def cores() -> list[int]:
     """The cores that this process may use."""
@@ -38,12 +41,14 @@ def without_home(path: Path | str) -> str:
     return str("~" / Path(path).relative_to(home))
 
 
-def _processor() -> str:
+def processor() -> str:
+    """Its name and its model's numbers, since a virtual machine gives many generations one name."""
+    facts = {}
     with suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.machine()
+        lines = (line.partition(":") for line in _CPU_INFO.read_text().splitlines())
+        facts = {key.strip(): value.strip() for key, _, value in lines}
+    name = facts.get("model name", platform.machine())
+    return ", ".join([name, *(f"{key} {facts[key]}" for key in _MODEL_NUMBERS if key in facts)])
 
 
 def _commit(folder: Path) -> str | None:
@@ -66,7 +71,7 @@ def environment(device: str, home: Path) -> dict[str, Any]:
         "python": platform.python_version(),
         "gradgauge": gradgauge.__version__,
         "system": f"{platform.system()} {platform.machine()}",
-        "cpu": _processor(),
+        "cpu": processor(),
         "cores": len(cores()),
     }
     if commit := _commit(home):
