@@ -52,6 +52,7 @@ def register_machine(name: str | None = None) -> str:
     from asv.machine import Machine, MachineCollection
 
     facts = {**Machine.get_defaults(), "os": platform.system(), "num_cpu": str(len(machine.cores()))}
+    # Only asv knows a Mac's processor by name, and only we read the family and model.
     model = hashlib.sha256(f"{facts['cpu']}{machine.processor()}".encode()).hexdigest()[:4]
     facts["machine"] = name or f"{facts['arch']}-{facts['num_cpu']}core-{model}"
     MachineCollection.save(facts["machine"], facts)
