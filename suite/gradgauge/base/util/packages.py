@@ -105,7 +105,7 @@ def with_requirements(names: Iterable[str], packages: Mapping[str, Package]) -> 
 
 def in_use() -> list[Package]:
     """What this process has imported, what gradgauge and its engines need, and what those need in turn."""
-    packages = installed()
-    imported = [name for name, package in packages.items() if not package.modules.isdisjoint(sys.modules)]
+    packages, modules = installed(), set(sys.modules)
+    imported = [name for name, package in packages.items() if package.modules & modules]
     names = with_requirements(["gradgauge", "torch", *ENGINE_LIBRARIES, *imported], packages)
     return [packages[name] for name in sorted(names - {"gradgauge"})]
