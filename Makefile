@@ -67,8 +67,11 @@ $(BIN)/uv: | $(BIN)/python
 	$(BYTECODE)
 	touch $@
 
-.venv/for-test: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable ".[$(TEST_EXTRAS)]" $(TENSORRT)
+# uv takes a third of pip's time. But only pip's settings may point to the build of torch that a machine wants.
+.venv/for-test: pyproject.toml constraints.txt | $(BIN)/uv
+	$(INSTALL) --no-deps torch
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt \
+		--editable ".[$(TEST_EXTRAS)]" $(TENSORRT)
 	$(BYTECODE)
 	cp tests/rare_collections.pth .venv/lib/python3*/site-packages
 	touch $@ .venv/for-run
