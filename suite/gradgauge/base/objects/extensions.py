@@ -48,6 +48,8 @@ def _of_class(kind: Any) -> str:
     for derived, base in zip((kind, *kind.__mro__), kind.__mro__[:-1], strict=False):
         slots = vars(base).get("__new__"), vars(base).get("__call__")
         if any(type(slot) in (types.BuiltinFunctionType, types.WrapperDescriptorType) for slot in slots):
+            if derived.__module__ == "functorch.dim":  # in torch 2.8, its base's module is a bare `_C`
+                return ""
             home = (derived if base.__module__ == _PYBIND else base).__module__
             return _foreign(home if type(home) is str else base.__name__)
     return ""
