@@ -52,19 +52,19 @@ def test_run_again_it_keeps_cells_and_timings_unless_told_not_to(words, capsys):
     assert load_results("out").cells[0].call_seconds != first.cells[0].call_seconds
 
 
-def test_40_cells_killed_half_way_end_complete_with_none_repeated(words, tmp_path):
+def test_100_cells_killed_half_way_end_complete_with_none_repeated(words, tmp_path):
     probes = "[first_order,second_order,switch,reshape,reload]"
-    typed = words(f"-m scenario=tiny backend=[unchanged,doubling] probe={probes} seed=range(4) workers=1")
+    typed = words(f"-m scenario=tiny backend=[unchanged,doubling] probe={probes} seed=range(10) workers=1")
     file = tmp_path / "out" / "results.json"
     with subprocess.Popen(command(typed)) as sweep:
-        while sweep.poll() is None and not (file.exists() and len(load_results(file).cells) >= 20):
+        while sweep.poll() is None and not (file.exists() and len(load_results(file).cells) >= 50):
             time.sleep(0.2)
         sweep.kill()
     finished = load_results(file).cells
-    assert 20 <= len(finished) < 40
+    assert 50 <= len(finished) < 100
     assert main(typed) == 1  # for the backend that doubles
     cells = load_results(file).cells
-    assert len({cell.key for cell in cells}) == 40
+    assert len({cell.key for cell in cells}) == 100
     # A cell holds the durations of its calls, which no second run would reproduce.
     assert any(cell.call_seconds for cell in finished)
     assert cells[: len(finished)] == finished

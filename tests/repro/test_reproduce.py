@@ -20,8 +20,8 @@ _BURIED = """
     class Net(nn.Module):
         def __init__(self):
             super().__init__()
-            self.before = nn.Sequential(*[Block(4, 4) for _ in range(12)])
-            self.after = nn.Sequential(*[Block(4, 4) for _ in range(12)])
+            self.before = nn.Sequential(*[Block(4, 4) for _ in range(25)])
+            self.after = nn.Sequential(*[Block(4, 4) for _ in range(25)])
 
         def forward(self, x):
             middle = self.before(x)
@@ -33,7 +33,7 @@ _BURIED = """
 """
 
 
-def test_an_op_buried_in_100_shrinks_to_a_few_with_its_stage_and_line(write, repro, tmp_path, monkeypatch):
+def test_an_op_buried_in_200_shrinks_to_a_few_with_its_stage_and_line(write, repro, tmp_path, monkeypatch):
     plant_in_torch(tmp_path, monkeypatch)
     script = repro(write("buried.py", _BURIED), "aot_eager")
     assert len(script.function("shrunk").body) <= 3

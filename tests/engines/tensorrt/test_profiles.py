@@ -37,10 +37,10 @@ def assert_like_eager(compiled, fn, args, leaves):
 def test_forces_builds_once_for_2_to_64_atoms(plans):
     model = forces.case(atoms=4, width=8, layers=1).fn
     compiled = gradgauge.compile(model, engine="tensorrt")
-    for atoms in (64, 63, 33, 17, 8, 4, 3, 2):
+    for atoms in range(64, 1, -1):
         assert_like_eager(compiled, model, molecule(atoms), list(model.parameters()))
     stats = compiled.stats
-    assert (len(plans), stats.traces, stats.backward_runs, stats.in_torch) == (2, 1, 8, {})
+    assert (len(plans), stats.traces, stats.backward_runs, stats.in_torch) == (2, 1, 63, {})
     forward, backward = (plan.profile.values() for plan in plans)
     assert ((2, 3), (64, 3), (128, 3)) in forward
     assert ((2, 8), (64, 8), (128, 8)) in backward
