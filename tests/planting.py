@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import time
 
 import pytest
 import torch
@@ -104,6 +105,11 @@ def tap(x, change):
             return change(gradient if gradient.storage_offset() else gradient.clone())
 
     return Tap.apply(x)
+
+
+def unrepeatable(x):
+    """Like an op that reads unwritten memory in its backward, and takes another path under a mode."""
+    return tap(x, lambda g: g if torch._C._len_torch_dispatch_stack() else g * (time.time_ns() % 10_007))
 
 
 def tampering(change, argument=0):

@@ -27,7 +27,7 @@ class Unsupported(Unavailable, UsageError):
 
 
 class Unfit(Exception):
-    """The probe asks for something that this backend does not claim to do."""
+    """A call cannot be judged, as when it asks for something that the backend does not claim to do."""
 
 
 @cache

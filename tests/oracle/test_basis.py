@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 from gradgauge.backends.dynamo import TorchCompile
-from planting import judged, leaf, swapped_for, tampering, tap
+from planting import judged, leaf, swapped_for, tampering, tap, unrepeatable
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
@@ -37,6 +37,11 @@ def test_a_gross_error_does_not_pass_under_a_wide_allowance(large):
 
     cell = judged(cancelling, (leaf(8), torch.full((8,), large)), tampering(lambda g: g * 1.4))
     assert cell.verdict != "ok"
+
+
+def test_no_backend_is_blamed_where_eager_differs_from_itself():
+    cell = judged(unrepeatable, (leaf(8),), swapped_for(torch.clone))
+    assert cell.verdict == "inconclusive" and "other values for the gradient for x" in cell.detail
 
 
 def test_a_fresh_adapter_is_judged_at_moved_weights():

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import gradgauge
-from planting import slipping
+from planting import slipping, unrepeatable
 
 pytestmark = pytest.mark.filterwarnings("ignore:gradgauge")
 
@@ -71,6 +71,12 @@ def test_a_backward_that_cannot_be_judged_is_no_pass_whatever_the_others_show():
     assert cell().verdict == "ok"
     torch.autograd.grad(model(x).sum(), x, create_graph=True)[0].sum().backward()
     assert cell().verdict == "inconclusive" and "differentiated again" in cell().detail
+
+
+def test_a_gradient_that_eager_does_not_repeat_is_neither_a_pass_nor_a_fault():
+    step = watched(lambda x: torch.compiler.disable(unrepeatable)(x.sin()))
+    step(torch.randn(5, requires_grad=True)).sum().backward()
+    assert cell().verdict == "inconclusive" and "other values" in cell().detail
 
 
 def test_a_gradient_that_holds_nan_is_no_pass():

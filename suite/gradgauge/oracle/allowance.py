@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -320,6 +321,12 @@ class TensorComparison:
             same = (got == wanted) | (got.isnan() & wanted.isnan())
             distance.nan_to_num_(math.inf, math.inf).masked_fill_(same, 0)
         return distance
+
+    def rejects(self, other: Tensor) -> bool:
+        """Whether another tensor of this size would lie beyond the allowance."""
+        comparison = copy(self)
+        comparison.got = elements(other)
+        return len(comparison.got) == len(self.eager) and comparison.excess().ratio > 1
 
     def excess(self, excused: Tensor | None = None) -> Excess:
         if excused is None and are_equal(self.eager, self.got):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradgauge.errors import Unfit
 from gradgauge.oracle import own_forward
 from gradgauge.oracle.allowance import Excess, TensorComparison, elements, has_nan
 from gradgauge.oracle.basis import Basis
@@ -24,13 +25,18 @@ from gradgauge.steps.observation import Item, Observation, ValueKind
 
 _REPLAYS_BEFORE_FLOAT64 = 2
 _REPLAYS = 12
+_REPEATS = 3
 _LARGE = 1 << 22  # elements, from which replays are too dear to repeat for each cotangent
 
 
 def judge(
     answer: Answer, seen: Observation, backend: Interpreter, basis: Basis, known: Sequence[Fault] = ()
 ) -> Finding:
-    """`known` are faults of this call that were found before, and are passed over."""
+    """`known` are faults of this call that were found before, and are passed over.
+
+    Raises:
+        Unfit: Eager fails this judgement itself.
+    """
     eager, passed_over = answer.seen, {item for fault in known for item in fault.values}
     # After an error, what came before it is still judged: a silent fault outranks a loud one.
     items = [item for item in {**eager.values, **seen.values} if item in seen.values or not seen.error]
@@ -142,6 +148,18 @@ def _compare(
     return fault
 
 
+def _require_repeatable(answer: Answer, doubtful: dict[Item, TensorComparison]) -> None:
+    """An op may read unwritten memory in plain eager alone, so that no replay under a mode shows it."""
+    for _ in range(_REPEATS):
+        again = answer.replay(answer.variation).values
+        for item, comparison in doubtful.items():
+            if isinstance(value := again.get(item), Tensor) and comparison.rejects(value):
+                raise Unfit(
+                    f"eager gives other values for {item.label} each time, far beyond rounding. "
+                    "Look for an op that reads unwritten memory, or for state outside the model"
+                )
+
+
 def _derivatives(
     answer: Answer, comparisons: dict[Item, TensorComparison], basis: Basis
 ) -> dict[Item, TensorComparison]:
@@ -198,6 +216,8 @@ def _settle(
         learn(TensorComparison.add_rounding, answer.coarsely_rounded(sample))
     if in_doubt() and all(comparisons[item].has_no_size for item in in_doubt()):
         learn(TensorComparison.add_rounding, answer.inexactly_cancelled())
+    if in_doubt():  # before the kinks, for which eager's scatter could pass
+        _require_repeatable(answer, {item: comparisons[item] for item in in_doubt()})
 
     finding.suspects = [
         item

@@ -254,7 +254,11 @@ class _SeriesRun:
         builder = self._builder
         known: list[Fault] = []
         while True:
-            finding = judge(answer, seen, compiled_copy.interpreter, builder.basis, known)
+            try:
+                finding = judge(answer, seen, compiled_copy.interpreter, builder.basis, known)
+            except Unfit as error:
+                builder.unrepeatable = str(error)
+                return
             builder.add_finding(finding)
             if not finding.fault or finding.fault in known:
                 break
