@@ -306,6 +306,44 @@ def test_a_second_derivative_passes_the_hook_on_a_result_that_was_saved(op, resu
     same_as_eager(observe, fn)
 
 
+shows_saved_hooks = pytest.mark.skipif(
+    not hasattr(torch._C._autograd.SavedTensor, "unpack_hook"), reason="a saved tensor hides its hooks"
+)
+
+
+def packed_by(pack):
+    def fn(x):
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda kept: kept):
+            return x.tanh()
+
+    return fn
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        pytest.param(lambda x: checkpoint(torch.tanh, x, use_reentrant=False), marks=shows_saved_hooks),
+        lambda x: checkpoint(torch.tanh, x, use_reentrant=True),
+        pytest.param(packed_by(torch.clone), marks=shows_saved_hooks),
+    ],
+    ids=["checkpoint", "reentrant", "copied"],
+)
+def test_the_caller_may_write_to_a_result_that_eager_does_not_keep(fn):
+    def observe(f):
+        x = torch.randn(3, requires_grad=True)
+        f(x).mul_(2).sum().backward()
+        return x.grad
+
+    same_as_eager(observe, fn)
+
+
+def test_a_write_raises_where_a_saved_tensors_hook_keeps_the_result_itself():
+    """Eager checks no version under a hook, and would take the written values for the result."""
+    y = compile(packed_by(torch.detach), "eager", fullgraph=True)(torch.randn(3, requires_grad=True))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.mul_(2).sum().backward()
+
+
 def test_forward_mode_is_not_refused_for_a_hook_on_a_result():
     def fn(x):
         low = x.sin()

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointFunction
 
 from gradgauge.base import compat
+from gradgauge.base.objects import pytree
 from gradgauge.base.objects.threads import on_this_thread
 from gradgauge.joint.ir.lines import refusal
 from gradgauge.joint.record.hooks import DeferredHooks
@@ -137,7 +138,11 @@ def _checkpoint(function: Any, keeps_draws: bool, *args: Any) -> Any:
     """A reentrant checkpoint runs `backward()` inside its backward, which has no place in a graph."""
     is_tracked = any(isinstance(x, Tensor) and x.requires_grad for x in args)
     with torch.set_grad_enabled(is_tracked and torch.is_grad_enabled()):
-        return function(*args)
+        results = function(*args)
+    for y in pytree.tensors(results):
+        if y.grad_fn:
+            y.grad_fn.metadata[compat.RECOMPUTED] = True
+    return results
 
 
 def patched(hooks: DeferredHooks) -> AbstractContextManager[None]:

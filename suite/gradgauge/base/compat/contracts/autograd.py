@@ -83,6 +83,8 @@ def nodes_are_numbered_in_order() -> None:
 def a_node_shows_that_it_saves_its_result() -> None:
     assert compat.saves_its_result(leaf().exp())
     assert not compat.saves_its_result(leaf().sin())
+    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
+        assert compat.saves_its_result(leaf().exp())
 
 
 @contract("compile")
