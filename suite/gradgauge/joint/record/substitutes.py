@@ -139,9 +139,9 @@ def _checkpoint(function: Any, keeps_draws: bool, *args: Any) -> Any:
     is_tracked = any(isinstance(x, Tensor) and x.requires_grad for x in args)
     with torch.set_grad_enabled(is_tracked and torch.is_grad_enabled()):
         results = function(*args)
-    for y in pytree.tensors(results):
-        if y.grad_fn:
-            y.grad_fn.metadata[compat.RECOMPUTED] = True
+    nodes: list[Any] = [y.grad_fn for y in pytree.tensors(results) if y.grad_fn]
+    for node in nodes:
+        node.metadata[compat.RECOMPUTED] = True
     return results
 
 
