@@ -1,6 +1,7 @@
 """Code that is compiled, and is neither Python's, NumPy's nor PyTorch's. Nothing can see what it reads."""
 
 import ctypes
+import sys
 import types
 from _ctypes import CFuncPtr
 from collections.abc import Iterable, Sequence
@@ -11,6 +12,7 @@ from typing import Any
 from gradgauge.base.objects.scopes import is_settled
 
 _PYBIND = "pybind11_builtins"
+_FUNCTORCH = "functorch"  # a part of PyTorch
 _CONTAINERS = ("tensordict", "optree")  # their compiled code only takes keys and trees apart
 
 
@@ -48,14 +50,14 @@ def _of_class(kind: Any) -> str:
     for derived, base in zip((kind, *kind.__mro__), kind.__mro__[:-1], strict=False):
         slots = vars(base).get("__new__"), vars(base).get("__call__")
         if any(type(slot) in (types.BuiltinFunctionType, types.WrapperDescriptorType) for slot in slots):
-            if derived.__module__ == "functorch.dim":  # in torch 2.8, its base's module is a bare `_C`
-                return ""
-            home = (derived if base.__module__ == _PYBIND else base).__module__
-            return _foreign(home if type(home) is str else base.__name__)
+            home = base.__module__ if type(base.__module__) is str else base.__name__
+            # A base may name no real package: pybind11's does not, nor one whose module is a bare `_C`.
+            is_real = home.partition(".")[0] in sys.modules or type(derived.__module__) is not str
+            return _foreign(home if is_real else derived.__module__)
     return ""
 
 
 @cache
 def _foreign(module: str | None) -> str:
     package = (module or "builtins").partition(".")[0]
-    return "" if package in (_PYBIND, *_CONTAINERS) or is_settled(package) else package
+    return "" if package in (_PYBIND, _FUNCTORCH, *_CONTAINERS) or is_settled(package) else package
