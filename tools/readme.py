@@ -42,8 +42,14 @@ def _row(backend: str, blocks: list[CaseSummary]) -> Iterator[str]:
     )
 
 
+def _is_headline(block: CaseSummary) -> bool:
+    """A GPU's speed-ups would not belong in one mean with a processor's."""
+    params = block.lines[0].row.params
+    return (params["size"], params["device"]) == ("large", "cpu")
+
+
 def table() -> str:
-    blocks = [x for x in Summary.of(merged(published())).blocks if x.lines[0].row.params["size"] == "large"]
+    blocks = [x for x in Summary.of(merged(published())).blocks if _is_headline(x)]
     backends = sorted({"eager", *(line.backend for block in blocks for line in block.lines)})
     rows = (_HEADINGS, ["---"] * len(_HEADINGS), *(_row(backend, blocks) for backend in backends))
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
