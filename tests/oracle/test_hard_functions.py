@@ -172,3 +172,12 @@ def test_where_eager_cannot_answer_the_cell_is_inconclusive(fn, reason):
     cell = judged(fn, (leaf(3),))
     assert cell.verdict == "inconclusive"
     assert reason in cell.detail
+
+
+def test_rounding_is_measured_where_forward_mode_makes_zero_tensors():
+    def cancelling(x, constant):
+        return (x * 1e3 + x.sin() * constant) - x * 1e3
+
+    args = leaf(8), torch.ones(8)
+    cell = judged(cancelling, args, lambda fn: fn, "forward_mode")
+    assert cell.verdict == "ok" and cell.evidence["smallest_error"] > 1e-3

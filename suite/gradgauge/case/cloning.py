@@ -16,8 +16,8 @@ _ALIGNMENT = 16
 
 
 def is_ordinary(tensor: Tensor) -> bool:
-    """Whether the tensor is nothing but strided memory."""
-    plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    """Whether the tensor is nothing but strided memory. Ops on a ZeroTensor show a mode meta tensors."""
+    plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_meta
     return plain and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
 
 
