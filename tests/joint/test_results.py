@@ -306,11 +306,6 @@ def test_a_second_derivative_passes_the_hook_on_a_result_that_was_saved(op, resu
     same_as_eager(observe, fn)
 
 
-shows_saved_hooks = pytest.mark.skipif(
-    not hasattr(torch._C._autograd.SavedTensor, "unpack_hook"), reason="a saved tensor hides its hooks"
-)
-
-
 def packed_by(pack):
     def fn(x):
         with torch.autograd.graph.saved_tensors_hooks(pack, lambda kept: kept):
@@ -322,9 +317,9 @@ def packed_by(pack):
 @pytest.mark.parametrize(
     "fn",
     [
-        pytest.param(lambda x: checkpoint(torch.tanh, x, use_reentrant=False), marks=shows_saved_hooks),
+        lambda x: checkpoint(torch.tanh, x, use_reentrant=False),
         lambda x: checkpoint(torch.tanh, x, use_reentrant=True),
-        pytest.param(packed_by(torch.clone), marks=shows_saved_hooks),
+        packed_by(torch.clone),
     ],
     ids=["checkpoint", "reentrant", "copied"],
 )
@@ -335,6 +330,17 @@ def test_the_caller_may_write_to_a_result_that_eager_does_not_keep(fn):
         return x.grad
 
     same_as_eager(observe, fn)
+
+
+def test_a_write_raises_where_only_a_later_op_is_checkpointed():
+    def fn(x):
+        y = x.tanh()
+        return y, checkpoint(torch.sin, y, use_reentrant=False)
+
+    for f in (fn, compile(fn, "eager", fullgraph=True)):
+        y, _ = f(torch.randn(3, requires_grad=True))
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            y.mul_(2).sum().backward()
 
 
 def test_a_write_raises_where_a_saved_tensors_hook_keeps_the_result_itself():

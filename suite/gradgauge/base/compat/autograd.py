@@ -12,10 +12,6 @@ import torch
 from torch import Tensor
 
 from gradgauge.base.compat.names import private
-from gradgauge.base.compat.tensors import leaves, memory_of
-
-RECOMPUTED = "gradgauge_recomputed"
-"""In the metadata of a traced node that eager would build only during the backward."""
 
 graph_is_kept: Callable[[], bool] = private("torch._C._autograd._get_current_graph_task_keep_graph")
 backward_pass: Callable[[], int] = private("torch._C._current_graph_task_id")
@@ -61,13 +57,7 @@ def bare_apply(function: Any) -> Callable[..., Any]:
 
 
 def saves_its_result(tensor: Tensor) -> bool:
-    """Whether its own node keeps its memory. A saved tensors hook may keep a copy, or nothing."""
-    node: Any = tensor.grad_fn
-    if not hasattr(type(node), "_raw_saved_result") or RECOMPUTED in node.metadata:
-        return False
-    if getattr(kept := node._raw_saved_result, "unpack_hook", None) is None:  # torch 2.8 does not show it
-        return True
-    return memory_of(tensor) in [memory_of(x) for x in leaves(kept.data) if isinstance(x, Tensor)]
+    return hasattr(type(tensor.grad_fn), "_raw_saved_result")
 
 
 def saved(node: Any, name: str) -> Any:

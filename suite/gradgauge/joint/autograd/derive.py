@@ -31,6 +31,7 @@ from gradgauge.joint.ir.program import Scalar
 from gradgauge.joint.ir.sizes import Order, ShapeGuard, is_laid_out, laid_out, order_of
 from gradgauge.joint.record.hooks import MovedHook, unless_undefined
 from gradgauge.joint.record.recorder import Recorder
+from gradgauge.joint.record.substitutes import eager_keeps
 
 
 @dataclass(frozen=True)
@@ -208,7 +209,7 @@ class Deriver:
         if traced.numbers.count(number) != 1 or self.transformed:
             return False
         place = traced.numbers.index(number)
-        saves_result = compat.saves_its_result(traced.outputs[place])
+        saves_result = eager_keeps(traced.outputs[place])
         return saves_result and traced.orders[place] == order_of(
             self.recorder.joint_graph.values[number].fake
         )

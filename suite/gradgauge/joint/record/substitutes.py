@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import CheckpointFunction
 
 from gradgauge.base import compat
@@ -17,6 +18,8 @@ from gradgauge.base.objects.threads import on_this_thread
 from gradgauge.joint.ir.lines import refusal
 from gradgauge.joint.record.hooks import DeferredHooks
 from gradgauge.joint.record.numbers import Number
+
+_RELEASED = "gradgauge_released"  # in the metadata of a traced node whose result eager would not keep
 
 
 def _batch_norm(x: Tensor, mean: Any, variance: Any, **options: Any) -> Any:
@@ -139,10 +142,34 @@ def _checkpoint(function: Any, keeps_draws: bool, *args: Any) -> Any:
     is_tracked = any(isinstance(x, Tensor) and x.requires_grad for x in args)
     with torch.set_grad_enabled(is_tracked and torch.is_grad_enabled()):
         results = function(*args)
-    nodes: list[Any] = [y.grad_fn for y in pytree.tensors(results) if y.grad_fn]
-    for node in nodes:
-        node.metadata[compat.RECOMPUTED] = True
+    for result in pytree.tensors(results):
+        _release(result.grad_fn)
     return results
+
+
+def _release(node: Any) -> None:
+    if node:
+        node.metadata[_RELEASED] = True
+
+
+def eager_keeps(result: Tensor) -> bool:
+    """Whether its own node would keep its memory. If not, `checkpoint(torch.tanh, x).mul_(2)` is allowed."""
+    node: Any = result.grad_fn
+    return compat.saves_its_result(result) and _RELEASED not in node.metadata
+
+
+def _enter_hooks(enter: Callable[[Any], None], hooks: saved_tensors_hooks) -> None:
+    """A pack hook may keep a copy, or nothing."""
+
+    @wraps(hooks.pack_hook)
+    def pack(x: Tensor) -> Any:
+        is_result = eager_keeps(x) and compat.node_number(x.grad_fn) == compat.next_autograd_node() - 1
+        packed = hooks.pack_hook(x)
+        if is_result and compat.memory_of(x) not in map(compat.memory_of, pytree.tensors(packed)):
+            _release(x.grad_fn)
+        return packed
+
+    enter(saved_tensors_hooks(pack, hooks.unpack_hook))
 
 
 def patched(hooks: DeferredHooks) -> AbstractContextManager[None]:
@@ -157,6 +184,7 @@ def patched(hooks: DeferredHooks) -> AbstractContextManager[None]:
     parts: dict[tuple[Any, str], Callable[..., Any]] = {
         (module, "BackwardHook"): backward_hook,
         (CheckpointFunction, "apply"): _checkpoint,
+        (saved_tensors_hooks, "__enter__"): partial(_enter_hooks, saved_tensors_hooks.__enter__),
         (nn.RNNBase, "flatten_parameters"): lambda *_: None,  # only cuDNN gains by it
     }
     return on_this_thread(parts)

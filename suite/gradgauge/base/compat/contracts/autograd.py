@@ -83,8 +83,18 @@ def nodes_are_numbered_in_order() -> None:
 def a_node_shows_that_it_saves_its_result() -> None:
     assert compat.saves_its_result(leaf().exp())
     assert not compat.saves_its_result(leaf().sin())
-    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
-        assert compat.saves_its_result(leaf().exp())
+
+
+@contract("compile")
+def a_pack_hook_sees_a_result_with_the_newest_node() -> None:
+    ages = []
+
+    def pack(x: Tensor) -> None:
+        ages.append(compat.next_autograd_node() - compat.node_number(x.grad_fn))
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, torch.clone):
+        leaf().exp().sin()
+    assert ages == [1, 2]
 
 
 @contract("compile")
