@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gradgauge.base import compat
 from gradgauge.base.objects.reach import Reach
+from gradgauge.base.objects.threads import on_this_thread
 from gradgauge.base.util import devices
 from gradgauge.base.util.seeding import seed_everything
 from gradgauge.case import Inputs
@@ -31,6 +32,7 @@ def really_eager() -> Iterator[None]:
     with (
         compat.unoptimised_scripts(),
         torch.compiler.set_stance("force_eager"),
+        on_this_thread(compat.stance_for_higher_order_ops()),
         torch.autograd.set_multithreading_enabled(False),
     ):
         yield

@@ -3,15 +3,15 @@
 import inspect
 import sys
 import traceback
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.fx import Node
 
-from gradgauge.base.compat.names import private
+from gradgauge.base.compat.names import is_present, private
 
 CaptureError: type[Exception] = private("torch._dynamo.exc.TorchDynamoException")
 dynamo_callback: Callable[[], Any] = private("torch._C._dynamo.eval_frame.get_eval_frame_callback")
@@ -24,6 +24,9 @@ _MOST_VARIANTS = 64
 _skip_code = private("torch._dynamo.eval_frame.skip_code")
 _OptimizeContext = private("torch._dynamo.eval_frame.OptimizeContext")
 _eval_frame = private("torch._dynamo.eval_frame")
+_utils = private("torch._dynamo.utils")
+_disable_cache_limit = private("torch._dynamo.utils.disable_cache_limit")
+_dispatch_modes = private("torch._C._len_torch_dispatch_stack")
 _external_utils = private("torch._dynamo.external_utils")
 _callback_handler = private("torch._dynamo.callback_handler")
 
@@ -33,6 +36,23 @@ def strict_dynamo_guards() -> AbstractContextManager[object]:
     return dynamo_config.patch(
         recompile_limit=_MOST_VARIANTS, skip_tensor_guards_with_matching_dict_tags=False
     )
+
+
+def stance_for_higher_order_ops() -> dict[tuple[Any, str], Callable[..., Any]]:
+    """Stand-ins under which `torch.cond` and its kin call Dynamo, whatever the stance.
+
+    Even in eager they need it to find the tensors that their functions close over. Each lifts Dynamo's
+    limit on recompiles around that call.
+    """
+
+    @contextmanager
+    def around() -> Iterator[None]:
+        # Under a dispatch mode, Dynamo would skip the op's code for good.
+        stance = "force_eager" if _dispatch_modes() else "default"
+        with _disable_cache_limit(), torch.compiler.set_stance(stance):
+            yield
+
+    return {(_utils, "disable_cache_limit"): around} if is_present(_disable_cache_limit) else {}
 
 
 def example_value(node: Node) -> Any:

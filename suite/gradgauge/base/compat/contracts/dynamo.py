@@ -2,6 +2,7 @@ import copy
 import functools
 import inspect
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +24,15 @@ def graph_caches_can_be_hidden() -> None:
     before = compat.private("torch.compiler.config.cache_key_tag")
     with compat.cold_graph_caches():
         assert compat.private("torch.compiler.config.cache_key_tag") != before
+
+
+@contract()
+def a_cond_calls_dynamo_under_a_forced_stance() -> None:
+    weight, x = leaf(), leaf()
+    (((owner, name), around),) = compat.stance_for_higher_order_ops().items()
+    with torch.compiler.set_stance("force_eager"), patch.object(owner, name, around):
+        result = torch.cond(x.sum() > 0, lambda x: x * weight, lambda x: x + weight, (x,))
+    assert len(result.grad_fn.next_functions) >= 2  # the weight is among its inputs
 
 
 @contract("check")
