@@ -113,7 +113,7 @@ class CoarseRounding(TorchDispatchMode):
         self._multiplier = int(torch.randint(2**62, (), generator=self._generator, device="cpu"))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        coarsen = partial(self._coarsen, in_tf32=rounds_to_tf32(compat.schema(op).name))
+        coarsen = partial(self.coarsen, in_tf32=rounds_to_tf32(compat.schema(op).name))
         result = _with_operands(coarsen, op, args, kwargs or {})
         if op in _SUMS and is_ordinary(args[0]) and args[0].is_floating_point() and args[0].numel() > 1:
             dims = args[1] if len(args) > 1 and args[1] else range(args[0].dim())
@@ -124,7 +124,7 @@ class CoarseRounding(TorchDispatchMode):
             result += (error * signs.to(result.device)).nan_to_num(0, 0, 0).to(result.dtype)
         return result
 
-    def _coarsen(self, value: Any, in_tf32: bool) -> Any:
+    def coarsen(self, value: Any, in_tf32: bool = False) -> Any:
         if not (isinstance(value, Tensor) and is_ordinary(value) and is_inexact(value) and value.numel()):
             return value
         if value._is_zerotensor() or value.dtype.to_real() not in _GRIDS:

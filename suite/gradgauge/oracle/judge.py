@@ -35,7 +35,7 @@ def judge(
     """`known` are faults of this call that were found before, and are passed over.
 
     Raises:
-        Unfit: Eager fails this judgement itself.
+        Unfit: Eager fails this judgement itself, or cannot show what rounding explains.
     """
     eager, passed_over = answer.seen, {item for fault in known for item in fault.values}
     # After an error, what came before it is still judged: a silent fault outranks a loud one.
@@ -55,6 +55,11 @@ def judge(
         finding.fault = _compare(answer, seen, certain, finding, basis)
         if not (finding.fault or seen.error):
             finding.fault = own_forward.check(answer, seen, backend, finding, basis)
+    if answer.refusal:
+        finding.notes.append(
+            f"Under coarser rounding eager raised {answer.refusal}. "
+            "So only its arguments and weights were rounded."
+        )
     return finding
 
 
@@ -208,12 +213,20 @@ def _settle(
             )
             excesses[item] = comparisons[item].excess()
 
+    measured: set[Item] = set()
     for sample in range(_REPLAYS):
         if in_doubt() and sample == _REPLAYS_BEFORE_FLOAT64:
             learn(TensorComparison.add_exact, answer.in_float64())
         if not in_doubt():
             break
-        learn(TensorComparison.add_rounding, answer.coarsely_rounded(sample))
+        learn(TensorComparison.add_rounding, replayed := answer.coarsely_rounded(sample))
+        measured.update(replayed.values if replayed.error else comparisons)
+        del replayed  # or two would be held at once
+    if unmeasured := [item for item in in_doubt() if item not in measured]:
+        raise Unfit(
+            f"{unmeasured[0].label} differs from eager's, but that may be rounding. Under any other "
+            f"rounding, eager raised {answer.refusal}. Loosen that check, or turn it off"
+        )
     if in_doubt() and all(comparisons[item].has_no_size for item in in_doubt()):
         learn(TensorComparison.add_rounding, answer.inexactly_cancelled())
     if in_doubt():  # before the kinks, for which eager's scatter could pass

@@ -12,6 +12,7 @@ from torch import Tensor
 from gradgauge.base.objects.pytree import is_inexact
 from gradgauge.case.cloning import Convert, are_equal, is_alike
 from gradgauge.case.prepared import PreparedCase
+from gradgauge.errors import summarise
 from gradgauge.oracle.allowance import RoundingSpread, TensorComparison, elements
 from gradgauge.oracle.arithmetic import (
     CoarseRounding,
@@ -85,6 +86,7 @@ class Answer:
     Attributes:
         visits: Numbers the calls with these inputs, flags and mode on which the backend drew other numbers.
         spreads: What replays showed on the calls just before, if they asked the same question.
+        refusal: What eager raised under coarser rounding, if it did.
     """
 
     _reference: Reference
@@ -94,6 +96,7 @@ class Answer:
     visits: Iterator[int]
     spreads: dict[Item, RoundingSpread]
     variation: Variation
+    refusal: str | None = None
 
     @property
     def is_random(self) -> bool:
@@ -111,7 +114,11 @@ class Answer:
         return None if seen.error else seen
 
     def coarsely_rounded(self, sample: int) -> Observation:
+        """If the case raises under that, as a Cholesky factor or an `assert` may, it is rounded less."""
         seen = self.replay(Variation(around=lambda: CoarseRounding(sample)))
+        if seen.error:
+            self.refusal = summarise(seen.error).rstrip(".")
+            return self.replay(Variation(convert=CoarseRounding(sample).coarsen))
         for item, bias in self._bias.items():
             if isinstance(value := seen.values.get(item), Tensor) and is_alike(value, bias):
                 seen.values[item] = value - bias

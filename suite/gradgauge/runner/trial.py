@@ -257,7 +257,7 @@ class _SeriesRun:
             try:
                 finding = judge(answer, seen, compiled_copy.interpreter, builder.basis, known)
             except Unfit as error:
-                builder.unrepeatable = str(error)
+                builder.unfit = str(error)
                 return
             builder.add_finding(finding)
             if not finding.fault or finding.fault in known:

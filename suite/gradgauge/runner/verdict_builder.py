@@ -32,7 +32,7 @@ class VerdictBuilder:
     saw_gradient: bool = False
     other_draws: bool = False
     unjudged_leaf: bool = False
-    unrepeatable: str | None = None
+    unfit: str | None = None
     doubts_eager: bool = False
     skipped: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -51,7 +51,7 @@ class VerdictBuilder:
     def is_over(self) -> bool:
         """A known fault of torch's must not hide one of the model's."""
         has_fault = any(not fault.is_torchs for fault in self.silent)
-        return (has_fault and not self.goes_on) or bool(self.unrepeatable)
+        return (has_fault and not self.goes_on) or bool(self.unfit)
 
     def add_agreement(self, finding: Finding) -> None:
         self.agreed += 1
@@ -112,8 +112,8 @@ class VerdictBuilder:
             if known := next((fault for fault in self.faults if fault.is_torchs), None):
                 evidence[KNOWN_FAULT] = known.sentence
             return CellOutcome(gravest.verdict, gravest.sentence, evidence, gravest.location)
-        if self.unrepeatable or self.unjudged_leaf:
-            return CellOutcome.unjudged(self.unrepeatable or _UNNAMED_LEAF)
+        if self.unfit or self.unjudged_leaf:
+            return CellOutcome.unjudged(self.unfit or _UNNAMED_LEAF)
         if far_off := [name for name in self.basis.left_out if name in self.basis.far_off]:
             return CellOutcome(
                 Verdict.INCONCLUSIVE,
