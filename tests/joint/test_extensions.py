@@ -68,6 +68,9 @@ def by_imported_setting(x):
     from scaling import factor
     return x * factor
 
+def for_any_python(x):
+    return x * 2 if factor else only_on_another_python(x)
+
 @functools.cache
 def first_gain():
     return gains.get()
@@ -143,6 +146,10 @@ def test_a_setting_that_a_library_imports_inside_a_function_is_guarded(installed
     for factor in (2.0, 3.0):
         monkeypatch.setattr(installed[1], "factor", factor)
         assert compiled(X).tolist() == [factor, factor]
+
+
+def test_a_library_may_name_a_variable_that_it_has_not_defined(installed):
+    assert compile(installed[1].for_any_python, "eager", fullgraph=True)(X).tolist() == [2, 2]
 
 
 def leaky(x: torch.Tensor) -> torch.Tensor:

@@ -137,7 +137,7 @@ def bindings(code: types.CodeType, globals_: dict[str, Any]) -> Iterator[tuple[d
     for first, *rest in _dotted_names(code):
         scope, name = globals_, first
         if name not in scope:
-            if isinstance(vars(builtins).get(name), _PLAIN):
+            if name in vars(builtins) and isinstance(vars(builtins)[name], _PLAIN):
                 yield vars(builtins), name
             continue
         for attribute in rest:
