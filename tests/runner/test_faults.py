@@ -10,12 +10,14 @@ import time
 
 import psutil
 import pytest
+import torch
 
 import gradgauge
 from commands import check_json, write_case
 from gradgauge.cli import main
 from gradgauge.results import Cell, Results, Verdict
 from gradgauge.runner.output import OutputFolder
+from planting import needs_torchscript
 
 BACKENDS = """
 import ctypes, os, psutil, subprocess, sys, time
@@ -137,6 +139,19 @@ def test_a_hang_times_out_and_its_children_go_with_it(folder, capsys):
     _, cells = check_json(capsys, folder / "model.py", *flags(folder, "hang,eager"), "--timeout", "5")
     assert (cells["hang"]["verdict"], cells["eager"]["verdict"]) == ("timeout", "ok")
     assert all(map(is_gone, noted_pids(folder)[:2]))
+
+
+@needs_torchscript
+def test_a_fuser_whose_interpreter_ran_out_of_time_is_not_timed(tmp_path):
+    class Slow(torch.nn.Tanh):
+        def __prepare_scriptable__(self):
+            (tmp_path / str(os.getpid())).touch()
+            time.sleep(600)
+
+    options = {"backends": ["fuser_nnc"], "probes": "first_order", "timing": True, "timeout": 2}
+    (cell,) = gradgauge.check(Slow(), torch.ones(3, requires_grad=True), **options).cells
+    assert "run in an interpreter" in cell.detail
+    assert len(list(tmp_path.iterdir())) == 1
 
 
 def test_a_finished_cell_leaves_no_children(folder, capsys):

@@ -265,7 +265,8 @@ class Schedule:
         """No task if an earlier run has these rows, or if the backend cannot run the case."""
         identity, cells = pairing.identity(environment["device"]), self._cells_of(pairing, environment)
         runs = not cells or any(cell.call_seconds or cell.verdict is Verdict.INCONCLUSIVE for cell in cells)
-        runs = runs and not any(cell.probe == "first_order" and cell.verdict.is_loud_fault for cell in cells)
+        failed = [x.probe for x in cells if x.verdict.is_loud_fault or SLOW_INTERPRETER in x.detail]
+        runs = runs and "first_order" not in failed
         title, kept = _title(pairing, what), self._kept(Row(**identity), kind)
         if kept or not runs:
             self._add(title, environment, kept, is_new=not kept)
