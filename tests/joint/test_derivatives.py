@@ -332,6 +332,14 @@ def test_forward_mode_that_does_not_follow_from_the_backward_runs_in_eager_and_s
     assert (compiled.stats.eager_runs, compiled.stats.forward_runs) == (2, 0)
 
 
+def test_a_cond_that_closes_over_a_weight_runs_in_eager_and_says_why(in_eager):
+    weight, x = torch.randn(3, requires_grad=True), torch.ones(3)
+    branches = (lambda x: x * weight), (lambda x: x + weight)
+    compiled = compile(lambda x: torch.cond(x.sum() > 0, *branches, (x,)), "eager")
+    in_eager(compiled, x, because="cond is a higher-order op").sum().backward()
+    assert weight.grad.tolist() == [1, 1, 1]
+
+
 def jvp_without_gradients(f, x):
     with torch.no_grad():
         return jvp_of(f, x)

@@ -17,6 +17,7 @@ else:
     OpOverload = private("torch._ops.OpOverload")
     TorchDispatchMode = private("torch.utils._python_dispatch.TorchDispatchMode")
 
+HigherOrderOperator = private("torch._ops.HigherOrderOperator")
 OPERATORS = (OpOverload, private("torch._ops.OpOverloadPacket"))
 enable_python_dispatcher = private("torch._dispatch.python.enable_python_dispatcher")
 autocast_active: Callable[[], bool] = private("torch._C._is_any_autocast_enabled")

@@ -114,6 +114,10 @@ def refusal(cause: str, remedy: str, line: SourceLine | None = None) -> Refusal:
     return error
 
 
+def higher_order(op: Any) -> Refusal:
+    return refusal(f"{op.name()} is a higher-order op", "Write it with plain ops or Python control flow")
+
+
 def as_refusal(error: Exception) -> Refusal:
     """An error from tracing code that runs in eager."""
     if isinstance(error, Refusal):

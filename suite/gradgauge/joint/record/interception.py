@@ -15,7 +15,7 @@ from torch.optim.optimizer import (
 from torch.overrides import TorchFunctionMode
 
 from gradgauge.base import compat
-from gradgauge.joint.ir.lines import Stopped, refusal
+from gradgauge.joint.ir.lines import Stopped, higher_order, refusal
 from gradgauge.joint.ir.sizes import leaves
 from gradgauge.joint.record.hooks import DeferredHooks
 from gradgauge.joint.record.numbers import call_with_numbers, numbers_in, scaled_first
@@ -30,6 +30,11 @@ _HISTORY = ("is_leaf", "grad_fn", "_base", "__deepcopy__")
 
 class UsesGrads(BaseException):
     """The function reads or writes `.grad`, so the call must be walked again with the gradients."""
+
+
+def _is_function(value: Any) -> bool:
+    """Not the class that a custom Function passes to its higher-order op under `torch.func`."""
+    return callable(value) and not isinstance(value, type)
 
 
 class GradTracker(TorchFunctionMode):
@@ -49,6 +54,9 @@ class GradTracker(TorchFunctionMode):
             raise Stopped(
                 refusal("it draws from a generator of its own", "Draw outside and pass the numbers in")
             )
+        # `torch.cond` would fail first: without Dynamo, it misses the weights that a branch closes over.
+        if isinstance(func, compat.HigherOrderOperator) and any(map(_is_function, args)):
+            raise Stopped(higher_order(func))
         if func is Tensor.retain_grad and args[0].requires_grad:
             return self.hooks.retained.append(args[0])
         if func is Tensor.register_hook and args[0].requires_grad:

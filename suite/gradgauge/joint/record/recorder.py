@@ -23,7 +23,7 @@ from gradgauge.engines.base import Decompositions
 from gradgauge.engines.ops import aten_op, aten_ops
 from gradgauge.joint.ir import fake_kernels
 from gradgauge.joint.ir.joint_graph import JointGraph, Value
-from gradgauge.joint.ir.lines import SourceLine, current_line, refusal
+from gradgauge.joint.ir.lines import SourceLine, current_line, higher_order, refusal
 from gradgauge.joint.ir.program import Scalar
 from gradgauge.joint.ir.simplifying import simplified
 from gradgauge.joint.ir.sizes import (
@@ -268,9 +268,7 @@ class Recorder(compat.TorchDispatchMode):
 
     def _dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if not isinstance(op, OpOverload):
-            raise refusal(
-                f"{op.name()} is a higher-order op", "Write it with plain ops or Python control flow"
-            )
+            raise higher_order(op)
         if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default) and not isinstance(
             args[0], FakeTensor
         ):
