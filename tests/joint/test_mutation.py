@@ -102,6 +102,22 @@ def test_a_strided_input_is_read_and_written_in_place():
     assert x.tolist() == [0, 1, 4, 3, 8, 5]
 
 
+@pytest.mark.parametrize("view", [lambda x: x.unfold(0, 2, 1), lambda x: x[:2].expand(3, 2)])
+@pytest.mark.parametrize("write", [lambda x: x[0].mul_(2), lambda x: x.fill_(5)])
+@pytest.mark.parametrize("is_warm", [False, True])
+def test_a_write_to_an_input_whose_elements_share_memory_is_eagers(view, write, is_warm):
+    def fn(x):
+        write(x)
+        return x + 1
+
+    compiled, mine, eagers = compile(fn, "eager"), torch.arange(1.0, 5), torch.arange(1.0, 5)
+    if is_warm:
+        compiled(torch.ones(3, 2))
+    with pytest.warns(RuntimeWarning, match="in eager"):
+        assert torch.equal(compiled(view(mine)), fn(view(eagers)))
+    assert torch.equal(mine, eagers)
+
+
 def test_writing_to_memory_that_two_inputs_share_is_refused():
     compiled, x = compile(lambda a, b: a.add_(1) * b, "eager", fullgraph=True), torch.ones(4)
     compiled(x[:2], x[2:])

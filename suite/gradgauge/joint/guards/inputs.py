@@ -21,11 +21,15 @@ class InputGuard(Protocol):
 
 @dataclass(frozen=True)
 class NoOverlap:
-    """In `f(x, x[:2])`, a write to one argument changes the other."""
+    """A write changes the other argument in `f(x, x[:2])`, and the next row in `f(x.unfold(0, 2, 1))`."""
 
     written: Sequence[int]
 
     def require(self, tensors: Sequence[Tensor], names: Sequence[str], copied: Sequence[int]) -> None:
+        for place in self.written:
+            if not tensors[place].is_contiguous() and _may_overlap_itself(tensors[place]):
+                cause = f"it changes {names[place]} in place, whose elements may share memory"
+                raise refusal(cause, "Pass a clone")
         memories = [tensor.untyped_storage().data_ptr() for tensor in tensors]
         if len(set(memories)) == len(memories):
             return
@@ -37,6 +41,15 @@ class NoOverlap:
                 if max(start, other_start) < min(stop, other_stop):
                     cause = f"it changes {names[place]} in place, which shares memory with {names[other]}"
                     raise refusal(cause, "Pass a clone")
+
+
+def _may_overlap_itself(tensor: Tensor) -> bool:
+    span = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride < span:
+            return True
+        span += (size - 1) * stride
+    return False
 
 
 def _stretch(tensor: Tensor) -> tuple[int, int]:
