@@ -118,11 +118,13 @@ def test_a_write_to_an_input_whose_elements_share_memory_is_eagers(view, write, 
     assert torch.equal(mine, eagers)
 
 
-def test_writing_to_memory_that_two_inputs_share_is_refused():
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: torch.from_numpy(x.numpy()), torch.from_dlpack])
+def test_writing_to_memory_that_two_inputs_share_is_refused(wrap):
     compiled, x = compile(lambda a, b: a.add_(1) * b, "eager", fullgraph=True), torch.ones(4)
-    compiled(x[:2], x[2:])
-    with pytest.raises(UsageError, match="changes a in place, which shares memory with b"):
-        compiled(x[:2], x[1:3])
+    compiled(x[:2], wrap(x[2:]))
+    for a, b in ((x[:2], wrap(x[1:3])), (wrap(x[1:3]), x[:2])):
+        with pytest.raises(UsageError, match="changes a in place, which shares memory with b"):
+            compiled(a, b)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """A graph takes its inputs to be plain and independent. A call whose inputs are not runs in eager."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -30,17 +29,20 @@ class NoOverlap:
             if not tensors[place].is_contiguous() and _may_overlap_itself(tensors[place]):
                 cause = f"it changes {names[place]} in place, whose elements may share memory"
                 raise refusal(cause, "Pass a clone")
-        memories = [tensor.untyped_storage().data_ptr() for tensor in tensors]
-        if len(set(memories)) == len(memories):
+        # Storages that borrow their memory, as from NumPy, may overlap though they start apart.
+        owned = {x.data_ptr() for tensor in tensors if (x := tensor.untyped_storage()).resizable()}
+        if len(owned) == len(tensors):
             return
-        users = Counter(filter(None, memories))  # empty tensors all have the address 0
-        for place in (n for n in self.written if users[memories[n]] > 1):
-            start, stop = _stretch(tensors[place])
-            for other in (n for n, memory in enumerate(memories) if n != place and memory == memories[place]):
-                other_start, other_stop = _stretch(tensors[other])
-                if max(start, other_start) < min(stop, other_stop):
-                    cause = f"it changes {names[place]} in place, which shares memory with {names[other]}"
-                    raise refusal(cause, "Pass a clone")
+        stretches = sorted((*_stretch(x), n) for n, x in enumerate(tensors) if x.numel() and not x.is_meta)
+        unfinished: list[tuple[int, int]] = []
+        for start, stop, later in stretches:
+            unfinished = [each for each in unfinished if each[0] > start]
+            for _, earlier in unfinished:
+                for place, other in ((earlier, later), (later, earlier)):
+                    if place in self.written:
+                        cause = f"it changes {names[place]} in place, which shares memory with {names[other]}"
+                        raise refusal(cause, "Pass a clone")
+            unfinished.append((stop, later))
 
 
 def _may_overlap_itself(tensor: Tensor) -> bool:
@@ -54,7 +56,7 @@ def _may_overlap_itself(tensor: Tensor) -> bool:
 
 def _stretch(tensor: Tensor) -> tuple[int, int]:
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr(), tensor.data_ptr() + (span * tensor.element_size() if tensor.numel() else 0)
+    return tensor.data_ptr(), tensor.data_ptr() + span * tensor.element_size()
 
 
 @dataclass(frozen=True)
