@@ -79,7 +79,8 @@ class WholeMemory:
 
     def require(self, tensors: Sequence[Tensor], names: Sequence[str], copied: Sequence[int]) -> None:
         if self.place in copied or tensors[self.place].storage_offset():
-            raise refusal(f"as_strided addresses memory around {names[self.place]}", "Pass a clone")
+            cause = f"it uses as_strided, stride or storage_offset on {names[self.place]}, a view"
+            raise refusal(cause, "Pass a clone")
 
 
 @dataclass(frozen=True)

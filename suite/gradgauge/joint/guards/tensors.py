@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gradgauge.base import compat
 from gradgauge.engines.symbols import Size
-from gradgauge.joint.ir.sizes import Gaps, Order, gaps_of, order_of
+from gradgauge.joint.ir.sizes import Gaps, Order, gaps_of, order_of, order_of_result
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,8 @@ class TensorGuard:
         requires_grad = any(layer.requires_grad for layer in layers) or compat.may_have_tangent(tensor)
         if len(layers) > 1:
             return cls(tensor.dtype, tensor.device, requires_grad, True, None, (*tensor.shape,))
-        looks = order_of(tensor), (*tensor.shape,), gaps_of(tensor)
+        gaps = gaps_of(tensor)
+        looks = (order_of_result if gaps else order_of)(tensor), (*tensor.shape,), gaps
         return cls(tensor.dtype, tensor.device, requires_grad, tensor.is_leaf, *looks)
 
     def difference(self, other: "TensorGuard") -> str | None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradgauge.base import compat
 from gradgauge.base.compat import example_of
 
 Order = tuple[int, ...] | None
@@ -61,11 +62,19 @@ def dense_strides(shape: Sequence[Any], order: Order) -> list[Any]:
     return strides
 
 
+def order_of_result(tensor: Tensor) -> Order:
+    """The layout of `tensor * 2`, and the order in which dropout draws for a tensor that is not dense."""
+    with compat.isolated():
+        return order_of(torch.empty_like(tensor, device="meta"))
+
+
 def gaps_of(tensor: Tensor) -> Gaps:
     if tensor.is_contiguous() or order_of(tensor):
         return None
     found, reach = [], 1
-    for stride, dim in sorted((tensor.stride(dim), dim) for dim, size in enumerate(tensor.shape) if size > 1):
+    order = order_of_result(tensor) or range(tensor.dim())  # settles equal strides, as in `x.unfold(0, 2, 1)`
+    for dim in sorted((dim for dim in reversed(order) if tensor.shape[dim] > 1), key=tensor.stride):
+        stride = tensor.stride(dim)
         found.append((dim, 0 if not stride else 1 if stride == reach else 2))
         reach = stride * tensor.shape[dim] or reach
     return tuple(found)

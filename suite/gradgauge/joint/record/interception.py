@@ -26,6 +26,7 @@ _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 _GRAD: Any = Tensor.grad
 _DATA: Any = Tensor.data
 _HISTORY = ("is_leaf", "grad_fn", "_base", "__deepcopy__")
+_OWNERSHIP = ("_base", "_is_view", "storage", "untyped_storage")
 
 
 class UsesGrads(BaseException):
@@ -101,6 +102,11 @@ class Interceptor(GradTracker):
         self.asked_about_autograd |= asked in (*_HISTORY, "requires_grad")
         if asked in _HISTORY:
             self.asked_for_history.add(id(args[0]))
+        if name in ("storage_offset", "stride") and (binding := getattr(args[0], "binding", None)):
+            # The trace has a dense input's strides, but only the order of another's.
+            binding.memory.addressed |= name == "storage_offset" or binding.memory.has_gaps
+        if asked in _OWNERSHIP and id(args[0]) in self.inputs:
+            raise refusal(f"it asks for {asked} of an input, which no guard holds", "Ask outside")
         if name == "__set__" and func.__self__ is _DATA:
             raise refusal("it assigns to a tensor's .data", "Use copy_ under torch.no_grad()")
         if func is Tensor.register_post_accumulate_grad_hook:

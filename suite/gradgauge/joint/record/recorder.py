@@ -58,7 +58,7 @@ _OUTSIDE = "Move that step out of the compiled function"
 class Memory:
     """What a tensor and its views share. `like` has its layout; `as_strided` makes it `addressed`.
 
-    `derivative` counts the backwards that had been begun when it was made.
+    So does asking where it lies. `derivative` counts the backwards that had been begun when it was made.
     """
 
     value: Value
@@ -66,6 +66,7 @@ class Memory:
     derivative: int
     written: bool = False
     addressed: bool = False
+    has_gaps: bool = False
     read_by_an_older_view: bool = False
 
 
@@ -203,6 +204,7 @@ class Recorder(compat.TorchDispatchMode):
         with compat.isolated(), compat.faking(self.mode), compat.no_function_modes():
             tensor = dense.new_empty_strided(dense.shape, strides_with(dense.shape, gaps))
         tensor.binding = self.binding(dense)  # type: ignore[attr-defined]
+        self.binding(dense).memory.has_gaps = True
         return tensor
 
     def new_input(self, shape: Sequence[Any], order: Order, like: Tensor) -> Tensor:

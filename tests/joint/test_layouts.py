@@ -1,0 +1,60 @@
+"""The graph takes a dense copy of an input that has gaps. Nothing may show that."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+from gradgauge.joint import compile
+
+LAYOUTS = {
+    "own": lambda x: x[:6].view(3, 2).clone(),
+    "offset": lambda x: x[12:].view(3, 2),
+    "wide gaps": lambda x: x.view(3, 6)[:, :2],
+    "transposed gaps": lambda x: x.view(2, 9)[:, ::3].t(),
+    "unfolded": lambda x: x[:4].unfold(0, 2, 1),
+    "expanded": lambda x: x[:2].expand(3, 2),
+}
+
+
+def write_through_reshape(x):
+    y = x * 2
+    y.reshape(-1)[1] += 1  # a view only if `y` is contiguous
+    return y
+
+
+def assert_like_eager(fn, compiled):
+    for layout in LAYOUTS.values():
+        found = []
+        for f in (compiled, fn):
+            torch.manual_seed(0)
+            x = torch.arange(1.0, 19, requires_grad=True)
+            y = f(layout(x))
+            found.append((y, torch.autograd.grad(y.square().sum(), x)))
+        torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [functional.dropout, write_through_reshape, lambda x: (x * 2).as_strided((2, 2), (1, 1)) * 1],
+    ids=["dropout", "reshape", "as_strided"],
+)
+def test_a_result_is_laid_out_as_eager_would(fn):
+    assert_like_eager(fn, compile(fn, "eager", fullgraph=True))
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda x: x[1:].storage_offset(),
+        lambda x: x[1:].stride(0),
+        lambda x: x._is_view(),
+        lambda x: x.untyped_storage().nbytes(),
+    ],
+    ids=["offset", "stride", "view", "storage"],
+)
+def test_code_that_asks_where_an_input_lies_gets_eagers_answer(ask):
+    def fn(x):
+        return x * (1 + ask(x))
+
+    with pytest.warns(RuntimeWarning, match="in eager"):
+        assert_like_eager(fn, compile(fn, "eager"))
