@@ -58,3 +58,16 @@ def test_code_that_asks_where_an_input_lies_gets_eagers_answer(ask):
 
     with pytest.warns(RuntimeWarning, match="in eager"):
         assert_like_eager(fn, compile(fn, "eager"))
+
+
+def test_code_that_reads_a_weights_version_follows_it():
+    weight = torch.ones(3)
+
+    def fn(x):
+        return x * weight._version
+
+    compiled = compile(fn, "eager")
+    with pytest.warns(RuntimeWarning, match="in eager, because it asks for _version"):
+        for version in range(3):
+            assert compiled(torch.ones(())) == version
+            weight.mul_(2)

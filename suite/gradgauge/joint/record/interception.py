@@ -26,7 +26,10 @@ _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 _GRAD: Any = Tensor.grad
 _DATA: Any = Tensor.data
 _HISTORY = ("is_leaf", "grad_fn", "_base", "__deepcopy__")
-_OWNERSHIP = ("_base", "_is_view", "storage", "untyped_storage")
+_UNGUARDED = (
+    *("_base", "_is_view", "storage", "untyped_storage", "is_shared", "is_pinned"),
+    *("_version", "is_inference", "is_conj", "is_neg", "retains_grad", "output_nr"),
+)
 
 
 class UsesGrads(BaseException):
@@ -105,7 +108,7 @@ class Interceptor(GradTracker):
         if name in ("storage_offset", "stride") and (binding := getattr(args[0], "binding", None)):
             # The trace has a dense input's strides, but only the order of another's.
             binding.memory.addressed |= name == "storage_offset" or binding.memory.has_gaps
-        if asked in _OWNERSHIP and id(args[0]) in self.inputs:
+        if asked in _UNGUARDED and id(args[0]) in self.inputs:
             raise refusal(f"it asks for {asked} of an input, which no guard holds", "Ask outside")
         if name == "__set__" and func.__self__ is _DATA:
             raise refusal("it assigns to a tensor's .data", "Use copy_ under torch.no_grad()")
