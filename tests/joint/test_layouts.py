@@ -71,3 +71,11 @@ def test_code_that_reads_a_weights_version_follows_it():
         for version in range(3):
             assert compiled(torch.ones(())) == version
             weight.mul_(2)
+
+
+def test_a_write_to_a_resolved_conjugate_leaves_the_input_alone():
+    compiled, x = compile(lambda x: x.resolve_conj().mul_(2), "eager"), torch.full((2,), 1j)
+    assert compiled(x).tolist() == x.tolist() == [2j, 2j]
+    with pytest.warns(RuntimeWarning, match="in eager"):
+        assert compiled(x.conj()).tolist() == [-4j, -4j]
+    assert x.tolist() == [2j, 2j]

@@ -79,7 +79,7 @@ class WholeMemory:
 
     def require(self, tensors: Sequence[Tensor], names: Sequence[str], copied: Sequence[int]) -> None:
         if self.place in copied or tensors[self.place].storage_offset():
-            cause = f"it uses as_strided, stride or storage_offset on {names[self.place]}, a view"
+            cause = f"it depends on how the view {names[self.place]} lies in memory, as with as_strided"
             raise refusal(cause, "Pass a clone")
 
 

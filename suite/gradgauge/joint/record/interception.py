@@ -26,6 +26,8 @@ _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 _GRAD: Any = Tensor.grad
 _DATA: Any = Tensor.data
 _HISTORY = ("is_leaf", "grad_fn", "_base", "__deepcopy__")
+# The graph takes a dense, resolved copy of an input, and these would tell that from the caller's tensor.
+_SHOW_A_COPY = ("storage_offset", "stride", "resolve_conj", "resolve_neg")
 _UNGUARDED = (
     *("_base", "_is_view", "storage", "untyped_storage", "is_shared", "is_pinned"),
     *("_version", "is_inference", "is_conj", "is_neg", "retains_grad", "output_nr"),
@@ -105,9 +107,9 @@ class Interceptor(GradTracker):
         self.asked_about_autograd |= asked in (*_HISTORY, "requires_grad")
         if asked in _HISTORY:
             self.asked_for_history.add(id(args[0]))
-        if name in ("storage_offset", "stride") and (binding := getattr(args[0], "binding", None)):
+        if name in _SHOW_A_COPY and (binding := getattr(args[0], "binding", None)):
             # The trace has a dense input's strides, but only the order of another's.
-            binding.memory.addressed |= name == "storage_offset" or binding.memory.has_gaps
+            binding.memory.addressed |= name != "stride" or binding.memory.has_gaps
         if asked in _UNGUARDED and id(args[0]) in self.inputs:
             raise refusal(f"it asks for {asked} of an input, which no guard holds", "Ask outside")
         if name == "__set__" and func.__self__ is _DATA:
