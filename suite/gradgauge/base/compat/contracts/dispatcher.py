@@ -47,6 +47,11 @@ def an_op_has_a_schema_that_marks_its_writes() -> None:
     assert compat.schema(aten.add_.Tensor).arguments[0].alias_info.is_write
 
 
+@contract("compile")
+def cond_is_a_higher_order_op() -> None:
+    assert isinstance(torch.ops.higher_order.cond, compat.HigherOrderOperator)
+
+
 @contract("repro")
 def an_op_is_an_overload_or_a_packet() -> None:
     assert isinstance(aten.sin, compat.OPERATORS) and isinstance(aten.sin.default, compat.OPERATORS)
