@@ -14,7 +14,7 @@ endif
 # The judge, the compiler and the backends, without the commands and their processes.
 QUICK := $(addprefix tests/,results util steps oracle hybrid objects joint backends test_errors.py) \
 	--ignore tests/joint/test_rewrites.py --ignore tests/joint/test_epilogue.py \
-	--ignore tests/oracle/test_planted_faults.py
+	--ignore tests/oracle/test_planted_faults.py --ignore tests/oracle/test_replays.py
 
 # Or each process would compile the package, and pytest the tests, anew.
 unexport PYTHONDONTWRITEBYTECODE
