@@ -1,6 +1,6 @@
 """A graph takes its inputs to be plain and independent. A call whose inputs are not runs in eager."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -33,16 +33,21 @@ class NoOverlap:
         owned = {x.data_ptr() for tensor in tensors if (x := tensor.untyped_storage()).resizable()}
         if len(owned) == len(tensors):
             return
-        stretches = sorted((*_stretch(x), n) for n, x in enumerate(tensors) if x.numel() and not x.is_meta)
-        unfinished: list[tuple[int, int]] = []
-        for start, stop, later in stretches:
-            unfinished = [each for each in unfinished if each[0] > start]
-            for _, earlier in unfinished:
-                for place, other in ((earlier, later), (later, earlier)):
-                    if place in self.written:
-                        cause = f"it changes {names[place]} in place, which shares memory with {names[other]}"
-                        raise refusal(cause, "Pass a clone")
-            unfinished.append((stop, later))
+        for place, other in _overlapping(tensors):
+            if place in self.written:
+                cause = f"it changes {names[place]} in place, which shares memory with {names[other]}"
+                raise refusal(cause, "Pass a clone")
+
+
+def _overlapping(tensors: Sequence[Tensor]) -> Iterator[tuple[int, int]]:
+    """The places of each two tensors whose addresses overlap, in both orders."""
+    stretches = sorted((*_stretch(x), n) for n, x in enumerate(tensors) if x.numel() and not x.is_meta)
+    unfinished: dict[int, int] = {}
+    for start, stop, later in stretches:
+        unfinished = {place: end for place, end in unfinished.items() if end > start}
+        for earlier in unfinished:
+            yield from ((earlier, later), (later, earlier))
+        unfinished[later] = stop
 
 
 def _may_overlap_itself(tensor: Tensor) -> bool:
