@@ -79,3 +79,18 @@ def test_a_write_to_a_resolved_conjugate_leaves_the_input_alone():
     with pytest.warns(RuntimeWarning, match="in eager"):
         assert compiled(x.conj()).tolist() == [-4j, -4j]
     assert x.tolist() == [2j, 2j]
+
+
+def test_a_handler_in_the_function_cannot_swallow_that_refusal(in_eager):
+    weight = torch.ones(3)
+
+    def fn(x):
+        try:
+            return x * weight._version
+        except Exception:  # as for an inference tensor, which has no version
+            return x * 0
+
+    compiled = compile(fn, "eager")
+    assert in_eager(compiled, torch.ones(()), because="_version") == 0
+    weight.mul_(2)
+    assert compiled(torch.ones(())) == 1

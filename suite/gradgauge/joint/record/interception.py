@@ -111,11 +111,11 @@ class Interceptor(GradTracker):
             # The trace has a dense input's strides, but only the order of another's.
             binding.memory.addressed |= name != "stride" or binding.memory.has_gaps
         if asked in _UNGUARDED and id(args[0]) in self.inputs:
-            raise refusal(f"it asks for {asked} of an input, which no guard holds", "Ask outside")
+            raise Stopped(refusal(f"it asks for {asked} of an input, which no guard holds", "Ask outside"))
         if name == "__set__" and func.__self__ is _DATA:
-            raise refusal("it assigns to a tensor's .data", "Use copy_ under torch.no_grad()")
+            raise Stopped(refusal("it assigns to a tensor's .data", "Use copy_ under torch.no_grad()"))
         if func is Tensor.register_post_accumulate_grad_hook:
-            raise refusal(f"{name} outlasts the call", "Do it outside the compiled function")
+            raise Stopped(refusal(f"{name} outlasts the call", "Do it outside the compiled function"))
         if func is Tensor.__format__ and args[1]:
             return format(Tensor.item(args[0]), args[1])  # on a fake tensor, torch rejects the format
         if func in _BACKWARD and kwargs.get("inputs") is not None:
