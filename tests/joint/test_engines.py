@@ -100,3 +100,7 @@ def test_a_large_product_may_go_to_onednn_and_gives_eagers_values(monkeypatch):
         found = [(y := each(x), *torch.autograd.grad(y, [x, layer.weight], x)) for each in (compiled, layer)]
     torch.testing.assert_close(*found, rtol=1e-4, atol=1e-3)
     assert sum(event.name == "gradgauge::onednn_mm" for event in profile.events()) == 3
+
+
+def test_inductor_takes_a_backward_that_has_no_op(agrees):
+    agrees(lambda x: x + 1, (torch.ones(2, requires_grad=True),), engine="inductor", fullgraph=True)

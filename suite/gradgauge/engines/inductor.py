@@ -128,6 +128,8 @@ class InductorEngine(Engine):
             (output,) = graph.graph.find_nodes(op="output")
             output.meta["user_visible_output_idxs"] = list(range(len(output.args[0])))
             compiled: Any = compile_fx_inner(graph, fakes, is_inference=True)
+        if not hasattr(compiled, "source_code"):  # it has no op, like the backward of `x + constant`
+            return Built(compiled)
         on_gpu = any(isinstance(value, Tensor) and value.device.type != "cpu" for value in inputs)
         saved = (compiled.source_code, compiled.constants or {}, on_gpu)
         return Built(compiled.current_callable, dump=lambda: pickle.dumps(saved))
