@@ -81,7 +81,11 @@ def outcome(sample: Sample, engine: str) -> tuple[str, str] | None:
     except (AssertionError, TypeError) as error:
         return "wrong", " ".join(str(error).split())[:200]
     stats = compiled[0].stats
-    return ("ok", "") if stats.forward_runs else ("not compiled", stats.last_refusal or "")
+    return (
+        ("ok", "")
+        if stats.forward_runs and not stats.eager_runs
+        else ("not compiled", stats.last_refusal or "")
+    )
 
 
 def sweep(entry: Any, options: argparse.Namespace) -> list[tuple[str, str]]:

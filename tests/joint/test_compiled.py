@@ -108,6 +108,25 @@ def test_an_engine_that_is_slightly_wrong_is_refused():
         compile(lambda x: x.sin(), Skewed(), fullgraph=True)(torch.randn(5))
 
 
+@pytest.mark.parametrize("fault", [lambda y: y * 1.01, None], ids=["wrong", "unbuilt"])
+def test_a_backward_that_the_engine_fails_on_runs_in_eager(fault):
+    class NoCosine(EagerEngine):
+        def build(self, graph, inputs):
+            built = super().build(graph, inputs)
+            if "cos" not in graph.code:
+                return built
+            assert fault
+            return Built(lambda inputs: list(map(fault, built.run(inputs))))
+
+    compiled, x = compile(torch.sin, NoCosine()), torch.randn(5, requires_grad=True)
+    with pytest.warns(RuntimeWarning, match="runs this backward in eager") as seen:
+        for _ in range(3):
+            assert torch.equal(torch.autograd.grad(compiled(x).sum(), x)[0], x.cos())
+    assert len(seen) == compiled.stats.eager_runs == 1
+    with pytest.raises(UsageError, match="Choose another engine"):
+        compile(torch.sin, NoCosine(), fullgraph=True)(x).sum().backward()
+
+
 def test_a_wrong_index_that_the_sizes_decide_is_not_put_down_to_rounding():
     class Shifted(EagerEngine):
         def build(self, graph, inputs):

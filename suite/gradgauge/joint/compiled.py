@@ -231,7 +231,7 @@ def compile(
         raise UsageError(f"assume_constant is {assume_constant!r}. Give the names that the warning has.")
     own = Options(dynamic, fullgraph, names, rewrite)
     original = fn.__wrapped__ if isinstance(fn, CompiledCallable) else fn
-    build_cache = BuildCache(find_engine(engine, **options))
+    build_cache = BuildCache(find_engine(engine, **options), fullgraph)
     if isinstance(original, nn.parallel.DistributedDataParallel):
         return CompiledParallel(TraceCache(original.module, build_cache, own), original)
     trace_cache = TraceCache(original, build_cache, own)

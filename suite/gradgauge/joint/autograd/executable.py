@@ -3,6 +3,7 @@
 import contextvars
 import copy
 import threading
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -51,7 +52,7 @@ class Stats:
         in_torch: The ops that the engine left to PyTorch, with how many nodes of each.
         last_retrace: Why the latest trace after the first was needed.
         verified: Calls that the backstop compared with the Python code.
-        eager_runs: Calls that ran the Python code in place of a graph.
+        eager_runs: Calls that ran the Python code in place of a graph, and backward graphs left to eager.
         last_refusal: Why the latest of those did.
         rewrites: How derivatives were computed with less work, with the number of traces that did so.
     """
@@ -72,8 +73,8 @@ class Stats:
 class BuildCache:
     """An engine, and what it has built for one function. Equal programs share an executable."""
 
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+    def __init__(self, engine: Engine, fullgraph: bool = False) -> None:
+        self.engine, self.fullgraph = engine, fullgraph
         self.stats = Stats()
         # Inductor's settings are context variables, which a GPU's backward thread does not inherit.
         self.context: contextvars.Context | None = None
@@ -122,6 +123,7 @@ class Executable:
         self._symbols = list(map(str, program.symbols))
         self._variants: list[_Variant] = []
         self._refusal: Refusal | None = None
+        self._is_given_up = False
         self._by_sizes: dict[tuple[int, ...], _Variant] = {}
 
     @property
@@ -136,16 +138,16 @@ class Executable:
         """Empties `inputs`. Call it with gradients off."""
         key = tuple(map(sizes.__getitem__, self._symbols))
         variant = self._by_sizes.get(key)
-        if variant is None and OP_BY_OP in sizes:
-            return self._run_small(inputs, sizes)
+        if variant is None and (OP_BY_OP in sizes or self._is_given_up):
+            return self._run_op_by_op(inputs, sizes)
         if variant is None and (variant := self._find(key, sizes)) is None:
-            # Another thread may step the weights between the engine's run and its check.
-            own = torch.clone if others_run_user_code() else lambda tensor: tensor
-            with LOCK, compat.isolated(), unshared(), torch.no_grad(), compat.no_autocast():
-                given = [own(tensor.detach()) for tensor in inputs]
-                context = self.build_cache.context or contextvars.copy_context()
-                outputs = context.copy().run(self._first_run, given, key, sizes)
-            return [y.clone() for y in outputs] if torch.is_inference_mode_enabled() else outputs
+            try:
+                return self._run_and_check(inputs, key, sizes)
+            except Refusal as why:
+                if self.build_cache.fullgraph or compat.backward_pass() < 0:
+                    raise
+                self._give_up(why)
+            return self._run_op_by_op(inputs, sizes)
         if key and variant.symbolic:
             inputs[:0] = key  # type: ignore[assignment]
         with compat.below_autograd():
@@ -154,6 +156,24 @@ class Executable:
                     return self._mended(variant, variant.built.run(inputs))
             made = variant.built.run(inputs)
             return self._mended(variant, made) if variant.to_copy else list(made)
+
+    def _run_and_check(self, inputs: list[Tensor], key: tuple[int, ...], sizes: Sizes) -> list[Tensor]:
+        # Another thread may step the weights between the engine's run and its check.
+        own = torch.clone if others_run_user_code() else lambda tensor: tensor
+        with LOCK, compat.isolated(), unshared(), torch.no_grad(), compat.no_autocast():
+            given = [own(tensor.detach()) for tensor in inputs]
+            context = self.build_cache.context or contextvars.copy_context()
+            outputs = context.copy().run(self._first_run, given, key, sizes)
+        return [y.clone() for y in outputs] if torch.is_inference_mode_enabled() else outputs
+
+    def _give_up(self, why: Refusal) -> None:
+        """In a backward it is too late to run the function in eager, so the program's own ops are run."""
+        self._is_given_up, self._variants, self._by_sizes, self.brought = True, [], {}, []
+        stats = self.build_cache.stats
+        stats.eager_runs += 1
+        stats.last_refusal = f"{why.cause}{located(why.line)}"
+        message = f"gradgauge runs this backward in eager, because {stats.last_refusal}. {why.remedy}."
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def _mended(self, variant: _Variant, made: Sequence[Tensor]) -> list[Tensor]:
         outputs = list(made)
@@ -175,7 +195,7 @@ class Executable:
             self._by_sizes[key] = variant
         return variant
 
-    def _run_small(self, inputs: list[Tensor], sizes: Sizes) -> list[Tensor]:
+    def _run_op_by_op(self, inputs: list[Tensor], sizes: Sizes) -> list[Tensor]:
         """Builds assume that no symbolic size is 0 or 1. A saved model meets such sizes op by op."""
 
         def checked(step: Instruction, number: int, result: Tensor) -> Tensor:
