@@ -46,6 +46,10 @@ def order_of(tensor: Tensor) -> Order:
     """The layout of a dense tensor. One with gaps or overlaps counts as contiguous."""
     shape, strides = (list(map(example_of, part)) for part in (tensor.shape, tensor.stride()))
     long = [dim for dim, size in enumerate(shape) if size != 1]
+    if len(shape) in (4, 5) and 0 not in shape:  # a convolution reads the stride of a single channel too
+        channels_last = (0, *range(2, len(shape)), 1)
+        if dense_strides(shape, None) != strides == dense_strides(shape, channels_last):
+            return channels_last
     ranked = sorted(long, key=lambda dim: -strides[dim])
     if ranked == long or 0 in shape:
         return None

@@ -16,6 +16,7 @@ from gradgauge.joint.call import CallInputs
 from gradgauge.joint.epilogue.actions import ViewOf
 from gradgauge.joint.guards import NotFinite, OtherBranch
 from gradgauge.joint.guards.tensors import TensorGuard
+from gradgauge.joint.ir.sizes import is_laid_out
 from gradgauge.joint.trace import Trace
 
 
@@ -152,6 +153,8 @@ def _run(trace: Trace, call: CallInputs, effort: _Effort, drops_gradients: bool)
     for place, (traced, given) in enumerate(zip(trace.guards.tensors, guards, strict=True)):
         if place in trace.prologue.thawed or (effort and (drops_gradients or traced.requires_grad)):
             given = replace(given, requires_grad=traced.requires_grad)
+        if given.order and is_laid_out(call.tensors[place], traced.order):  # apart from dimensions of size 1
+            given = replace(given, order=traced.order)
         if effort and place not in exact:
             given = replace(given, order=traced.order, gaps=traced.gaps, is_leaf=traced.is_leaf)
         if what := traced.difference(given):
