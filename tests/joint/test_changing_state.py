@@ -440,3 +440,47 @@ def test_a_backward_that_gc_freeze_hides_is_still_guarded(monkeypatch, request):
         monkeypatch.setitem(SCALES, "backward", scale)
         assert torch.autograd.grad(compiled(x), x)[0] == scale
     assert not any(each is matched for each in gc.get_referrers(matched.__code__)), "the heap stays frozen"
+
+
+@pytest.mark.parametrize("is_float", [lambda v: isinstance(v, float), lambda v: not torch.is_tensor(v)])
+def test_an_item_is_a_float(agrees, is_float):
+    def fn(x):
+        first = x[0].item()
+        return x * (first if is_float(first) else 1.0)
+
+    agrees(fn, *[(torch.tensor([first, 2.0], requires_grad=True),) for first in (1.0, 3.0)], fullgraph=True)
+
+
+def test_an_item_is_a_key(in_eager):
+    compiled = compile(lambda x: x * {3.0: 5.0}.get(x.item(), 1.0), "eager")
+    assert in_eager(compiled, torch.tensor(1.0), because="key") == 1
+    assert compiled(torch.tensor(3.0)) == 15
+
+
+@pytest.mark.parametrize(
+    "scale",
+    [
+        lambda x: (x[0].item() > 4) + (x[1].item() > 1),
+        lambda x: 1 + ((len(x) > 5) is True),
+        lambda x: len(x) if type(x.shape[0]) is int else 4,
+        lambda x: len(x) if type(x[0].item()) is float else 4,
+        lambda x: 4 if hasattr(x[0].item(), "shape") else len(x),
+        lambda x: {"6": 2}.get(str(len(x)), 1),
+        lambda x: {"6": 2}.get(f"{x[0].long()}", 1),
+        lambda x: {"task 6": 2}.get(f"task {x[0].long().item()}", 1),
+        lambda x: 1 + ("6" in repr(x.shape)),
+    ],
+)
+def test_a_symbolic_number_acts_as_pythons(agrees, scale):
+    calls = [(torch.full((n,), float(n), requires_grad=True),) for n in (4, 5, 6)]
+    agrees(lambda x: x * scale(x), *calls, fullgraph=True)
+
+
+def test_a_size_that_is_only_logged_stays_symbolic(agrees):
+    def fn(x):
+        logging.getLogger("model").debug(
+            f"{len(x)} atoms in a tensor of {x.shape}, of which the first is {x[0]} and the whole is {x!r}"
+        )
+        return x * 2
+
+    assert agrees(fn, *[(torch.ones(n),) for n in (4, 5, 6)], fullgraph=True).stats.traces == 1

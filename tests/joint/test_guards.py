@@ -162,7 +162,7 @@ def test_the_same_tensor_twice_is_not_two_tensors(agrees):
         (lambda x: x * (1.0 / len(x)), 2),
         (lambda x: sum(x[n] for n in range(len(x))), 4),
         (lambda x: x.sin() if x.shape[0] > 6 else x.cos(), 3),
-        (lambda x: x.cos() if type(x.shape[0]) is int else x.sin(), 4),
+        (lambda x: x.cos() if x.shape[0].__class__ is int else x.sin(), 4),
     ],
     ids=["symbolic", "len", "fixed_by_range", "branch_on_size", "tells_symbols_apart"],
 )

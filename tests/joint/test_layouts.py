@@ -94,3 +94,38 @@ def test_a_handler_in_the_function_cannot_swallow_that_refusal(in_eager):
     assert in_eager(compiled, torch.ones(()), because="_version") == 0
     weight.mul_(2)
     assert compiled(torch.ones(())) == 1
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 4, 4), (2, 3, 1, 4), (2, 1, 3, 3, 3)])
+def test_channels_last_is_kept_where_a_size_is_1(shape):
+    is_3d = len(shape) == 5
+    conv = (torch.nn.Conv3d if is_3d else torch.nn.Conv2d)(shape[1], 4, 3, padding=1)
+    model = torch.nn.Sequential(conv, torch.nn.Dropout())
+    compiled, x = compile(model, "eager", fullgraph=True), torch.randn(shape)
+    for image in (x, x.to(memory_format=torch.channels_last_3d if is_3d else torch.channels_last)):
+        found = []
+        for f in (compiled, model):
+            torch.manual_seed(0)
+            found.append(f(image))
+        torch.testing.assert_close(*found, check_stride=True)
+
+
+def test_code_that_reads_the_stride_of_a_single_row_gets_eagers_answer(in_eager):
+    compiled = compile(lambda x: x * x.stride(0), "eager")
+    assert compiled(torch.ones(1, 3)).tolist() == [[3, 3, 3]]
+    assert in_eager(compiled, torch.ones(3, 1).t(), because="size 1").tolist() == [[1, 1, 1]]
+
+
+@pytest.mark.parametrize("name", [lambda node: type(node).__name__, lambda node: node.name(), str])
+def test_code_that_asks_which_op_made_an_input_gets_eagers_answer(name, in_eager):
+    compiled, x = (
+        compile(lambda y: y * ("Add" in name(y.grad_fn)), "eager"),
+        torch.ones((), requires_grad=True),
+    )
+    assert in_eager(compiled, x * 2, because="grad_fn") == 0
+    assert compiled(x + 1) == 2
+
+
+def test_code_that_asks_whether_an_input_has_a_grad_fn_is_compiled(agrees):
+    x = torch.ones(2, requires_grad=True)
+    agrees(lambda y: y * (2 if y.grad_fn else 3), (x,), (x * 2,), fullgraph=True)

@@ -81,6 +81,7 @@ class Trace:
         self.writes += [write for x in actions if isinstance(x, UntrackedWrites) for write in x.writes]
         self._guards_backward = any(isinstance(x, GuardBackward) for x in actions)
         self._adds_sizes = bool(self.prologue.steps or self.guards.numbers)
+        self._reads_data = bool(self.guards.conditions or self.guards.has_handler)
 
     def without_gradients(self) -> "Trace":
         return Trace(
@@ -107,9 +108,7 @@ class Trace:
             guard.require(call.tensors, self.guards.names, plan.copied)
         sizes: Any = {**plan.sizes, GUARD: BackwardGuard(give_up)} if self._guards_backward else plan.sizes
         held = [holders.items(call.holders[place]) for place in self.stored] if self.stored else ()
-        forward = (
-            self._attempt if self.guards.conditions or self._adds_sizes or plan.op_by_op else self._forward
-        )
+        forward = self._attempt if self._reads_data or self._adds_sizes or plan.op_by_op else self._forward
         values, sizes, made = forward(call, plan, sizes)
         slots = [slot.value for slot in call.slots] if call.state.slots or call.arguments.slots else ()
         objects = call.state.objects, call.arguments.objects, slots
@@ -120,12 +119,12 @@ class Trace:
 
     def applies(self, call: CallInputs, plan: BoundTrace) -> bool:
         """Whether the data and the changing numbers take the traced path. It changes nothing."""
-        if not (self.guards.conditions or self._adds_sizes):
+        if not (self._reads_data or self._adds_sizes):
             return True
         try:
             with same_draws(call.tensors), torch.no_grad():
                 values, sizes = self.inputs(call.detached(), plan, plan.sizes)
-                if self.guards.conditions:
+                if self._reads_data:
                     self.guards.require_conditions(self.graph.apply([x.detach() for x in values], sizes))
         except (OtherBranch, RuntimeError, IndexError):
             return False

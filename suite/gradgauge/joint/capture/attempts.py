@@ -18,6 +18,7 @@ from gradgauge.joint.capture.eager_run import Mismatch, run_in_eager
 from gradgauge.joint.capture.substitute import CallResult
 from gradgauge.joint.capture.tracer import Dimensions, Rewritable, TraceJob, Tracer, UntraceableHooks
 from gradgauge.joint.ir.lines import Refusal, Stopped, as_refusal, naming, refusal
+from gradgauge.joint.record.handlers import handler_in_backward
 from gradgauge.joint.trace import Trace
 
 _NOT_FORWARD = "it has no compiled forward mode: "
@@ -62,6 +63,8 @@ def _best_trace(
     ) -> tuple[Trace, Tracer] | Exception:
         """A trace, or why there is none. An error of the eager run is the function's own, and is raised."""
         eager_run = run_in_eager(job.call, job.guards, job.stand_ins, defers_hooks, job.observer.listening)
+        if refused := handler_in_backward(code for code, *_ in job.observer.in_backward):
+            raise refused
         job.observer.in_backward.clear()  # of a gradient that the function takes itself
         job.review(eager_run)
         once = _starts_an_optimiser(job.call, eager_run.called)

@@ -33,7 +33,10 @@ Context = Callable[[], AbstractContextManager[object]]
 
 @dataclass(frozen=True)
 class EagerRun:
-    """`inputs` are the values before the call. The function got `copies`, whose sources are `leaves`."""
+    """`inputs` are the values before the call. The function got `copies`, whose sources are `leaves`.
+
+    `raised` has torch's functions whose errors it caught, each with its line.
+    """
 
     call: CallInputs
     inputs: list[Tensor]
@@ -43,6 +46,7 @@ class EagerRun:
     called: CallResult
     python_state: Context
     observed: Context
+    raised: list[tuple[Any, SourceLine | None]]
 
     def written(self) -> list[int]:
         return [n for n, now in enumerate(compat.versions(self.copies)) if now != self.versions[n]]
@@ -107,7 +111,8 @@ def run_in_eager(
         with same_draws(inputs):
             called = call_with_tensors(call, copies, function_mode, stand_ins, call.numbers(), observed())
         python_state = partial(call.python_state().showing, called.left)
-        return EagerRun(call, inputs, leaves, copies, versions, called, python_state, observed)
+        raised = [(func, line) for func, line, _ in function_mode.raised]
+        return EagerRun(call, inputs, leaves, copies, versions, called, python_state, observed, raised)
 
     before, rewind = _outside_draws(call), _rewinder(call)
     try:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import sympy
@@ -31,14 +32,16 @@ from gradgauge.joint.epilogue.actions import GuardBackward
 from gradgauge.joint.epilogue.plan import Boundary, Input, boundary_of, in_order, outputs_in
 from gradgauge.joint.guards import Condition, Guards
 from gradgauge.joint.guards.ambient import AmbientGuard
-from gradgauge.joint.guards.inputs import Independent, TrueRequiresGrad
+from gradgauge.joint.guards.inputs import Independent, PlainStrides, TrueRequiresGrad
 from gradgauge.joint.guards.tensors import TensorGuard
 from gradgauge.joint.ir.lines import Refusal, located, refusal
 from gradgauge.joint.ir.prologue import EagerPrologue
 from gradgauge.joint.ir.sizes import order_of
 from gradgauge.joint.record.conversions import noted_comparisons, symbolic_conversions
 from gradgauge.joint.record.data_dependent import RealValues
+from gradgauge.joint.record.handlers import handler_in_backward, unraised
 from gradgauge.joint.record.interception import Interceptor, optimisers_unbatched
+from gradgauge.joint.record.keys import as_in_eager
 from gradgauge.joint.record.numbers import Number
 from gradgauge.joint.record.recorder import Recorder
 from gradgauge.joint.rewrites.hessians import HessianRewriter
@@ -131,7 +134,10 @@ class Tracer:
         deriver = Deriver(
             recorder, self.build_cache, self.examples, python_state, self.transformed, hooks.moved
         )
-        backward = self._checked_backward(deriver, traced, boundary.seeded, function_mode, free is not None)
+        can_defer = bool(hooks.traced or hooks.has_module_hooks) and not (
+            self.defers_hooks or self.transformed or recorder.found.differentiates
+        )
+        backward = self._checked_backward(deriver, traced, boundary.seeded, can_defer, free is not None)
         verifier = Verifier(
             recorder,
             traced,
@@ -143,6 +149,7 @@ class Tracer:
             self.defers_hooks,
         )
         verifier.verify(self.eager_run, list(real_values.real.values()), self.examples)
+        self._require_no_lost_error(traced, can_defer)
         guard_backward = self._guard_backward(deriver, traced, backward, boundary)
         graph = deriver.cut(traced)
         graph.aliases, graph.stages, graph.leaves = boundary.aliases, boundary.stages, boundary.leaves
@@ -204,6 +211,16 @@ class Tracer:
         recorder.real_values = None
         return inputs, function_mode, called
 
+    def _require_no_lost_error(self, traced: TracedGraph, can_defer: bool) -> None:
+        """A handler gets its turn only if the forward's graph raises, and the call is then run in eager."""
+        handled = self.recorder.found.handled
+        kept = self.recorder.joint_graph.ancestry([*traced.numbers, *traced.drawn] if handled else ())
+        for results, line in handled.items():
+            if line and kept.isdisjoint(results):
+                raise unraised("an op whose result is not used", line)
+        if refused := handler_in_backward(code for code, *_ in self.job.observer.in_backward):
+            raise UntraceableHooks if can_defer else refused
+
     def _guard_backward(
         self, deriver: Deriver, traced: TracedGraph, backward: TracedGraph | None, boundary: Boundary
     ) -> GuardBackward | None:
@@ -234,6 +251,8 @@ class Tracer:
                 self.guards[place] = replace(self.guards[place], is_leaf=None)
         if self.differentiated:
             inputs.append(Independent(sorted(self.differentiated), sorted(self.reaching)))
+        if function_mode.asked_for_free_strides:
+            inputs.append(PlainStrides())
         if self.transformed and (function_mode.asked_about_autograd or observer.asks_for_grad_mode):
             inputs.append(TrueRequiresGrad())
         equalities = [fact for fact in compat.assumptions(self.recorder.mode) if isinstance(fact, sympy.Eq)]
@@ -249,6 +268,7 @@ class Tracer:
             conditions,
             AmbientGuard(observer.ambient.readers),
             {name: found.size_guards[x] for name, shape in shapes for x in shape if x in found.size_guards},
+            bool(found.handled),
         )
 
     def _leaf(self, place: int, free: Dimensions) -> Tensor:
@@ -296,9 +316,15 @@ class Tracer:
             stack.enter_context(compat.noting_size_guards(recorder.mode, recorder.size_guard))
             if symbolic:
                 stack.enter_context(torchscript.interpreted())
-            scopes = [(call.own(scope), names) for scope, names in self.job.observer.scopes() if with_numbers]
-            around = symbolic_conversions(recorder, scopes)
+            stack.enter_context(as_in_eager(recorder, function_mode.numbers))
+            scopes = [(call.own(scope), names) for scope, names in self.job.observer.scopes()]
+            around = symbolic_conversions(recorder, scopes, function_mode.numbers, with_numbers)
             called = call_with_tensors(call, fakes, function_mode, self.job.stand_ins, numbers, around)
+        for mine, eagers in zip_longest(function_mode.raised, self.eager_run.raised):
+            if not mine:
+                raise refusal("it catches an error that its data causes", "Catch it outside", eagers[1])
+            if not eagers or mine[0] != eagers[0]:
+                raise mine[2]  # the function caught it, and went another way than in eager
         if any(type(frozen(numbers[name])) is not Size for name in self.as_sizes):
             raise Mismatch("Python needs the value of a symbolic size too")
         return called
@@ -354,20 +380,19 @@ class Tracer:
         deriver: Deriver,
         traced: TracedGraph,
         seeded: Sequence[int],
-        function_mode: Interceptor,
+        can_defer: bool,
         symbolic: bool,
     ) -> TracedGraph | None:
         """The backward of the outputs that eager has too. If eager has none, whoever asks will hear why."""
         if not (traced.groups() and seeded):
             return None
         cotangents = tuple(False if place in seeded else None for place in range(len(traced.outputs)))
-        can_defer = not (self.defers_hooks or self.transformed or self.recorder.found.differentiates)
         try:
             return deriver.backward(traced, traced.default_request()._replace(cotangents=cotangents))
         except Exception as error:
             if symbolic and compat.needs_fixed_sizes(error):
                 raise  # the call is then traced with fixed sizes
-            if can_defer and (function_mode.hooks.traced or function_mode.hooks.has_module_hooks):
+            if can_defer:
                 raise UntraceableHooks from None
             if self._eager_has_backward():
                 raise

@@ -51,6 +51,7 @@ class Guards:
         holds_op_by_op: The sizes, 0 and 1 among them, for which the Python code took the same path.
         numbers: The user's name for each changing number. `number_guards` are what is assumed of them.
         conditions: What is assumed of the data. The graph computes them, so they are checked last.
+        has_handler: Whether the code would catch an error of the graph's, so that eager must then run it.
         fixed_at: Where the code first depended on a symbolic size of each tensor, by name.
     """
 
@@ -64,6 +65,7 @@ class Guards:
     conditions: Sequence[Condition]
     ambient: AmbientGuard | None = None
     fixed_at: Mapping[str, SourceLine] = field(default_factory=dict)
+    has_handler: bool = False
 
     @property
     def is_rewritten(self) -> bool:
@@ -92,16 +94,16 @@ class Guards:
     def admits(self, sizes: Sizes, are_all: bool) -> bool:
         """Unless these `are_all` the symbols, `require_sizes` checks the rest once it is known."""
         holds = self.shapes.holds if are_all else _clauses_about(self.shapes.holds, frozenset(sizes))
-        return min(sizes.values(), default=2) >= 2 and evaluate(holds, sizes)
+        return min(sizes.values(), default=2) >= 2 and _is_true(holds, sizes)
 
     def require_sizes(
         self, sizes: Sizes, op_by_op: bool, steps: Sequence[EagerPrologue | DefinedSize]
     ) -> None:
         """`steps` are the prologue's, which added to the sizes."""
-        if evaluate(self.holds_op_by_op if op_by_op else self.shapes.holds, sizes):
+        if _is_true(self.holds_op_by_op if op_by_op else self.shapes.holds, sizes):
             return
         for source, line in self.number_guards.items():
-            if not evaluate(source, sizes):
+            if not _is_true(source, sizes):
                 raise OtherBranch(line, self._named(source))
         if defined := [step for step in steps if isinstance(step, DefinedSize)]:
             raise OtherBranch(defined[0].line, self._named(defined[0].source))
@@ -115,6 +117,13 @@ class Guards:
     def _named(self, source: str) -> str:
         names = [self.numbers[symbol] for symbol in re.findall(r"\bn\d+\b", source)]
         return " or ".join(dict.fromkeys(names))
+
+
+def _is_true(source: str, sizes: Sizes) -> bool:
+    try:
+        return bool(evaluate(source, sizes))
+    except (ArithmeticError, ValueError):  # eager raises there too, and the function may catch it
+        return False
 
 
 @lru_cache(maxsize=256)

@@ -11,6 +11,7 @@ from gradgauge.base import compat
 from gradgauge.base.objects.graph import edges_under, leaf_ids
 from gradgauge.joint.guards.tensors import TensorGuard
 from gradgauge.joint.ir.lines import refusal
+from gradgauge.joint.ir.sizes import dense_strides, order_of
 
 
 class InputGuard(Protocol):
@@ -86,6 +87,17 @@ class WholeMemory:
         if self.place in copied or tensors[self.place].storage_offset():
             cause = f"it depends on how the view {names[self.place]} lies in memory, as with as_strided"
             raise refusal(cause, "Pass a clone")
+
+
+@dataclass(frozen=True)
+class PlainStrides:
+    """A dimension of size 1 may have any stride: `x.stride(0)` tells a row from a column's transpose."""
+
+    def require(self, tensors: Sequence[Tensor], names: Sequence[str], copied: Sequence[int]) -> None:
+        for x, name in zip(tensors, names, strict=True):
+            if 1 in x.shape and list(x.stride()) != dense_strides(x.shape, order_of(x)):
+                cause = f"it asks for strides, and {name} has an unusual one in a dimension of size 1"
+                raise refusal(cause, "Ask outside")
 
 
 @dataclass(frozen=True)

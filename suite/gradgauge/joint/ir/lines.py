@@ -23,7 +23,7 @@ COMPILER_FOLDERS = tuple(str(_PACKAGE / part) for part in ("joint", "base/object
 _PLUMBING = (f"{_TORCH}/", str(Path(traceback.__file__).with_name("contextlib.py")), *COMPILER_FOLDERS, "<")
 _LAYERS = (str(_TORCH / "nn" / "modules"), str(_TORCH / "nn" / "utils"), str(_TORCH / "optim"))
 _MODULE_CALLS = str(_TORCH / "nn" / "modules" / "module.py")
-_SUBSTITUTE = str(_PACKAGE / "joint" / "capture" / "substitute.py")
+SUBSTITUTE = str(_PACKAGE / "joint" / "capture" / "substitute.py")
 _NEEDS_DATA = re.compile(r"DataDependent|data pointer|data is not allocated|\.numpy\(\)|meta tensor")
 _submodules: ContextVar[Mapping[int, str]] = ContextVar("submodules")
 
@@ -74,12 +74,17 @@ def naming(submodules: Mapping[int, str]) -> Iterator[None]:
         _submodules.reset(token)
 
 
+def is_machinery(file: str) -> bool:
+    """Whether it is torch's or the compiler's, and so no part of a model."""
+    return file.startswith((f"{_TORCH}/", *COMPILER_FOLDERS))
+
+
 def _telling(frames: Iterable[tuple[FrameType, int]]) -> SourceLine | None:
     """The innermost line of the user's, or failing that of a model from a library."""
     user, library, submodule, names = None, None, None, _submodules.get({})
     for frame, number in frames:
         file = frame.f_code.co_filename
-        if file == _SUBSTITUTE or (user and submodule is not None):  # beyond it are the function's callers
+        if file == SUBSTITUTE or (user and submodule is not None):  # beyond it are the function's callers
             break
         if file == _MODULE_CALLS:
             submodule = names.get(id(frame.f_locals.get("self"))) if submodule is None else submodule

@@ -1,4 +1,4 @@
-"""`int`, `float`, `len` and `math`, kept symbolic while tracing.
+"""`int`, `float`, `len`, `math`, `type` and the like, for the numbers that are symbolic while tracing.
 
 Python makes these return plain numbers, whatever they are given. So the modules whose code is traced get
 other functions under the same names for that time.
@@ -7,7 +7,7 @@ other functions under the same names for that time.
 import math
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -19,27 +19,24 @@ from torch import Tensor
 
 from gradgauge.base.compat import example_of
 from gradgauge.engines.symbols import SYMBOLIC, frozen
-from gradgauge.joint.ir.lines import COMPILER_FOLDERS
+from gradgauge.joint.ir.lines import is_machinery
 from gradgauge.joint.record.numbers import COMPARISONS, Number, computed
 from gradgauge.joint.record.recorder import Recorder
 
 _TORCH = Path(torch.__file__).parent
-_MACHINERY = (f"{_TORCH}/", *COMPILER_FOLDERS)
 _MODEL_CODE = (str(_TORCH / "nn"), str(Path(__file__).parents[1] / "capture" / "torchscript.py"))
 
 Scope = tuple[dict[str, Any], Iterable[str]]
 """A module's globals, and the names that its traced code looks up."""
 
 
-class _Conversion(type):
-    """Stands for `int` or `float`, in `isinstance` too."""
+class _Builtin(type):
+    """Stands for a built-in class, in `isinstance` too."""
 
     plain: type
-    symbolic: type
-    recorder: Recorder
 
     def __instancecheck__(cls, thing: Any) -> bool:
-        return isinstance(thing, cls.plain | cls.symbolic)
+        return isinstance(thing, cls.plain)
 
     def __subclasscheck__(cls, kind: type) -> bool:
         return issubclass(kind, cls.plain)
@@ -49,6 +46,16 @@ class _Conversion(type):
 
     def __hash__(cls) -> int:
         return hash(cls.plain)
+
+
+class _Conversion(_Builtin):
+    """Stands for `int` or `float`."""
+
+    symbolic: type
+    recorder: Recorder
+
+    def __instancecheck__(cls, thing: Any) -> bool:
+        return isinstance(thing, cls.plain | cls.symbolic)
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or kwargs or not cls.recorder.is_recording_here():
@@ -70,6 +77,32 @@ def _length(thing: Any) -> Any:
     return thing.shape[0] if isinstance(thing, Tensor) and thing.dim() else len(thing)
 
 
+def _questions(items: Collection[int], kinds: Mapping[str, type]) -> dict[str, Any]:
+    """The builtins that ask what a thing is. `kinds` are what stands for `int` and `float`, if anything."""
+
+    def in_eager(thing: Any) -> Any:
+        if id(thing) in items:
+            return 0.0
+        return (
+            thing.value if type(thing) is Number else example_of(thing) if type(thing) in SYMBOLIC else thing
+        )
+
+    def is_instance(thing: Any, kind: Any) -> bool:
+        # A library may test for `SymInt`, to keep a size symbolic.
+        return isinstance(in_eager(thing), kind) or (type(thing) in SYMBOLIC and isinstance(thing, kind))
+
+    class Type(_Builtin):
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            kind = type(in_eager(args[0])) if len(args) == 1 else type(*args, **kwargs)
+            return cls if kind is type else kinds.get(kind.__name__, kind) if kind in (int, float) else kind
+
+    return {
+        "isinstance": is_instance,
+        "hasattr": lambda thing, name: hasattr(in_eager(thing), name),
+        "type": Type("type", (type,), {"plain": type}),
+    }
+
+
 def _from_math(recorder: Recorder, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not recorder.is_recording_here():
         return fn(*args, **kwargs)
@@ -84,16 +117,28 @@ def _from_math(recorder: Recorder, fn: Callable[..., Any], *args: Any, **kwargs:
 
 
 @contextmanager
-def symbolic_conversions(recorder: Recorder, scopes: Iterable[Scope]) -> Iterator[None]:
-    builtins: dict[str, Any] = {"len": _length}
-    for plain, symbolic in ((int, torch.SymInt), (float, torch.SymFloat)):
-        members = {"plain": plain, "symbolic": symbolic, "recorder": recorder}
-        builtins[plain.__name__] = _Conversion(plain.__name__, (plain,), members)
-    functions = {
-        name: partial(_from_math, recorder, fn) for name, fn in vars(math).items() if type(fn) is type(len)
-    }
-    replacements = {id(getattr(math, name)): fn for name, fn in functions.items()}
-    replacements[id(math)] = types.SimpleNamespace(**{**vars(math), **functions})  # type: ignore[assignment]
+def symbolic_conversions(
+    recorder: Recorder, scopes: Iterable[Scope], items: Collection[int], converts: bool
+) -> Iterator[None]:
+    """`items` are the ids of the tensors that stand for floats from `.item()`.
+
+    Unless it `converts`, `int`, `float`, `len` and `math` stay Python's own, and fix what they are given.
+    """
+    builtins: dict[str, Any] = {}
+    replacements: dict[int, Any] = {}
+    if converts:
+        builtins["len"] = _length
+        for plain, symbolic in ((int, torch.SymInt), (float, torch.SymFloat)):
+            members = {"plain": plain, "symbolic": symbolic, "recorder": recorder}
+            builtins[plain.__name__] = _Conversion(plain.__name__, (plain,), members)
+        functions = {
+            name: partial(_from_math, recorder, fn)
+            for name, fn in vars(math).items()
+            if type(fn) is type(len)
+        }
+        replacements = {id(getattr(math, name)): fn for name, fn in functions.items()}
+        replacements[id(math)] = types.SimpleNamespace(**{**vars(math), **functions})
+    builtins |= _questions(items, builtins)
     with ExitStack() as stack:
         for scope, names in scopes:
             for name in names:
@@ -113,10 +158,11 @@ def noted_comparisons(recorder: Recorder) -> Iterator[None]:
     def noting(compare: Callable[..., Any], sign: str, depth: int = 1) -> Callable[..., Any]:
         def method(size: Any, other: Any) -> Any:
             answer, file = compare(size, other), sys._getframe(depth).f_code.co_filename
-            is_model_code = file.startswith(_MODEL_CODE) or not file.startswith(_MACHINERY)
+            is_model_code = file.startswith(_MODEL_CODE) or not is_machinery(file)
             if is_model_code and type(other) in (int, float, *SYMBOLIC):
                 source = f"(({frozen(size)!r}) {sign} ({frozen(other)!r})) == {bool(example_of(answer))}"
                 recorder.found.comparisons[source.replace("inf", "math.inf")] = None
+                return bool(answer)  # as `(n > 1) is True` needs
             return answer
 
         return method

@@ -1,9 +1,11 @@
 """Calls to PyTorch that never reach the dispatcher, or reach it too late to be recorded."""
 
+import re
+import sys
 import threading
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -15,19 +17,23 @@ from torch.optim.optimizer import (
 from torch.overrides import TorchFunctionMode
 
 from gradgauge.base import compat
-from gradgauge.joint.ir.lines import Stopped, higher_order, refusal
+from gradgauge.joint.ir.lines import SourceLine, Stopped, current_line, higher_order, is_machinery, refusal
 from gradgauge.joint.ir.sizes import leaves
+from gradgauge.joint.record.handlers import handled_line, unraised
 from gradgauge.joint.record.hooks import DeferredHooks
+from gradgauge.joint.record.keys import formatted
 from gradgauge.joint.record.numbers import call_with_numbers, numbers_in, scaled_first
 from gradgauge.joint.record.substitutes import SUBSTITUTES
 
 _BACKWARD = (Tensor.backward, torch.autograd.backward)
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 _GRAD: Any = Tensor.grad
+_GRAD_FN: Any = Tensor.grad_fn
 _DATA: Any = Tensor.data
 _HISTORY = ("is_leaf", "grad_fn", "_base", "__deepcopy__")
 # The graph takes a dense, resolved copy of an input, and these would tell that from the caller's tensor.
 _SHOW_A_COPY = ("storage_offset", "stride", "resolve_conj", "resolve_neg")
+_PYTHON_MAY_RAISE = re.compile("div|mod|remainder|pow|exp|log|sqrt|sin|cos")
 _UNGUARDED = (
     *("_base", "_is_view", "storage", "untyped_storage", "is_shared", "is_pinned"),
     *("_version", "is_inference", "is_conj", "is_neg", "retains_grad", "output_nr"),
@@ -38,21 +44,56 @@ class UsesGrads(BaseException):
     """The function reads or writes `.grad`, so the call must be walked again with the gradients."""
 
 
+def _asked_of_a_node(*_: Any) -> NoReturn:
+    raise Stopped(refusal("it looks into an input's grad_fn, which no guard holds", "Ask outside"))
+
+
+class _NodeType(type):
+    __name__ = property(_asked_of_a_node)
+    __repr__ = _asked_of_a_node
+
+
+class _InputNode(metaclass=_NodeType):
+    """A guard holds whether an input has a `grad_fn`, but not which."""
+
+    __getattribute__ = __repr__ = _asked_of_a_node
+
+
 def _is_function(value: Any) -> bool:
     """Not the class that a custom Function passes to its higher-order op under `torch.func`."""
     return callable(value) and not isinstance(value, type)
 
 
 class GradTracker(TorchFunctionMode):
-    """Notices uses of `.grad`, and takes the hooks that are to run outside the graph."""
+    """Notices uses of `.grad`, and takes the hooks that are to run outside the graph.
+
+    `raised` has each function that raised, with its line and its error, which the code may have caught.
+    """
 
     def __init__(self, inputs: Collection[Tensor], grads_walked: bool, defers_hooks: bool) -> None:
         super().__init__()
         self.inputs = set(map(id, inputs))
         self.hooks = DeferredHooks(defers_hooks)
+        self.raised: list[tuple[Any, SourceLine | None, Exception]] = []
         self._grads_walked = grads_walked
+        self._nodes: dict[Any, _InputNode] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            made = self._tracked(func, args, kwargs)
+        except Exception as error:
+            self.raised.append((func, current_line(), error))
+            raise
+        is_history = made is not None and getattr(func, "__self__", None) is _GRAD_FN
+        if (
+            is_history
+            and id(args[0]) in self.inputs
+            and not is_machinery(sys._getframe(1).f_code.co_filename)
+        ):
+            return self._nodes.setdefault(made, _InputNode())
+        return made
+
+    def _tracked(self, func: Any, args: Any, kwargs: Any) -> Any:
         touches_grad = getattr(func, "__self__", None) is _GRAD and id(args[0]) in self.inputs
         if not self._grads_walked and (touches_grad or func in _BACKWARD):
             raise UsesGrads
@@ -89,6 +130,7 @@ class Interceptor(GradTracker):
         asked_gradients: The outputs and the inputs of each call that names what to differentiate in.
         asked_for_history: The inputs, by id, of which the code has asked how they were computed.
         asked_about_autograd: Whether it has asked that of any tensor, or whether one requires grad.
+        asked_for_free_strides: Whether it has asked for strides that have a dimension of size 1 among them.
         is_rewriting: Whether a gradient that is taken now is a rewrite's, and not the function's.
     """
 
@@ -99,6 +141,7 @@ class Interceptor(GradTracker):
         self.asked_gradients: list[tuple[list[Any], list[Any]]] = []
         self.asked_for_history: set[int] = set()
         self.asked_about_autograd = False
+        self.asked_for_free_strides = False
         self.is_rewriting = False
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -110,14 +153,16 @@ class Interceptor(GradTracker):
         if name in _SHOW_A_COPY and (binding := getattr(args[0], "binding", None)):
             # The trace has a dense input's strides, but only the order of another's.
             binding.memory.addressed |= name != "stride" or binding.memory.has_gaps
+        if name == "stride" and 1 in map(compat.example_of, args[0].shape):
+            self.asked_for_free_strides = True
         if asked in _UNGUARDED and id(args[0]) in self.inputs:
             raise Stopped(refusal(f"it asks for {asked} of an input, which no guard holds", "Ask outside"))
         if name == "__set__" and func.__self__ is _DATA:
             raise Stopped(refusal("it assigns to a tensor's .data", "Use copy_ under torch.no_grad()"))
         if func is Tensor.register_post_accumulate_grad_hook:
             raise Stopped(refusal(f"{name} outlasts the call", "Do it outside the compiled function"))
-        if func is Tensor.__format__ and args[1]:
-            return format(Tensor.item(args[0]), args[1])  # on a fake tensor, torch rejects the format
+        if func is Tensor.__format__ and (text := formatted(*args)) is not None:
+            return text
         if func in _BACKWARD and kwargs.get("inputs") is not None:
             self.asked_gradients.append((leaves(args[0]), leaves(kwargs["inputs"])))
         if func is torch.autograd.grad:
@@ -157,6 +202,8 @@ class Interceptor(GradTracker):
 
     def _among_numbers(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = getattr(func, "__name__", "")
+        if _PYTHON_MAY_RAISE.search(name) and (line := handled_line()):
+            raise unraised("arithmetic on .item()", line)
         if not name.startswith("__") and not hasattr(Tensor, name):
             return func(*(self._cast(arg, torch.get_default_dtype()) for arg in args), **kwargs)
         if (name.endswith("_") and not name.endswith("__")) or name in (
@@ -166,7 +213,10 @@ class Interceptor(GradTracker):
         ):
             args = (args[0].clone(), *args[1:])  # `total += x` must leave the old number as it was
         made = func(*args, **kwargs)
-        return self._number(made) if isinstance(made, Tensor) and not made.dim() else made
+        if not isinstance(made, Tensor) or made.dim():
+            return made
+        # A tensor would give True for `(a > 0) + (b > 0)`.
+        return bool(made) if made.dtype == torch.bool else self._number(made)
 
 
 @contextmanager

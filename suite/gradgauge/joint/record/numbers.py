@@ -19,6 +19,7 @@ from torch import Tensor
 
 from gradgauge.base.compat import example_of
 from gradgauge.engines.symbols import SYMBOLIC, frozen
+from gradgauge.joint.record.handlers import handled_line
 
 PLAIN = (int, float, np.integer, np.floating)
 _LONGEST_SOURCE = 800  # Python's parser takes 200 nested brackets
@@ -69,7 +70,14 @@ def computed(sink: NumberSink, form: str, fn: Callable[..., Any], *operands: Any
         return NotImplemented
     sources, values = zip(*spelt, strict=True)
     names = {name for operand in operands if type(operand) is Number for name in operand.names}
-    number = Number(sink, form.format(*sources), fn(*values), names)
+    try:
+        number = Number(sink, form.format(*sources), fn(*values), names)
+    except Exception:  # the function may catch it, and then goes that way for these values alone
+        for operand in numbers_in(operands):
+            operand.fixed()
+        raise
+    if handled_line():  # each call must meet the error of `math.log(n)`, even if its value is not used
+        sink.guard(f"({number.source}) is not None")
     is_number = isinstance(number.value, PLAIN) and type(number.value) is not bool
     return number if is_number and len(number.source) < _LONGEST_SOURCE else number.fixed()
 

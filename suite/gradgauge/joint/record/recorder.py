@@ -23,7 +23,7 @@ from gradgauge.engines.base import Decompositions
 from gradgauge.engines.ops import aten_op, aten_ops
 from gradgauge.joint.ir import fake_kernels
 from gradgauge.joint.ir.joint_graph import JointGraph, Value
-from gradgauge.joint.ir.lines import SourceLine, current_line, higher_order, refusal
+from gradgauge.joint.ir.lines import Refusal, SourceLine, current_line, higher_order, refusal
 from gradgauge.joint.ir.program import Scalar
 from gradgauge.joint.ir.simplifying import simplified
 from gradgauge.joint.ir.sizes import (
@@ -38,6 +38,7 @@ from gradgauge.joint.ir.sizes import (
 )
 from gradgauge.joint.record import functionalize
 from gradgauge.joint.record.functionalize import View
+from gradgauge.joint.record.handlers import handled_line, may_reject_data, unraised
 from gradgauge.joint.record.quirks import (
     FACTORISING,
     MASKABLE,
@@ -101,6 +102,7 @@ class Findings:
         differentiates: Whether autograd ran.
         untracked: Where an op first ran unseen by autograd on a tensor that requires grad. Forward mode
             does see such ops.
+        handled: The results of ops that ran under a handler, each with that line if data can make it raise.
         own_jvps: The ops whose forward mode does not follow from their backward, and where they ran.
     """
 
@@ -112,6 +114,7 @@ class Findings:
     conditions: dict[int, tuple[Any, SourceLine | None]] = field(default_factory=dict)
     differentiates: bool = False
     untracked: list[SourceLine | None] = field(default_factory=list)
+    handled: dict[tuple[int, ...], SourceLine | None] = field(default_factory=dict)
     own_jvps: dict[str, SourceLine | None] = field(default_factory=dict)
 
 
@@ -130,7 +133,10 @@ class DataSource(Protocol):
 
 
 class Recorder(compat.TorchDispatchMode):
-    """While a forward is traced, `real_values` answers what depends on the data."""
+    """While a forward is traced, `real_values` answers what depends on the data.
+
+    `errors` are those that eager cannot have. They end a recording even if the traced code catches them.
+    """
 
     def __init__(self, decompositions: Decompositions) -> None:
         super().__init__()
@@ -139,6 +145,7 @@ class Recorder(compat.TorchDispatchMode):
         self.joint_graph = JointGraph()
         self.found = Findings()
         self.real_values: DataSource | None = None
+        self.errors: list[Exception] = []
         self.derivative = 0
         self.is_recording = False
         self.stand_ins: dict[int, Tensor] = {}
@@ -158,8 +165,10 @@ class Recorder(compat.TorchDispatchMode):
         try:
             with self._draws.continued(), compat.faking(self.mode), compat.eager_composites(), self:
                 yield
+            if self.errors:
+                raise self.errors[0]
         finally:
-            self.is_recording = False
+            self.is_recording, self.errors = False, []
 
     def is_recording_here(self) -> bool:
         return self.is_recording and threading.get_ident() == self._thread
@@ -257,6 +266,9 @@ class Recorder(compat.TorchDispatchMode):
         try:
             with compat.no_function_modes():
                 return self._dispatch(op, args, kwargs)
+        except Refusal as refused:
+            self.errors.append(refused)
+            raise
         finally:
             self._depth -= 1
 
@@ -336,6 +348,11 @@ class Recorder(compat.TorchDispatchMode):
                 "Compute it outside and pass it in, or keep every element and mask with torch.where",
             )
         values = self.apply(op, mapped(self._read, args), mapped(self._read, kwargs))
+        if not self.derivative and (line := handled_line()):
+            if op is aten.binary_cross_entropy.default and op in self._decompositions:  # without its check
+                raise unraised(str(op.overloadpacket), line)
+            results = tuple(value.number for value in leaves(values) if isinstance(value, Value))
+            self.found.handled[results] = line if may_reject_data(op, args) else None
         for tensor, value in zip(leaves(made), leaves(values), strict=True):
             if isinstance(tensor, Tensor) and value is not None:
                 tensor.binding = Binding(self, Memory(value, tensor, self.derivative))  # type: ignore[attr-defined]

@@ -44,6 +44,7 @@ RECORDS: dict[str, tuple[Any, str]] = {
     "no overlap": (inputs.NoOverlap, "written"),
     "not a view": (inputs.NotAView, "place"),
     "whole memory": (inputs.WholeMemory, "place"),
+    "plain strides": (inputs.PlainStrides, ""),
     "independent": (inputs.Independent, "targets reaching"),
     "shape guard": (sizes.ShapeGuard, "holds at_first"),
     "condition": (guards.Condition, "output expected line of_rewrite"),
