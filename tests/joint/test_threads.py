@@ -133,3 +133,19 @@ def test_a_named_tuple_or_a_dataclass_is_compiled_beside_a_pool(kind):
     with ThreadPoolExecutor(1) as pool:
         pool.submit(int).result()
         assert compile(lambda x: kind(x + 1).value, "eager", fullgraph=True)(torch.ones(())) == 2
+
+
+def test_each_thread_reads_its_own_thread_local():
+    local, x, seen = threading.local(), torch.ones(()), []
+    compiled = compile(lambda x: x * local.scale * local.weight, "eager", fullgraph=True)
+
+    def call(scale):
+        local.scale, local.weight = scale, torch.tensor(scale)
+        seen.append(compiled(x))
+
+    call(2.0)
+    for scale in (3.0, 4.0):
+        (thread := threading.Thread(target=call, args=(scale,))).start()
+        thread.join()
+        seen.append(compiled(x))
+    assert seen == [4, 9, 4, 16, 4]

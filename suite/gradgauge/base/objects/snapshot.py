@@ -282,6 +282,9 @@ class Snapshot:
             self._enter(holders.Reading(thing, ("value",)), path)
         elif isinstance(thing, threading.local):
             tokens.append(kind)
+            self.instances.append(thing)  # each thread finds another `__dict__` there
+            if scopes.is_worth_following(kind):
+                self._visit(kind, path)
             self._enter(vars(thing), path)
         elif isinstance(thing, compat.CppModule):
             tokens.append(kind)

@@ -160,11 +160,11 @@ class Twins:
         return thing if self.of(thing()) is thing() else weakref.ref(self.of(thing()))
 
     def _instance(self, thing: Any) -> Any:
-        held = holders.holders_of(thing)
-        if not any(_owner(x) in self._holding for x in held):
-            return thing
         if isinstance(thing, threading.local):
             self._made[id(vars(thing))] = vars(thing)
+            return thing
+        held = holders.holders_of(thing)
+        if not any(_owner(x) in self._holding for x in held):
             return thing
         try:
             twin = self._noted(thing, holders.allocated(type(thing), *holders.allocation(thing)))
