@@ -49,8 +49,9 @@ def test_a_result_is_laid_out_as_eager_would(fn):
         lambda x: x[1:].stride(0),
         lambda x: x._is_view(),
         lambda x: x.untyped_storage().nbytes(),
+        lambda x: x.detach().untyped_storage().nbytes(),
     ],
-    ids=["offset", "stride", "view", "storage"],
+    ids=["offset", "stride", "view", "storage", "storage of a view"],
 )
 def test_code_that_asks_where_an_input_lies_gets_eagers_answer(ask):
     def fn(x):

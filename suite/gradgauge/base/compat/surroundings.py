@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from gradgauge.base.compat.autograd import in_forward_mode, without_saved_tensors_hooks
+from gradgauge.base.compat.dispatcher import function_modes
 from gradgauge.base.compat.dynamo import dynamo_config
 from gradgauge.base.compat.functorch import outside_transforms, transforms_active
 from gradgauge.base.compat.names import private
@@ -15,6 +16,9 @@ _without_dispatch_modes = private("torch.utils._python_dispatch._disable_current
 
 _ModeKey = private("torch._C._TorchDispatchModeKey")
 _dispatch_mode = private("torch._C._get_dispatch_mode")
+_dispatch_modes = private("torch._C._len_torch_dispatch_stack")
+_dispatch_mode_stack = private("torch.utils._python_dispatch._get_current_dispatch_mode_stack")
+_function_mode_stack = private("torch.overrides._get_current_function_mode_stack")
 
 
 @contextmanager
@@ -34,6 +38,15 @@ def isolated() -> Iterator[None]:
         torch.set_autocast_cache_enabled(False)
         stack.enter_context(without_saved_tensors_hooks())
         yield
+
+
+def foreign_mode() -> str | None:
+    """The name of an active function or dispatch mode that is neither PyTorch's nor gradgauge's."""
+    if function_modes() or _dispatch_modes():
+        for kind in map(type, (*_function_mode_stack(), *_dispatch_mode_stack())):
+            if kind.__module__.partition(".")[0] not in ("torch", "gradgauge"):
+                return kind.__name__
+    return None
 
 
 def what_is_tracing() -> str | None:

@@ -35,7 +35,7 @@ from gradgauge.joint.capture.unread import Unread, WasRead, stands_for
 from gradgauge.joint.guards import OtherBranch
 from gradgauge.joint.guards.state import StateGuard
 from gradgauge.joint.guards.tensors import TensorGuard
-from gradgauge.joint.ir.lines import Refusal, as_refusal, refusal
+from gradgauge.joint.ir.lines import Refusal, as_refusal, first_line, refusal
 from gradgauge.joint.record.interception import UsesGrads
 from gradgauge.joint.trace import BoundTrace, Trace
 
@@ -204,6 +204,9 @@ class TraceCache:
         return result
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], has_turn: bool) -> Any:
+        if mode := compat.foreign_mode():
+            cause = f"it is called under {mode}, which must see each op"
+            raise refusal(cause, "Enter that mode inside the function, or not at all", first_line(self.fn))
         state, call, key = self.look(args, kwargs)
         exact = (key, _looks(call.arguments.tensors, key[0][1]))
         plans, branch, stale, backstop = state.plans.get(exact), None, "", self._backstop

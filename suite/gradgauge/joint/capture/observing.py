@@ -118,7 +118,7 @@ class Observer:
         self.variables: dict[int, tuple[dict[str, Any], dict[str, None]]] = {}
         self.in_backward: list[tuple[types.CodeType, dict[str, Any], list[Any]]] = []
         self.ambient = Ambient()
-        self.asks_for_grad_mode = False
+        self.asks_for_grad_mode = self.asks_for_inference_mode = False
         self._codes: dict[types.CodeType, dict[str, Any]] = {}
         self._layers: dict[types.CodeType, dict[str, Any]] = {}
         self._sought: set[types.CodeType] = set()
@@ -165,6 +165,8 @@ class Observer:
             self.ambient.note_builtin(called, frame)
             if called is torch.is_grad_enabled and _runs_model_code(frame):
                 self.asks_for_grad_mode = True
+            if called is torch.is_inference_mode_enabled and _runs_model_code(frame):
+                self.asks_for_inference_mode = True
         elif event == "call" and code.co_filename == _OP_CALLS[0] and code.co_name == "__call__":
             if isinstance(op := frame.f_locals.get("self"), compat.OPERATORS):
                 self._note_op(op, frame.f_back)

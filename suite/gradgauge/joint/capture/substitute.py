@@ -20,12 +20,16 @@ from gradgauge.base.objects.swapping import differ, put, showing, with_stand_ins
 from gradgauge.joint.call import CallInputs
 from gradgauge.joint.capture.unread import Unread, WasRead, stands_for
 from gradgauge.joint.epilogue.aliasing import Lineage
-from gradgauge.joint.epilogue.templates import CallEffects, Contents, TemplateBuilder
+from gradgauge.joint.epilogue.templates import CallEffects, Contents, Template, TemplateBuilder
 from gradgauge.joint.ir.lines import naming
 from gradgauge.joint.record.interception import GradTracker
 from gradgauge.joint.record.substitutes import patched
 
 _thread = threading.local()
+_SWITCHES: dict[Callable[[], Any], Callable[[Any], Any]] = {
+    torch.is_grad_enabled: torch.set_grad_enabled,
+    torch.get_default_dtype: torch.set_default_dtype,
+}
 
 
 def is_substituting() -> bool:
@@ -145,7 +149,14 @@ def _call_with_tensors(
         histories = [tensor.grad_fn for tensor in tensors]
         require_alike = call.twins.require_shared_state_alike if call.twins else _nothing
         require_alike()
-        with substituting(), patched(function_mode.hooks), _quiet_if_repeated(), around, function_mode:
+        with (
+            _switched_back() as switched,
+            substituting(),
+            patched(function_mode.hooks),
+            _quiet_if_repeated(),
+            around,
+            function_mode,
+        ):
             result = call.state.root[0](*args, **kwargs)
         require_alike()
         if stand_ins.reads:  # the function caught the exception
@@ -166,6 +177,8 @@ def _call_with_tensors(
             if x.tobytes() != old.tobytes()
         ]
         stores = tuple((n, builder.entries(places[n])) for n in sorted(changed | with_numbers))
+        repeated = [builder.call_of(*parts) for parts in (*calls, *attributes())]
+        repeated += _attributes_of_results(builder)
         is_plain = all(len(compat.layers(tensor)) == 1 for tensor in call.tensors)  # outside `torch.func`
         if function_mode.hooks.traced and is_plain:
             written = [x for x, node in zip(tensors, histories, strict=True) if x.grad_fn is not node]
@@ -175,7 +188,7 @@ def _call_with_tensors(
         effects = CallEffects(
             template,
             stores,
-            tuple(builder.call_of(*parts) for parts in (*calls, *attributes())),
+            (*repeated, *(builder.call_of(*parts) for parts in switched)),
             tuple(map(builder.template_of, function_mode.hooks.tensor_hooks())),
             tuple(
                 builder.template_of((x.module, x.inputs, x.outputs)) for x in function_mode.hooks.module_calls
@@ -198,6 +211,27 @@ def _moved(
             if is_number(was) and is_number(now) and key is same_key and was != now:
                 found.add(snapshot.name_of((path, key)))
     return found
+
+
+def _attributes_of_results(builder: TemplateBuilder) -> Iterator[Template]:
+    for result in builder.outputs:  # grows, where an attribute holds another tensor
+        born_with = vars(result.detach())  # a fake tensor has many
+        for name, value in list(vars(result).items()):
+            if name not in born_with and not compat.is_fake_attribute(name):
+                yield builder.call_of(setattr, result, name, value)
+
+
+@contextmanager
+def _switched_back() -> Iterator[list[tuple[Any, Any]]]:
+    """Undoes a bare `torch.set_grad_enabled(True)` or the like. The list gets the calls that repeat it."""
+    before, switched = [get() for get in _SWITCHES], list[tuple[Any, Any]]()
+    try:
+        yield switched
+    finally:
+        for (get, switch), old in zip(_SWITCHES.items(), before, strict=True):
+            if (new := get()) != old:
+                switched.append((switch, new))
+                switch(old)
 
 
 @contextmanager

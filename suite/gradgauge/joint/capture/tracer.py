@@ -32,7 +32,7 @@ from gradgauge.joint.epilogue.actions import GuardBackward
 from gradgauge.joint.epilogue.plan import Boundary, Input, boundary_of, in_order, outputs_in
 from gradgauge.joint.guards import Condition, Guards
 from gradgauge.joint.guards.ambient import AmbientGuard
-from gradgauge.joint.guards.inputs import Independent, PlainStrides, TrueRequiresGrad
+from gradgauge.joint.guards.inputs import Independent, OutsideInferenceMode, PlainStrides, TrueRequiresGrad
 from gradgauge.joint.guards.tensors import TensorGuard
 from gradgauge.joint.ir.lines import Refusal, located, refusal
 from gradgauge.joint.ir.prologue import EagerPrologue
@@ -251,10 +251,13 @@ class Tracer:
                 self.guards[place] = replace(self.guards[place], is_leaf=None)
         if self.differentiated:
             inputs.append(Independent(sorted(self.differentiated), sorted(self.reaching)))
+        if observer.asks_for_inference_mode:
+            inputs.append(OutsideInferenceMode())
         if function_mode.asked_for_free_strides:
             inputs.append(PlainStrides())
         if self.transformed and (function_mode.asked_about_autograd or observer.asks_for_grad_mode):
             inputs.append(TrueRequiresGrad())
+        observer.ambient.note_memos(self.job.call.state.objects)
         equalities = [fact for fact in compat.assumptions(self.recorder.mode) if isinstance(fact, sympy.Eq)]
         shapes = zip(self.names, (map(repr, guard.shape) for guard in self.guards), strict=True)
         return Guards(

@@ -5,12 +5,13 @@ These are guarded for each trace and not for the whole state, so that learning o
 
 import builtins
 import dis
+import gc
 import marshal
 import os
 import types
 from argparse import Namespace
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
@@ -27,6 +28,7 @@ _PLAIN = (bool, int, float, str, type(None))
 _SWITCHES = tuple(str(Path(torch.__file__).with_name(name)) for name in ("backends", "__init__.py"))
 _ATTENTION = [f"{kernel}_sdp_enabled" for kernel in ("flash", "math", "mem_efficient", "cudnn")]
 _DEPTH_OF_A_TABLE = 6
+_MEMO: Any = type(cache(len))
 ENVIRONMENT_LOOKUP = type(os.environ).__getitem__.__code__
 
 
@@ -87,10 +89,23 @@ class Ambient:
         """A library's variable that is too large or too deep to walk is compared by its content."""
         self.readers[id(scope), name] = f"{scope.get('__name__')}.{name}", partial(_table, scope, name)
 
+    def note_memos(self, things: Iterable[Any]) -> None:
+        """What the user's `lru_cache` gave is a constant of the trace, until the cache is cleared."""
+        for memo in things:
+            if type(memo) is _MEMO and scopes.is_users(memo.__wrapped__):
+                *_, entries = (x for x in gc.get_referents(memo) if type(x) is dict and x is not vars(memo))
+                for latest in list(entries.items())[-1:]:
+                    self.readers[id(memo)] = f"the cache of {memo.__name__}", partial(_has, entries, *latest)
+
     def note_builtin(self, called: Any, frame: Any) -> None:
         name = getattr(called, "__name__", "")
         if name == "scaled_dot_product_attention":
             self.readers.update({x: (x, getattr(torch.backends.cuda, x)) for x in _ATTENTION})
+        elif isinstance(getattr(called, "__self__", None), torch.Tensor):
+            # Assigning to `Tensor.sin` hides the method of its C base, and so adds an entry.
+            self.readers[torch.Tensor] = "a method of Tensor", vars(torch.Tensor).__len__
+        elif called is torch.get_num_threads:
+            self.readers[name] = "the number of threads", called
         elif name.startswith("_get_") and frame.f_code.co_filename.startswith(_SWITCHES):
             self.readers[name] = name.removeprefix("_get_"), called
 
@@ -102,6 +117,10 @@ class Ambient:
         if type(name) is str and not scopes.is_settled(frame.f_globals.get("__name__")):
             read = partial(vars(os.environ)["_data"].get, os.environ.encodekey(name))
             self.readers["environ", name] = f"the environment variable {name}", read
+
+
+def _has(entries: dict[Any, Any], key: Any, value: Any) -> bool:
+    return entries.get(key) is value
 
 
 def _table(scope: dict[str, Any], name: str) -> bytes:

@@ -132,6 +132,17 @@ class Independent:
                 )
 
 
+@dataclass(frozen=True)
+class OutsideInferenceMode:
+    """A trace answers `torch.is_inference_mode_enabled()` with False."""
+
+    def require(self, tensors: Sequence[Tensor], names: Sequence[str], copied: Sequence[int]) -> None:
+        if torch.is_inference_mode_enabled():
+            raise refusal(
+                "it asks whether inference mode is on, and a trace is made outside it", "Use no_grad"
+            )
+
+
 class TrueRequiresGrad:
     """A trace answers `x.requires_grad` with True if `x` has a tangent, or requires grad beneath `vmap`."""
 

@@ -76,20 +76,18 @@ class GradTracker(TorchFunctionMode):
         self.hooks = DeferredHooks(defers_hooks)
         self.raised: list[tuple[Any, SourceLine | None, Exception]] = []
         self._grads_walked = grads_walked
+        self._caller = ""
         self._nodes: dict[Any, _InputNode] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._caller = caller = sys._getframe(1).f_code.co_filename
         try:
             made = self._tracked(func, args, kwargs)
         except Exception as error:
             self.raised.append((func, current_line(), error))
             raise
         is_history = made is not None and getattr(func, "__self__", None) is _GRAD_FN
-        if (
-            is_history
-            and id(args[0]) in self.inputs
-            and not is_machinery(sys._getframe(1).f_code.co_filename)
-        ):
+        if is_history and id(args[0]) in self.inputs and not is_machinery(caller):
             return self._nodes.setdefault(made, _InputNode())
         return made
 
@@ -136,6 +134,7 @@ class Interceptor(GradTracker):
 
     def __init__(self, inputs: Collection[Tensor], grads_walked: bool, defers_hooks: bool) -> None:
         super().__init__(inputs, grads_walked, defers_hooks)
+        self._memories = {vars(x)["binding"].memory for x in inputs if "binding" in vars(x)}
         self.numbers: dict[int, Tensor] = {}
         self.differentiating: list[Tensor] | None = None
         self.asked_gradients: list[tuple[list[Any], list[Any]]] = []
@@ -155,7 +154,7 @@ class Interceptor(GradTracker):
             binding.memory.addressed |= name != "stride" or binding.memory.has_gaps
         if name == "stride" and 1 in map(compat.example_of, args[0].shape):
             self.asked_for_free_strides = True
-        if asked in _UNGUARDED and id(args[0]) in self.inputs:
+        if asked in _UNGUARDED and self._is_of_an_input(args[0]):
             raise Stopped(refusal(f"it asks for {asked} of an input, which no guard holds", "Ask outside"))
         if name == "__set__" and func.__self__ is _DATA:
             raise Stopped(refusal("it assigns to a tensor's .data", "Use copy_ under torch.no_grad()"))
@@ -182,6 +181,13 @@ class Interceptor(GradTracker):
         if numbers_in((args, kwargs)):
             return call_with_numbers(func, args, kwargs, call)
         return call(func, args, kwargs)
+
+    def _is_of_an_input(self, tensor: Tensor) -> bool:
+        """`weight.detach()` has the weight's version. torch's own code asks that of views, and is traced."""
+        if id(tensor) in self.inputs:
+            return True
+        binding = getattr(tensor, "binding", None)
+        return bool(binding and binding.memory in self._memories) and not is_machinery(self._caller)
 
     def _with_tensors(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         tensors = [leaf for leaf in leaves([args, kwargs]) if isinstance(leaf, Tensor)]

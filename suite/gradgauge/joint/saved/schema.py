@@ -45,6 +45,7 @@ RECORDS: dict[str, tuple[Any, str]] = {
     "not a view": (inputs.NotAView, "place"),
     "whole memory": (inputs.WholeMemory, "place"),
     "plain strides": (inputs.PlainStrides, ""),
+    "outside inference mode": (inputs.OutsideInferenceMode, ""),
     "independent": (inputs.Independent, "targets reaching"),
     "shape guard": (sizes.ShapeGuard, "holds at_first"),
     "condition": (guards.Condition, "output expected line of_rewrite"),

@@ -98,6 +98,15 @@ def function_modes_can_be_counted_and_left() -> None:
 
 
 @contract("compile")
+def a_mode_of_another_package_can_be_named() -> None:
+    for base in (torch.overrides.TorchFunctionMode, compat.TorchDispatchMode):
+        with torch.device("cpu"):
+            assert compat.foreign_mode() is None
+            with type("Theirs", (base,), {"__module__": "elsewhere"})():
+                assert compat.foreign_mode() == "Theirs"
+
+
+@contract("compile")
 def ops_can_run_below_autograd() -> None:
     x = leaf()
     with compat.below_autograd():
