@@ -20,7 +20,7 @@ from gradgauge.base.objects.swapping import differ, put, showing, with_stand_ins
 from gradgauge.joint.call import CallInputs
 from gradgauge.joint.capture.unread import Unread, WasRead, stands_for
 from gradgauge.joint.epilogue.aliasing import Lineage
-from gradgauge.joint.epilogue.templates import CallEffects, Contents, Template, TemplateBuilder
+from gradgauge.joint.epilogue.templates import Called, CallEffects, Contents, TemplateBuilder
 from gradgauge.joint.ir.lines import naming
 from gradgauge.joint.record.interception import GradTracker
 from gradgauge.joint.record.substitutes import patched
@@ -213,7 +213,7 @@ def _moved(
     return found
 
 
-def _attributes_of_results(builder: TemplateBuilder) -> Iterator[Template]:
+def _attributes_of_results(builder: TemplateBuilder) -> Iterator[Called]:
     for result in builder.outputs:  # grows, where an attribute holds another tensor
         born_with = vars(result.detach())  # a fake tensor has many
         for name, value in list(vars(result).items()):
