@@ -1,12 +1,14 @@
 """What a call is inside of, and what it leaves switched, is as in eager."""
 
 import functools
+import logging
 
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
 from gradgauge.base import compat
+from gradgauge.errors import UsageError
 from gradgauge.joint import compile
 
 
@@ -81,3 +83,48 @@ def test_a_result_keeps_the_attributes_that_it_was_given():
         x = torch.tensor(value, requires_grad=True)
         y = compiled(x)
         assert (y.unit, y.error, torch.autograd.grad(y + y.error, x)[0]) == ("eV", 3 * value, 5)
+
+
+def test_cached_parametrisations_get_their_gradients(in_eager):
+    model = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(2, 2))
+    with torch.nn.utils.parametrize.cached():
+        y = in_eager(compile(model, "eager"), torch.ones(2), because="cached")
+    found = [torch.autograd.grad(z.sum(), model.parameters()) for z in (y, model(torch.ones(2)))]
+    torch.testing.assert_close(*found)
+
+
+def test_a_cached_function_of_the_weights_gets_its_gradient(in_eager):
+    weight = torch.ones((), requires_grad=True)
+    doubled = functools.cache(lambda: weight * 2)
+    in_eager(compile(lambda x: x * doubled(), "eager"), torch.ones(()), because="cannot reach").backward()
+    assert weight.grad == 2
+
+
+def test_a_gradient_that_a_hidden_cache_would_lose_is_an_error(in_eager):
+    weight = torch.ones((), requires_grad=True)
+    hidden = logging.Filter()  # the walk enters nothing from `logging`
+
+    def fn(x):
+        if not hasattr(hidden, "doubled"):
+            hidden.doubled = weight * 2
+        return x * hidden.doubled
+
+    with pytest.raises(UsageError, match="would be lost"):
+        in_eager(compile(fn, "eager"), torch.ones(()), because="cannot reach").backward()
+
+
+def test_a_dataset_that_grows_is_followed():
+    loader = torch.utils.data.DataLoader([1, 2], batch_size=8)
+    compiled = compile(lambda x: x / len(loader.dataset), "eager", fullgraph=True)
+    assert compiled(torch.ones(())) == 1 / 2
+    loader.dataset.extend([3, 4])
+    assert compiled(torch.ones(())) == 1 / 4
+
+
+@pytest.mark.parametrize("base", [float, str, tuple])
+def test_an_attribute_of_a_plain_value_is_guarded(base):
+    value = type("Tagged", (base,), {})()
+    compiled = compile(lambda x: x * value.scale, "eager", fullgraph=True)
+    for scale in (2.0, 3.0):
+        value.scale = scale
+        assert compiled(torch.ones(())) == scale

@@ -18,6 +18,7 @@ _ModeKey = private("torch._C._TorchDispatchModeKey")
 _dispatch_mode = private("torch._C._get_dispatch_mode")
 _dispatch_modes = private("torch._C._len_torch_dispatch_stack")
 _dispatch_mode_stack = private("torch.utils._python_dispatch._get_current_dispatch_mode_stack")
+_parametrize = private("torch.nn.utils.parametrize")
 _function_mode_stack = private("torch.overrides._get_current_function_mode_stack")
 
 
@@ -40,8 +41,10 @@ def isolated() -> Iterator[None]:
         yield
 
 
-def foreign_mode() -> str | None:
-    """The name of an active function or dispatch mode that is neither PyTorch's nor gradgauge's."""
+def needing_eager() -> str | None:
+    """What the caller is inside of that a graph would bypass, such as a mode from another package."""
+    if _parametrize._cache_enabled:
+        return "parametrize.cached()"
     if function_modes() or _dispatch_modes():
         for kind in map(type, (*_function_mode_stack(), *_dispatch_mode_stack())):
             if kind.__module__.partition(".")[0] not in ("torch", "gradgauge"):

@@ -193,6 +193,8 @@ class Snapshot:
         elif isinstance(thing, _IMMUTABLE):
             parts = thing if kind is tuple else holders.tuple_parts(thing)
             tokens.append((kind, len(parts)))
+            if kind is not tuple:
+                self._watch_added(thing, path)
             for place, part in enumerate(parts):
                 self._visit(part, (path, place))
         elif id(thing) in self._known:
@@ -251,6 +253,8 @@ class Snapshot:
     def _object(self, thing: Any, path: Path) -> None:
         kind: Any = type(thing)
         tokens = self.tokens
+        if isinstance(thing, (int, float, str, bytes, np.ndarray, functools.partial)):
+            self._watch_added(thing, path)
         if isinstance(thing, types.FunctionType):
             tokens.append(thing.__code__)
             names = iter(thing.__code__.co_freevars)
@@ -314,6 +318,11 @@ class Snapshot:
                 self._visit(kind, path)
             for holder in held:
                 self._enter(holder, path)
+
+    def _watch_added(self, value: Any, path: Path) -> None:
+        """What is known by its value may have attributes besides, as a subclass of `float` may."""
+        if attributes := getattr(value, "__dict__", None):
+            self._watch(attributes, path)
 
     def _watch(self, attributes: dict[str, Any], path: Path) -> None:
         public = [name for name in attributes if name[0] != "_" or name == "_flag"]  # that of an Event

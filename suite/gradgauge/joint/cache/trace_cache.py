@@ -204,9 +204,9 @@ class TraceCache:
         return result
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], has_turn: bool) -> Any:
-        if mode := compat.foreign_mode():
-            cause = f"it is called under {mode}, which must see each op"
-            raise refusal(cause, "Enter that mode inside the function, or not at all", first_line(self.fn))
+        if context := compat.needing_eager():
+            cause = f"it is called under {context}, which a graph would bypass"
+            raise refusal(cause, "Enter that inside the function", first_line(self.fn))
         state, call, key = self.look(args, kwargs)
         exact = (key, _looks(call.arguments.tensors, key[0][1]))
         plans, branch, stale, backstop = state.plans.get(exact), None, "", self._backstop

@@ -14,6 +14,7 @@ from gradgauge.engines import find_engine
 from gradgauge.errors import Unfit
 from gradgauge.joint.autograd.executable import BuildCache
 from gradgauge.joint.call import CallInputs
+from gradgauge.joint.capture.caches import cleared_on_failure, forbid_gradients
 from gradgauge.joint.capture.eager_run import Mismatch, run_in_eager
 from gradgauge.joint.capture.substitute import CallResult
 from gradgauge.joint.capture.tracer import Dimensions, Rewritable, TraceJob, Tracer, UntraceableHooks
@@ -31,7 +32,14 @@ def trace(job: TraceJob, build_cache: BuildCache) -> Trace:
     if compat.forward_mode_depth() > 1:
         raise refusal(f"{_NOT_FORWARD}one such derivative is taken of another", "Take one in reverse mode")
     build_cache.context = contextvars.copy_context()
-    with as_traced(), compat.isolated(), unshared(), naming(job.call.state.submodules()):
+    state = job.call.state
+    with (
+        as_traced(),
+        compat.isolated(),
+        unshared(),
+        naming(state.submodules()),
+        cleared_on_failure(state.objects),
+    ):
         try:
             try:
                 traced, tracer = _best_trace(job, build_cache, transformed, defers_hooks=False)
@@ -84,6 +92,8 @@ def _best_trace(
             return refusal(f"its trace differs from eager: {mismatch}", remedy, mismatch.line)
         except Exception as error:
             return error
+        finally:
+            forbid_gradients(eager_run.leaves)
         job.review(eager_run)  # the backward has run too by now
         return traced, tracer
 

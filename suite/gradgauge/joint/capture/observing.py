@@ -39,7 +39,8 @@ _OUTSIDE = {
     *("open", "read_text", "read_bytes", "urandom", "datetime.now", "date.today", "input"),
     *("load", "loadtxt", "exists", "isfile", "is_file", "stat", "getmtime", "listdir", "glob"),
 }
-_OUTSIDE_FOR_USERS = {*_OUTSIDE, "globals", "eval", "exec", "initial_seed"}
+_OUTSIDE_FOR_USERS = {*_OUTSIDE, "globals", "eval", "exec", "get_ident", "current_thread"}
+_OUTSIDE_FOR_USERS |= {"initial_seed", "Generator.initial_seed"}
 _OWN_OPS = ("aten", "prim", "prims", "profiler", "torchvision")
 _COMPLIANT = torch.Tag.pt2_compliant_tag
 _MOST_SETTINGS = 64

@@ -257,7 +257,7 @@ class Tracer:
             inputs.append(PlainStrides())
         if self.transformed and (function_mode.asked_about_autograd or observer.asks_for_grad_mode):
             inputs.append(TrueRequiresGrad())
-        observer.ambient.note_memos(self.job.call.state.objects)
+        observer.ambient.note_sealed(self.job.call.state.objects)
         equalities = [fact for fact in compat.assumptions(self.recorder.mode) if isinstance(fact, sympy.Eq)]
         shapes = zip(self.names, (map(repr, guard.shape) for guard in self.guards), strict=True)
         return Guards(

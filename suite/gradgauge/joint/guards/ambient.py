@@ -11,7 +11,7 @@ import os
 import types
 from argparse import Namespace
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
@@ -22,13 +22,13 @@ import torch
 from gradgauge.base import compat
 from gradgauge.base.objects import scopes
 from gradgauge.base.objects.twins import original_scope
+from gradgauge.joint.capture.caches import memos_among
 
 Reader = Callable[[], Any]
 _PLAIN = (bool, int, float, str, type(None))
 _SWITCHES = tuple(str(Path(torch.__file__).with_name(name)) for name in ("backends", "__init__.py"))
 _ATTENTION = [f"{kernel}_sdp_enabled" for kernel in ("flash", "math", "mem_efficient", "cudnn")]
 _DEPTH_OF_A_TABLE = 6
-_MEMO: Any = type(cache(len))
 ENVIRONMENT_LOOKUP = type(os.environ).__getitem__.__code__
 
 
@@ -89,13 +89,16 @@ class Ambient:
         """A library's variable that is too large or too deep to walk is compared by its content."""
         self.readers[id(scope), name] = f"{scope.get('__name__')}.{name}", partial(_table, scope, name)
 
-    def note_memos(self, things: Iterable[Any]) -> None:
-        """What the user's `lru_cache` gave is a constant of the trace, until the cache is cleared."""
-        for memo in things:
-            if type(memo) is _MEMO and scopes.is_users(memo.__wrapped__):
-                *_, entries = (x for x in gc.get_referents(memo) if type(x) is dict and x is not vars(memo))
-                for latest in list(entries.items())[-1:]:
-                    self.readers[id(memo)] = f"the cache of {memo.__name__}", partial(_has, entries, *latest)
+    def note_sealed(self, things: Sequence[Any]) -> None:
+        """Of objects that the walk does not enter: that a cache is not cleared, and the length of data."""
+        for memo in memos_among(things):
+            *_, entries = (x for x in gc.get_referents(memo) if type(x) is dict and x is not vars(memo))
+            for latest in list(entries.items())[-1:]:
+                self.readers[id(memo)] = f"the cache of {memo.__name__}", partial(_has, entries, *latest)
+        for thing in things:
+            if type(thing).__module__.startswith("torch.utils.data"):
+                for data in (thing, getattr(thing, "dataset", thing)):
+                    self.readers[id(data)] = f"the length of a {type(data).__name__}", partial(len, data)
 
     def note_builtin(self, called: Any, frame: Any) -> None:
         name = getattr(called, "__name__", "")

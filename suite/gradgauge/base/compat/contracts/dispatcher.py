@@ -98,12 +98,14 @@ def function_modes_can_be_counted_and_left() -> None:
 
 
 @contract("compile")
-def a_mode_of_another_package_can_be_named() -> None:
+def what_a_graph_would_bypass_can_be_named() -> None:
     for base in (torch.overrides.TorchFunctionMode, compat.TorchDispatchMode):
         with torch.device("cpu"):
-            assert compat.foreign_mode() is None
+            assert compat.needing_eager() is None
             with type("Theirs", (base,), {"__module__": "elsewhere"})():
-                assert compat.foreign_mode() == "Theirs"
+                assert compat.needing_eager() == "Theirs"
+    with torch.nn.utils.parametrize.cached():
+        assert compat.needing_eager() == "parametrize.cached()"
 
 
 @contract("compile")
