@@ -464,6 +464,7 @@ def test_an_item_is_a_key(in_eager):
         lambda x: 1 + ((len(x) > 5) is True),
         lambda x: len(x) if type(x.shape[0]) is int else 4,
         lambda x: len(x) if type(x[0].item()) is float else 4,
+        lambda x: len(x) if type(x.dim()) is int and type(str) is type and type[int] else 4,
         lambda x: 4 if hasattr(x[0].item(), "shape") else len(x),
         lambda x: {"6": 2}.get(str(len(x)), 1),
         lambda x: {"6": 2}.get(f"{x[0].long()}", 1),

@@ -7,7 +7,7 @@ other functions under the same names for that time.
 import math
 import sys
 import types
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -77,15 +77,15 @@ def _length(thing: Any) -> Any:
     return thing.shape[0] if isinstance(thing, Tensor) and thing.dim() else len(thing)
 
 
-def _questions(items: Collection[int], kinds: Mapping[str, type]) -> dict[str, Any]:
-    """The builtins that ask what a thing is. `kinds` are what stands for `int` and `float`, if anything."""
+def _questions(items: Collection[int]) -> dict[str, Any]:
+    """The builtins that ask what a thing is."""
 
     def in_eager(thing: Any) -> Any:
         if id(thing) in items:
             return 0.0
-        return (
-            thing.value if type(thing) is Number else example_of(thing) if type(thing) in SYMBOLIC else thing
-        )
+        if type(thing) is Number:
+            return thing.value
+        return example_of(thing) if type(thing) in SYMBOLIC else thing
 
     def is_instance(thing: Any, kind: Any) -> bool:
         # A library may test for `SymInt`, to keep a size symbolic.
@@ -94,7 +94,11 @@ def _questions(items: Collection[int], kinds: Mapping[str, type]) -> dict[str, A
     class Type(_Builtin):
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
             kind = type(in_eager(args[0])) if len(args) == 1 else type(*args, **kwargs)
-            return cls if kind is type else kinds.get(kind.__name__, kind) if kind in (int, float) else kind
+            named = sys._getframe(1).f_globals.get(kind.__name__)  # so that `type(3) is int` holds there
+            return named if type(named) in (Type, _Conversion) and named == kind else kind
+
+        def __getitem__(cls, argument: Any) -> Any:
+            return types.GenericAlias(type, argument)
 
     return {
         "isinstance": is_instance,
@@ -124,7 +128,7 @@ def symbolic_conversions(
 
     Unless it `converts`, `int`, `float`, `len` and `math` stay Python's own, and fix what they are given.
     """
-    builtins: dict[str, Any] = {}
+    builtins = _questions(items)
     replacements: dict[int, Any] = {}
     if converts:
         builtins["len"] = _length
@@ -138,7 +142,6 @@ def symbolic_conversions(
         }
         replacements = {id(getattr(math, name)): fn for name, fn in functions.items()}
         replacements[id(math)] = types.SimpleNamespace(**{**vars(math), **functions})
-    builtins |= _questions(items, builtins)
     with ExitStack() as stack:
         for scope, names in scopes:
             for name in names:
