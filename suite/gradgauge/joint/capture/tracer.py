@@ -24,6 +24,7 @@ from gradgauge.joint.autograd.function import alone
 from gradgauge.joint.call import CallInputs, PythonState
 from gradgauge.joint.capture import torchscript
 from gradgauge.joint.capture.backward_reads import state_read
+from gradgauge.joint.capture.caches import memos_among
 from gradgauge.joint.capture.eager_run import EagerRun, Mismatch, not_a_leaf
 from gradgauge.joint.capture.observing import Observer
 from gradgauge.joint.capture.substitute import CallResult, StandIns, call_with_tensors, substituting
@@ -257,7 +258,8 @@ class Tracer:
             inputs.append(PlainStrides())
         if self.transformed and (function_mode.asked_about_autograd or observer.asks_for_grad_mode):
             inputs.append(TrueRequiresGrad())
-        observer.ambient.note_sealed(self.job.call.state.objects)
+        observer.ambient.note_memos(memos_among(self.job.call.state.objects))
+        observer.ambient.note_datasets(self.job.call.state.objects)
         equalities = [fact for fact in compat.assumptions(self.recorder.mode) if isinstance(fact, sympy.Eq)]
         shapes = zip(self.names, (map(repr, guard.shape) for guard in self.guards), strict=True)
         return Guards(

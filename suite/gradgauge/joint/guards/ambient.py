@@ -11,7 +11,7 @@ import os
 import types
 from argparse import Namespace
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
@@ -22,7 +22,6 @@ import torch
 from gradgauge.base import compat
 from gradgauge.base.objects import scopes
 from gradgauge.base.objects.twins import original_scope
-from gradgauge.joint.capture.caches import memos_among
 
 Reader = Callable[[], Any]
 _PLAIN = (bool, int, float, str, type(None))
@@ -89,12 +88,15 @@ class Ambient:
         """A library's variable that is too large or too deep to walk is compared by its content."""
         self.readers[id(scope), name] = f"{scope.get('__name__')}.{name}", partial(_table, scope, name)
 
-    def note_sealed(self, things: Sequence[Any]) -> None:
-        """Of objects that the walk does not enter: that a cache is not cleared, and the length of data."""
-        for memo in memos_among(things):
+    def note_memos(self, memos: Iterable[Any]) -> None:
+        """What an `lru_cache` gave is a constant of the trace, until the cache is cleared."""
+        for memo in memos:
             *_, entries = (x for x in gc.get_referents(memo) if type(x) is dict and x is not vars(memo))
             for latest in list(entries.items())[-1:]:
                 self.readers[id(memo)] = f"the cache of {memo.__name__}", partial(_has, entries, *latest)
+
+    def note_datasets(self, things: Iterable[Any]) -> None:
+        """The walk enters no loader or dataset of PyTorch's, but a loss may be scaled by its length."""
         for thing in things:
             if type(thing).__module__.startswith("torch.utils.data"):
                 for data in (thing, getattr(thing, "dataset", thing)):
