@@ -63,6 +63,15 @@ def overlapping_views():
     return lambda a, b: a * b.cos(), (base[:6], base[2:])
 
 
+def overlapping_storages():
+    table = torch.rand(8).numpy()
+    return lambda x, a, b: x * a.add_(1).sum() * b, (
+        leaf(6),
+        torch.from_numpy(table[:6]),
+        torch.from_numpy(table[2:]),
+    )
+
+
 def checkpointed():
     layer = nn.Linear(4, 4)
     return lambda x: checkpoint(lambda x: layer(x).sigmoid(), x, use_reentrant=False), (leaf(3, 4),)
@@ -112,6 +121,11 @@ HARD = [
     python_counter,
     own_generator,
 ]
+
+
+def test_a_write_that_misses_an_overlapping_storage_is_caught():
+    assert judged(*overlapping_storages(), "eager").verdict == "ok"
+    assert judged(*overlapping_storages(), "aot_eager").verdict == "wrong"
 
 
 @pytest.mark.parametrize("make", HARD)

@@ -1,14 +1,14 @@
 """Copies of tensors that keep what a compiler can see: strides, shared memory and being no leaf."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from gradgauge.base import compat
-from gradgauge.base.objects.pytree import is_inexact
+from gradgauge.base.objects.pytree import addresses, is_inexact
 
 Convert = Callable[[Tensor], Tensor]
 
@@ -43,7 +43,7 @@ def is_writable(tensor: Tensor) -> bool:
 
 @dataclass
 class _Block:
-    """A stretch of one storage, and the tensors that overlap in it."""
+    """A stretch of addresses, and the tensors of one dtype that overlap in it."""
 
     start: int
     stop: int
@@ -51,23 +51,39 @@ class _Block:
 
 
 def _blocks(tensors: Iterable[Tensor]) -> Iterable[_Block]:
-    by_storage: dict[object, list[Tensor]] = defaultdict(list)
+    by_kind: dict[object, list[Tensor]] = defaultdict(list)
     for tensor in {id(tensor): tensor for tensor in tensors}.values():
         if is_ordinary(tensor) and tensor.numel():
-            by_storage[tensor.untyped_storage().data_ptr(), tensor.dtype].append(tensor)
-    for sharers in by_storage.values():
+            by_kind[tensor.device, tensor.dtype, tensor.data_ptr() % tensor.itemsize].append(tensor)
+    for alike in by_kind.values():
         blocks: list[_Block] = []
-        for tensor in sorted(sharers, key=lambda tensor: int(tensor.storage_offset())):
-            start = int(tensor.storage_offset())
-            stop = (
-                start + 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-            )
+        for tensor in sorted(alike, key=Tensor.data_ptr):
+            start, stop = addresses(tensor)
             if blocks and start < blocks[-1].stop:
                 blocks[-1].stop = max(blocks[-1].stop, stop)
                 blocks[-1].members.append(tensor)
             else:
                 blocks.append(_Block(start, stop, [tensor]))
         yield from blocks
+
+
+def _copies_in(block: _Block, convert: Convert | None) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each member with its copy. Storages that overlap, as NumPy's slices make, still do and stay apart."""
+    first, size = block.members[0], block.members[0].itemsize
+    # The offset keeps its alignment, without all the memory that comes before it.
+    offset = int(first.storage_offset())
+    lead = min(offset, _ALIGNMENT + offset % _ALIGNMENT)
+    origin, length = block.start - lead * size, lead + (block.stop - block.start) // size
+    if len({x.untyped_storage().data_ptr() for x in block.members}) == 1:
+        memory = _copied(first.detach().as_strided((length,), (1,), offset - lead), convert)
+        for x in block.members:
+            yield x, memory.as_strided(x.shape, x.stride(), (x.data_ptr() - origin) // size)
+        return
+    memory = _copied(first.new_zeros(length), convert)
+    for x in block.members:
+        start, stop = ((address - origin) // size for address in addresses(x))
+        memory[start:stop] = _copied(x.detach().as_strided((stop - start,), (1,)), convert)
+        yield x, torch.from_dlpack(memory[start:stop]).as_strided(x.shape, x.stride())
 
 
 class Clones:
@@ -92,12 +108,7 @@ class Clones:
         origins = [self.origin(tensor) for tensor in tensors]
         self._sources: dict[int, Tensor] = {}
         for block in _blocks(origins):
-            # The offset keeps its alignment, without all the memory that comes before it.
-            start = block.start - min(block.start, _ALIGNMENT + block.start % _ALIGNMENT)
-            stretch = block.members[0].detach().as_strided((block.stop - start,), (1,), start)
-            memory = _copied(stretch, convert)
-            for member in block.members:
-                data = memory.as_strided(member.shape, member.stride(), member.storage_offset() - start)
+            for member, data in _copies_in(block, convert):
                 self._sources[id(member)] = _dressed(data, member)
         for origin in origins:
             if id(origin) not in self._sources:

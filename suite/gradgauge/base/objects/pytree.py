@@ -105,5 +105,11 @@ def _rebuilt(node: Any, held: dict[Any, Any]) -> Any:
     return fresh
 
 
+def addresses(tensor: Tensor) -> tuple[int, int]:
+    """That of its first byte, and the one after its last."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + span * tensor.element_size()
+
+
 def is_inexact(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gradgauge.base import compat
 from gradgauge.base.objects.graph import edges_under, leaf_ids
+from gradgauge.base.objects.pytree import addresses
 from gradgauge.joint.guards.tensors import TensorGuard
 from gradgauge.joint.ir.lines import refusal
 from gradgauge.joint.ir.sizes import dense_strides, order_of
@@ -42,7 +43,7 @@ class NoOverlap:
 
 def _overlapping(tensors: Sequence[Tensor]) -> Iterator[tuple[int, int]]:
     """The places of each two tensors whose addresses overlap, in both orders."""
-    stretches = sorted((*_stretch(x), n) for n, x in enumerate(tensors) if x.numel() and not x.is_meta)
+    stretches = sorted((*addresses(x), n) for n, x in enumerate(tensors) if x.numel() and not x.is_meta)
     unfinished: dict[int, int] = {}
     for start, stop, later in stretches:
         unfinished = {place: end for place, end in unfinished.items() if end > start}
@@ -58,11 +59,6 @@ def _may_overlap_itself(tensor: Tensor) -> bool:
             return True
         span += (size - 1) * stride
     return False
-
-
-def _stretch(tensor: Tensor) -> tuple[int, int]:
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr(), tensor.data_ptr() + span * tensor.element_size()
 
 
 @dataclass(frozen=True)
