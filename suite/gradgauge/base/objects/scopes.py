@@ -81,10 +81,12 @@ def of_module(module: types.ModuleType) -> Iterator[Any]:
 
 def of_class(kind: type, all_methods: bool = False) -> Iterator[Any]:
     """Of a library's module class, only the settings and `forward` count, unless `all_methods` is given."""
-    if is_settled(kind.__module__) or issubclass(kind, enum.Enum):
+    if is_settled(kind.__module__):
         return
     stored = vars(kind)
-    if is_users(kind):
+    if is_users(kind) and issubclass(kind, enum.Enum):
+        yield ClassFields(kind, [name for name in stored if name[0] != "_" and name not in kind.__members__])
+    elif is_users(kind):
         names = [name for name in stored if name not in _BOOKKEEPING]
         dunders = {n for n in names if n.startswith("__") and not isinstance(stored[n], types.FunctionType)}
         yield ClassFields(kind, [name for name in names if name not in dunders])

@@ -34,6 +34,8 @@ ROOT: Path = ("root",)
 _NUMBERS = frozenset({int, float, np.float64, np.float32, np.int64, np.int32})
 _STATELESS = """logging threading _thread typing dataclasses pathlib fractions decimal datetime re enum
 numpy sympy operator _operator functools types abc _abc unittest _pytest torch gradgauge pybind11_builtins"""
+_DATA = (*ATOMS, np.ndarray, np.generic)
+_TELLING = ("_flag", "_mask")  # of an Event, and of a masked array
 _HOLD_DATA = ("dict_keys", "dict_values", "dict_items", "memoryview", "Reducer")
 
 
@@ -268,7 +270,7 @@ class Snapshot:
             tokens.append(thing)
             for holder in scopes.of_class(thing):
                 self._enter(holder, ((), thing.__name__))
-            for base in filter(scopes.is_worth_following, thing.__bases__):
+            for base in filter(scopes.is_worth_following, (*thing.__bases__, kind)):
                 self._visit(base, path)
         elif isinstance(thing, types.ModuleType):
             tokens.append(thing)
@@ -307,7 +309,9 @@ class Snapshot:
         elif is_opaque(kind) or isinstance(thing, GENERATORS) or not (held := holders.holders_of(thing)):
             tokens.append(thing if kind.__module__ in ("pathlib", "fractions", "decimal") else Same(thing))
             self.generators += [thing] if isinstance(thing, GENERATORS) else []
-            if not isinstance(thing, (enum.Enum, *GENERATORS)):
+            if isinstance(thing, enum.Enum):
+                self._visit(kind, path)
+            elif not isinstance(thing, GENERATORS):
                 self._watch(getattr(thing, "__dict__", {}), path)
         else:
             tokens.append(kind)
@@ -322,11 +326,11 @@ class Snapshot:
     def _watch_added(self, value: Any, path: Path) -> None:
         """What is known by its value may have attributes besides, as a subclass of `float` may."""
         if attributes := getattr(value, "__dict__", None):
-            self._watch(attributes, path)
+            self._watch(attributes, path, (*_DATA, *holders.CONTAINERS))
 
-    def _watch(self, attributes: dict[str, Any], path: Path) -> None:
-        public = [name for name in attributes if name[0] != "_" or name == "_flag"]  # that of an Event
-        self.watched.append(Fields(attributes, [name for name in public if type(attributes[name]) in ATOMS]))
+    def _watch(self, attributes: dict[str, Any], path: Path, kinds: tuple[type, ...] = _DATA) -> None:
+        public = [name for name in attributes if name[0] != "_" or name in _TELLING]
+        self.watched.append(Fields(attributes, [x for x in public if isinstance(attributes[x], kinds)]))
         for name, value in holders.items(self.watched[-1]):
             self._visit(value, (path, name))
 
