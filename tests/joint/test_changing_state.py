@@ -10,7 +10,6 @@ import logging
 import math
 import queue
 import random
-import sys
 import threading
 import types
 import warnings
@@ -329,19 +328,21 @@ def test_no_call_prints_or_logs_twice(capsys, caplog):
     assert capsys.readouterr().out.count("ran") == len(caplog.records) == 1 + compiled.stats.verified == 2
 
 
-def test_the_backstop_also_compares_gradients_and_gives_up_on_restless_state(monkeypatch):
+def test_the_backstop_also_compares_gradients_and_gives_up_on_restless_state():
+    gain = ctypes.c_double()
+
     class Scaled(Reversed):
         @staticmethod
         def backward(ctx, g):
-            return g * sys.gradgauge_gains[0], None
+            return g * gain.value, None
 
     def fn(x):
         return Scaled.apply(x, 1.0) * 2
 
-    compiled = compile(fn, "eager")
+    compiled = compile(fn, "eager", assume_constant=["gain"])
     with pytest.warns(RuntimeWarning, match="the gradient of x|keeps changing") as caught:
         for step in range(16):
-            monkeypatch.setattr(sys, "gradgauge_gains", [step + 2.0], raising=False)
+            gain.value = step + 2.0
             seen = with_gradient(compiled)
     torch.testing.assert_close(seen, with_gradient(fn))
     assert "the gradient of x" in str(caught[0].message) and "in eager from now on" in str(caught[-2].message)

@@ -118,3 +118,38 @@ def test_a_handler_that_only_reports_changes_nothing():
             raise ValueError("no scale") from error
 
     assert assert_like_eager(fn, (pair(1.0),), (pair(3.0),)).stats.eager_runs == 0
+
+
+def test_a_fractional_power_of_a_negative_item_is_complex():
+    calls = [(pair(first),) for first in (4.0, -4.0, 9.0)]
+    assert assert_like_eager(lambda x: x * abs(x[0].item() ** 0.5), *calls).stats.eager_runs == 1
+
+
+@pytest.mark.parametrize(
+    ("arithmetic", "error"),
+    [
+        (lambda a: 1 / a, ZeroDivisionError),
+        (lambda a: 3.0 % a, ZeroDivisionError),
+        (lambda a: math.log(a), ValueError),
+        (lambda a: math.exp(800 * (1 - a)), OverflowError),
+    ],
+)
+def test_arithmetic_on_an_item_raises_as_in_python(arithmetic, error):
+    def fn(x):
+        return x * arithmetic(x[0].item())
+
+    compiled = assert_like_eager(fn, (pair(1.0),), (pair(2.0),), (pair(math.nan),))
+    with pytest.raises(error):
+        compiled(pair(0.0))
+    torch.testing.assert_close(compiled(pair(3.0)), fn(pair(3.0)))
+    assert (compiled.stats.traces, compiled.stats.eager_runs) == (1, 0)
+
+
+def test_a_class_pattern_sees_the_float_of_an_item():
+    def fn(x):
+        match scale := x[0].item():
+            case torch.Tensor():
+                return x * 1
+        return x * scale
+
+    assert_like_eager(fn, (pair(1.0),), (pair(3.0),))

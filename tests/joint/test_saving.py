@@ -140,7 +140,7 @@ def test_the_schema_has_every_field_that_a_loaded_model_needs():
     """A new field needs a place in the schema, with a value for the files that lack it."""
     made_anew = {
         "guarded graph": {"check"},
-        "guards": {"ambient", "fixed_at", "has_handler"},
+        "guards": {"ambient", "fixed_at", "has_handler", "checks"},
         "function": {"derive", "borrowed", "has_scalars"},
     }
     for kind, (made, names) in schema.RECORDS.items():

@@ -1,8 +1,11 @@
 """What a call is inside of, and what it leaves switched, is as in eager."""
 
+import enum
 import functools
 import logging
+import sys
 
+import numpy as np
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
@@ -128,3 +131,161 @@ def test_an_attribute_of_a_plain_value_is_guarded(base):
     for scale in (2.0, 3.0):
         value.scale = scale
         assert compiled(torch.ones(())) == scale
+
+
+def _enum_value():
+    mode = enum.Enum("Mode", {"A": [2.0]}, module=__name__)
+    return lambda: mode.A.value[0], lambda: mode.A.value.__setitem__(0, 3.0)
+
+
+def _enum_of_text():
+    member = enum.Enum("Mode", {"A": "a"}, module=__name__, type=str).A
+    member.scales = [2.0]
+    return lambda: member.scales[0], lambda: member.scales.__setitem__(0, 3.0)
+
+
+def _enum_table():
+    member = enum.Enum("Mode", "A", module=__name__).A
+    type(member).table = {"scale": 2.0}
+    return lambda: member.table["scale"], lambda: member.table.update(scale=3.0)
+
+
+def _metaclass():
+    meta = type("Meta", (type,), {"scale": 2.0})
+    kind = meta("Kind", (), {})
+    return lambda: kind.scale, lambda: setattr(meta, "scale", 3.0)
+
+
+def _mask():
+    values = np.ma.masked_array([2.0, 1.0], [False, True], fill_value=1.0)
+    return lambda: float(values.sum()), lambda: values.mask.fill(False)
+
+
+def _polynomial():
+    polynomial = np.poly1d([1.0, 1.0])
+    return lambda: float(polynomial(1.0)), lambda: polynomial.coeffs.fill(1.5)
+
+
+def _search_path():
+    return lambda: 2.0 + ("gradgauge's" in sys.path), lambda: sys.path.append("gradgauge's")
+
+
+def _level():
+    parent, child = logging.Logger("parent", logging.INFO), logging.getLogger("gradgauge.tests.child")
+    child.parent = parent
+    return lambda: 2.0 + (child.getEffectiveLevel() < logging.INFO), lambda: parent.setLevel(logging.DEBUG)
+
+
+def _rows():
+    data = torch.utils.data.Subset(torch.utils.data.TensorDataset(torch.tensor([2.0, 3.0])), [0])
+    return lambda: data[0][0], lambda: data.indices.__setitem__(0, 1)
+
+
+def _behind_a_loader():
+    data = type("Scaled", (torch.utils.data.Dataset,), {"__len__": lambda _: 1})()
+    data.std, loader = 2.0, torch.utils.data.DataLoader(data)
+    return lambda: loader.dataset.std, lambda: setattr(data, "std", 3.0)
+
+
+def _batches():
+    loader = torch.utils.data.DataLoader([1, 2])
+    return lambda: len(loader), lambda: loader.dataset.append(3)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        _enum_of_text,
+        _enum_table,
+        _metaclass,
+        _mask,
+        _polynomial,
+        _search_path,
+        _level,
+        _behind_a_loader,
+        _batches,
+    ],
+)
+def test_what_is_read_of_an_object_that_is_not_walked_is_guarded(make, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    read, change = make()
+    compiled = compile(lambda x: x * read(), "eager", fullgraph=True)
+    assert [compiled(torch.ones(())) for _ in range(2)] == [2, 2]
+    change()
+    assert [compiled(torch.ones(())) for _ in range(2)] == [3, 3]
+    assert compiled.stats.traces == 2
+
+
+@pytest.mark.parametrize(("make", "name"), [(_enum_value, "Mode._value_"), (_rows, "Subset.indices")])
+def test_what_could_be_written_there_runs_in_eager_unless_it_is_declared(make, name, in_eager):
+    read, change = make()
+    compiled = compile(lambda x: x * read(), "eager")
+    assert in_eager(compiled, torch.ones(()), because=f"reads {name}") == 2
+    change()
+    assert compiled(torch.ones(())) == 3
+    declared = compile(lambda x: x * read(), "eager", fullgraph=True, assume_constant=[name])
+    assert declared(torch.ones(())) == 3
+
+
+def test_an_assignment_to_a_loader_happens_once_in_each_call(in_eager):
+    loader = torch.utils.data.DataLoader([1])
+    loader.calls = 0
+
+    def fn(x):
+        loader.calls += 1
+        return x * 2
+
+    in_eager(compiled := compile(fn, "eager"), torch.ones(()), because="assigns to DataLoader.calls")
+    compiled(torch.ones(()))
+    assert loader.calls == 2
+
+
+def test_a_message_and_a_length_guard_no_more_than_they_need():
+    logger, loader = logging.getLogger("gradgauge.tests.quiet"), torch.utils.data.DataLoader([1, 2])
+
+    def fn(x):
+        logger.debug("scaling")
+        return x / len(loader.dataset)
+
+    compiled = compile(fn, "eager", fullgraph=True)
+    for level in (logging.INFO, logging.ERROR):
+        logging.getLogger("gradgauge.tests").setLevel(level)
+        loader.dataset[0] = level
+        assert compiled(torch.ones(())) == 1 / 2
+    assert compiled.stats.traces == 1
+
+
+@pytest.mark.parametrize("draw", [torch.rand, lambda _: np.random.rand()], ids=["torch", "numpy"])
+def test_a_cache_of_random_numbers_takes_eagers_draws(draw):
+    def run(wrap):
+        noise = functools.cache(lambda size: draw(size))
+        fn = wrap(lambda x: torch.rand(()) + x * noise(x.shape[0]) + torch.rand(()))
+        torch.manual_seed(0)
+        np.random.seed(0)
+        return fn, [fn(torch.ones(size)) for size in (2, 2, 3, 2, 3)]
+
+    with pytest.warns(RuntimeWarning, match="fills a cache with random numbers"):
+        compiled, found = run(lambda fn: compile(fn, "eager"))
+    torch.testing.assert_close(found, run(lambda fn: fn)[1])
+    assert compiled.stats.eager_runs == 2
+
+
+def test_the_generators_state_is_no_constant(in_eager):
+    compiled = compile(lambda x: x * (torch.get_rng_state()[0] == 7), "eager")
+    assert in_eager(compiled, torch.ones(()), because="generator's state") == 0
+    torch.manual_seed(7)
+    assert compiled(torch.ones(())) == 1
+
+
+def test_the_nodes_behind_a_result_are_the_callers(in_eager):
+    compiled = compile(lambda x: x * ("Exp" in str((x * 2).grad_fn.next_functions[0][0])), "eager")
+    x = torch.zeros((), requires_grad=True)
+    assert in_eager(compiled, x.cos(), because="walks the autograd graph") == 0
+    assert compiled(x.exp()) == 1
+
+
+def test_a_result_from_numpy_shares_its_memory(in_eager):
+    table = np.zeros(3, np.float32)
+    compiled = compile(lambda x: (x * 2, torch.from_numpy(table)[1:]), "eager")
+    in_eager(compiled, torch.ones(()), because="NumPy array")[1].add_(1)
+    assert table.tolist() == [0, 1, 1]

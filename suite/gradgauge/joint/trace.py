@@ -81,7 +81,7 @@ class Trace:
         self.writes += [write for x in actions if isinstance(x, UntrackedWrites) for write in x.writes]
         self._guards_backward = any(isinstance(x, GuardBackward) for x in actions)
         self._adds_sizes = bool(self.prologue.steps or self.guards.numbers)
-        self._reads_data = bool(self.guards.conditions or self.guards.has_handler)
+        self._reads_data = bool(self.guards.conditions or self.guards.checks or self.guards.has_handler)
 
     def without_gradients(self) -> "Trace":
         return Trace(

@@ -6,6 +6,7 @@ import inspect
 import os
 from collections.abc import Callable, Collection, Iterator
 from functools import cache
+from itertools import pairwise
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -40,6 +41,15 @@ def functions_of(codes: Collection[CodeType]) -> list[FunctionType]:
         found = gc.get_referrers(*codes)
         gc.freeze()
     return [holder for holder in found if type(holder) is FunctionType and holder is not _OLDEST]
+
+
+def reads_a_class(code: CodeType) -> bool:
+    """By a pattern such as `case float():`, or by the `__class__` of something other than `self`."""
+    return any(
+        step.opname == "MATCH_CLASS"
+        or (step.opname == "LOAD_ATTR" and step.argval == "__class__" and before.argval != "self")
+        for before, step in pairwise(dis.get_instructions(code))
+    )
 
 
 @cache

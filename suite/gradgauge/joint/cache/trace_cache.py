@@ -258,7 +258,8 @@ class TraceCache:
         self, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str
     ) -> tuple[CallInputs, BoundTrace]:
         def remember(why: Refusal) -> None:
-            family.refused.setdefault(key, {})[looks] = _bare(why)
+            if why.recurs:
+                family.refused.setdefault(key, {})[looks] = _bare(why)
             self._fallback.note_refusal(_bare(why))
 
         try:

@@ -1,5 +1,6 @@
 """Caches that the walk cannot enter. What the run on copies leaves there would reach the real call."""
 
+import gc
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -13,20 +14,36 @@ from gradgauge.errors import UsageError
 _MEMO: Any = type(cache(len))
 
 
-def memos_among(things: Iterable[Any]) -> list[Any]:
-    """The user's functions that are under `lru_cache`."""
-    return [x for x in things if type(x) is _MEMO and scopes.is_users(x.__wrapped__)]
+class Memo:
+    """A function under `lru_cache`, and the entry that was its latest when this was made."""
+
+    def __init__(self, function: Any) -> None:
+        self.function = function
+        *_, self._entries = (
+            x for x in gc.get_referents(function) if type(x) is dict and x is not vars(function)
+        )
+        self._latest = list(self._entries.items())[-1:]
+
+    def has_its_entry(self) -> bool:
+        return all(self._entries.get(key) is value for key, value in self._latest)
+
+    def has_grown(self) -> bool:
+        return [id(key) for key in list(self._entries)[-1:]] != [id(key) for key, _ in self._latest]
+
+
+def memos_among(things: Iterable[Any]) -> list[Memo]:
+    """Those of the user's."""
+    return [Memo(x) for x in things if type(x) is _MEMO and scopes.is_users(x.__wrapped__)]
 
 
 @contextmanager
 def cleared_on_failure(things: Iterable[Any]) -> Iterator[None]:
-    before = [(memo, memo.cache_info().misses) for memo in memos_among(things)]
+    memos = memos_among(things)
     try:
         yield
     except Exception:
-        for memo, misses in before:
-            if memo.cache_info().misses != misses:
-                memo.cache_clear()
+        for memo in filter(Memo.has_grown, memos):
+            memo.function.cache_clear()
         raise
 
 

@@ -122,9 +122,22 @@ def run_in_eager(
             raise refusal(
                 cause, "Draw them with torch, or outside the compiled function", _drawing_line(call, once)
             )
+        if _shares_an_array(eager_run.called.outputs, [*call.state.arrays, *call.arguments.arrays]):
+            raise refusal("a result shares its memory with a NumPy array", "Clone it")
     finally:
         rewind()  # for the call in eager that follows a refusal
     return eager_run
+
+
+def _shares_an_array(results: Sequence[Tensor], arrays: Sequence[np.ndarray]) -> bool:
+    """As `torch.from_numpy(self.table)` does, of which a graph would give a copy."""
+    storages = [
+        compat.layers(x)[-1].untyped_storage()
+        for x in results
+        if arrays and x.layout == torch.strided and x.is_cpu
+    ]
+    borrowed = [torch.ByteTensor(storage).numpy() for storage in storages if not storage.resizable()]
+    return any(np.may_share_memory(memory, array) for memory in borrowed for array in arrays)
 
 
 def _generators(call: CallInputs) -> Iterator[tuple[Callable[[], Any], Callable[[Any], Any]]]:

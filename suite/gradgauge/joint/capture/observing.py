@@ -4,6 +4,8 @@ The object walk follows references. It cannot find a custom op's backward, a lib
 attribute of a module that is looked up by a computed name.
 """
 
+import pickle
+import random
 import sys
 import threading
 import types
@@ -13,17 +15,21 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from gradgauge.base import compat
 from gradgauge.base.objects import scopes
 from gradgauge.base.objects.extensions import extension_of, within_reach
-from gradgauge.base.objects.introspection import functions_of, mentioned_names, nested_codes
+from gradgauge.base.objects.introspection import functions_of, mentioned_names, nested_codes, reads_a_class
 from gradgauge.base.objects.snapshot import Snapshot
 from gradgauge.base.objects.threads import not_collecting
 from gradgauge.base.objects.twins import Twins, original_scope
+from gradgauge.base.util.devices import generator_state
 from gradgauge.errors import is_user_file
 from gradgauge.joint.call import CallInputs
+from gradgauge.joint.capture.caches import memos_among
+from gradgauge.joint.capture.sealed import SealedUses
 from gradgauge.joint.capture.torchscript import custom_ops
 from gradgauge.joint.guards.ambient import ENVIRONMENT_LOOKUP, Ambient, bindings
 from gradgauge.joint.ir.lines import COMPILER_FOLDERS, Refusal, SourceLine, Stopped, refusal
@@ -62,6 +68,12 @@ def _is_in_a_kernel(frame: Any) -> bool:
     while frame and not frame.f_code.co_filename.startswith(_OP_CALLS):
         frame = frame.f_back
     return frame is not None and frame.f_code.co_filename != _OP_AUTOGRAD
+
+
+def _model_caller(frames: Iterable[Any]) -> Any:
+    """Python's and PyTorch's code runs for whoever has called it. None if that is not the model."""
+    callers = (x for x in frames if _runs_model_code(x) or x.f_code.co_filename.startswith(COMPILER_FOLDERS))
+    return caller if _runs_model_code(caller := next(callers, None)) and not _is_in_a_kernel(caller) else None
 
 
 def _only_fills_a_tuple(frame: Any) -> bool:
@@ -124,16 +136,24 @@ class Observer:
         self._layers: dict[types.CodeType, dict[str, Any]] = {}
         self._sought: set[types.CodeType] = set()
         self._attributes: dict[tuple[int, str], dict[str, Any]] = {}
+        self._memoised: set[types.CodeType | None] = set()
+        self._before_filling: list[bytes] = []
 
     @contextmanager
     def listening(self, call: CallInputs) -> Iterator[None]:
         self._twins, self._pass = call.twins, compat.backward_pass()
         modules = scopes.unsettled_modules([*call.state.objects, *sys.modules.values()])
+        memos = memos_among(call.state.objects)
+        self._memoised = {getattr(memo.function.__wrapped__, "__code__", None) for memo in memos}
         with ExitStack() as stack:
             stack.callback(setattr, self, "_twins", None)
             stack.callback(_set_class, modules, types.ModuleType)
             _set_class(modules, self._reporting_module())
             stack.enter_context(compat.script_calls_wrapped(partial(self._noting_ops, threading.get_ident())))
+            entered = {*map(id, call.holders)}
+            stack.enter_context(
+                SealedUses(self.ambient, entered, _model_caller, self._note_unguardable).noted()
+            )
             stack.enter_context(not_collecting())  # a collection runs code that is not the function's
             previous = sys.getprofile()
             if previous is None or callable(previous):  # cProfile's cannot be put back from Python
@@ -159,6 +179,8 @@ class Observer:
         code = frame.f_code
         if event == "call" and _runs_model_code(frame):
             self._note_model_code(frame)
+        if code in self._memoised and event in ("call", "return"):
+            self._note_filling(frame, event)
         if event == "c_call":
             self._note_outside(getattr(called, "__qualname__", ""), frame)
             if (package := extension_of(called)) and _runs_model_code(frame):
@@ -184,7 +206,22 @@ class Observer:
                 self._codes[code] = original_scope(frame.f_globals)
                 self.ambient.note_code(frame)
 
+    def _note_filling(self, frame: Any, event: str) -> None:
+        """This run's draws are taken back, so an `lru_cache` must not keep one."""
+        with compat.isolated(), compat.no_function_modes():
+            device = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
+            state = pickle.dumps((generator_state(device), random.getstate(), np.random.get_state()))
+        if event == "call":
+            self._before_filling.append(state)
+        elif self._before_filling.pop() != state:
+            why = refusal("it fills a cache with random numbers", "Fill it before the call", _line_of(frame))
+            why.recurs = False
+            raise Stopped(why)
+
     def _note_model_code(self, frame: Any) -> None:
+        if "next_functions" in frame.f_code.co_names and not _is_in_a_kernel(frame):
+            cause = "it walks the autograd graph, whose nodes outside the call no guard holds"
+            raise Stopped(refusal(cause, "Do that outside", _line_of(frame)))
         if self._twins and self._twins.is_bypassed_by(frame) and not _is_in_a_kernel(frame):
             cause = "another thread is running, and this function's state cannot be kept from it"
             raise Stopped(refusal(cause, "Make the first call before other threads start", _line_of(frame)))
@@ -243,6 +280,10 @@ class Observer:
         """Whether the user's code that ran uses `type` or `id`."""
         users = [code for code in self._codes if is_user_file(code.co_filename)]
         return any({"type", "id"}.intersection(mentioned_names(code, "GLOBAL")) for code in users)
+
+    def asks_for_class(self) -> bool:
+        """Whether it has a class pattern or reads `__class__`, for which there are no stand-ins."""
+        return any(reads_a_class(code) for code in self._codes if is_user_file(code.co_filename))
 
     def learn(self, *walked: Snapshot) -> bool:
         """Add what ran or was read outside these snapshots. False if there was nothing."""

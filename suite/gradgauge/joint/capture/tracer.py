@@ -35,7 +35,7 @@ from gradgauge.joint.guards import Condition, Guards
 from gradgauge.joint.guards.ambient import AmbientGuard
 from gradgauge.joint.guards.inputs import Independent, OutsideInferenceMode, PlainStrides, TrueRequiresGrad
 from gradgauge.joint.guards.tensors import TensorGuard
-from gradgauge.joint.ir.lines import Refusal, located, refusal
+from gradgauge.joint.ir.lines import Refusal, SourceLine, located, refusal
 from gradgauge.joint.ir.prologue import EagerPrologue
 from gradgauge.joint.ir.sizes import order_of
 from gradgauge.joint.record.conversions import noted_comparisons, symbolic_conversions
@@ -50,6 +50,8 @@ from gradgauge.joint.rewrites.plan import Plan
 from gradgauge.joint.trace import Prologue, Trace
 
 Dimensions = Collection[tuple[int, int]]
+Expected = dict[int, tuple[Any, SourceLine | None]]
+"""By its number, what a value must be, and the line that says so."""
 _NEW_LEAVES = 2  # the group of sources after the state's and the arguments'
 
 
@@ -130,7 +132,8 @@ class Tracer:
         self._note_asked_gradients(leaves, fakes, function_mode)
         boundary = boundary_of(recorder, inputs, called.outputs, called.effects, hooks, self.transformed)
 
-        traced, conditions = self._graph(list(real_values.real), leaves, boundary, called)
+        failures = self._failures(function_mode, real_values)
+        traced, conditions, checks = self._graph(list(real_values.real), leaves, boundary, called, failures)
         python_state = partial(_as_the_forward_left_it, call.python_state(), called, fakes)
         deriver = Deriver(
             recorder, self.build_cache, self.examples, python_state, self.transformed, hooks.moved
@@ -175,6 +178,7 @@ class Tracer:
             boundary.writes, graph.stages, boundary.ranked(effects), frozen, effects, guard_backward
         )
         guards = self._guards(fakes, {*flips, *written}, function_mode, boundary, deriver, conditions)
+        guards.checks = checks
         self.not_forward = partial(self._not_forward, deriver, traced, bool(hooks.traced))
         return Trace(guards, Prologue(thawed, preserved, steps), graph, tuple(epilogue), verifier)
 
@@ -211,6 +215,19 @@ class Tracer:
                     raise Rewritable(better)
         recorder.real_values = None
         return inputs, function_mode, called
+
+    def _failures(self, function_mode: Interceptor, real: RealValues) -> Expected:
+        """The values that say where a float from `.item()` would not act as its tensor does."""
+        if function_mode.gave_a_number and self.job.observer.asks_for_class():
+            raise refusal("it asks for a class, and holds a float from .item()", "Use isinstance")
+        failures: Expected = {}
+        for fails, line in function_mode.failures:
+            value = self.recorder.value(compat.layers(fails)[-1])
+            if real.number(value):
+                cause = "Python raises or gives a complex number for its arithmetic on .item()"
+                raise refusal(cause, "Keep that a tensor", line)
+            failures[value.number] = False, line
+        return failures
 
     def _require_no_lost_error(self, traced: TracedGraph, can_defer: bool) -> None:
         """A handler gets its turn only if the forward's graph raises, and the call is then run in eager."""
@@ -258,8 +275,9 @@ class Tracer:
             inputs.append(PlainStrides())
         if self.transformed and (function_mode.asked_about_autograd or observer.asks_for_grad_mode):
             inputs.append(TrueRequiresGrad())
-        observer.ambient.note_memos(memos_among(self.job.call.state.objects))
-        observer.ambient.note_datasets(self.job.call.state.objects)
+        for memo in memos_among(self.job.call.state.objects):  # what it gave is a constant of the trace
+            name = f"the cache of {memo.function.__name__}"
+            observer.ambient.readers[id(memo.function)] = name, memo.has_its_entry
         equalities = [fact for fact in compat.assumptions(self.recorder.mode) if isinstance(fact, sympy.Eq)]
         shapes = zip(self.names, (map(repr, guard.shape) for guard in self.guards), strict=True)
         return Guards(
@@ -360,8 +378,13 @@ class Tracer:
                 self.reaching.update(n for n, leaf in enumerate(leaves) if id(leaf) in reached)
 
     def _graph(
-        self, inputs: list[int], leaves: Sequence[Tensor], boundary: Boundary, called: CallResult
-    ) -> tuple[TracedGraph, list[Condition]]:
+        self,
+        inputs: list[int],
+        leaves: Sequence[Tensor],
+        boundary: Boundary,
+        called: CallResult,
+        failures: Expected,
+    ) -> tuple[TracedGraph, list[Condition], list[Condition]]:
         recorder, outputs, conditions = self.recorder, list(boundary.outputs), []
         kept = {place: recorder.new_number() for place in boundary.kept}
         in_state, hooked = len(self.call.state.tensors), outputs_in(called.effects.module_calls)
@@ -372,13 +395,17 @@ class Tracer:
         ]
         orders = list(map(order_of, outputs))
         numbers = [recorder.value(output).number for output in outputs]
-        for number, (expected, line) in recorder.found.conditions.items():
+        for number, (expected, line) in (*recorder.found.conditions.items(), *failures.items()):
             conditions.append(Condition(len(outputs), expected, line, of_rewrite=number == self.finite))
             outputs.append(recorder.joint_graph.values[number].fake)
             numbers.append(number)
             orders.append(None)
         drawn = [value.number for value in recorder.joint_graph.drawn]
-        return TracedGraph(inputs, sources, outputs, numbers, drawn, orders, kept=kept), conditions
+        traced, count = (
+            TracedGraph(inputs, sources, outputs, numbers, drawn, orders, kept=kept),
+            len(recorder.found.conditions),
+        )
+        return traced, conditions[:count], conditions[count:]
 
     def _checked_backward(
         self,

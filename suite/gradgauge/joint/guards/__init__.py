@@ -52,6 +52,7 @@ class Guards:
         numbers: The user's name for each changing number. `number_guards` are what is assumed of them.
         conditions: What is assumed of the data. The graph computes them, so they are checked last.
         has_handler: Whether the code would catch an error of the graph's, so that eager must then run it.
+        checks: Conditions that fail where Python's arithmetic would raise. No file holds them.
         fixed_at: Where the code first depended on a symbolic size of each tensor, by name.
     """
 
@@ -66,6 +67,7 @@ class Guards:
     ambient: AmbientGuard | None = None
     fixed_at: Mapping[str, SourceLine] = field(default_factory=dict)
     has_handler: bool = False
+    checks: Sequence[Condition] = ()
 
     @property
     def is_rewritten(self) -> bool:
@@ -110,7 +112,7 @@ class Guards:
         raise OtherBranch(steps[0].line if steps else None)
 
     def require_conditions(self, outputs: Sequence[Tensor]) -> None:
-        for condition in self.conditions:
+        for condition in (*self.conditions, *self.checks):
             if outputs[condition.output].item() != condition.expected:
                 raise NotFinite if condition.of_rewrite else OtherBranch(condition.line)
 

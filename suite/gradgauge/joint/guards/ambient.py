@@ -5,13 +5,13 @@ These are guarded for each trace and not for the whole state, so that learning o
 
 import builtins
 import dis
-import gc
 import marshal
 import os
+import sys
 import types
 from argparse import Namespace
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
@@ -20,7 +20,7 @@ from typing import Any, cast
 import torch
 
 from gradgauge.base import compat
-from gradgauge.base.objects import scopes
+from gradgauge.base.objects import holders, scopes
 from gradgauge.base.objects.twins import original_scope
 
 Reader = Callable[[], Any]
@@ -78,29 +78,21 @@ class Ambient:
         for scope, name in bindings(code, original_scope(frame.f_globals)):
             # The walk leaves out a library's functions, and all of Python's and PyTorch's variables.
             is_left_out = callable(scope[name]) or scopes.is_settled(scope.get("__name__"))
-            if is_left_out and not scopes.is_users(scope):
+            if not is_left_out or scopes.is_users(scope):
+                continue
+            if is_users and scope[name] is sys.modules:
+                self.readers["modules"] = "sys.modules", sys.modules.__len__
+            elif is_users and _may_change(scope[name]):  # such as `sys.argv`
+                self.note_table(scope, name)
+            else:
                 self.readers[id(scope), name] = f"{scope.get('__name__')}.{name}", partial(scope.get, name)
         if not is_users and code.co_varnames[: code.co_argcount][:1] == ("self",):
             kind, name = type(frame.f_locals.get("self")), code.co_name
             self.readers[kind, name] = f"{kind.__name__}.{name}", partial(getattr, kind, name, None)
 
     def note_table(self, scope: dict[str, Any], name: str) -> None:
-        """A library's variable that is too large or too deep to walk is compared by its content."""
+        """A variable that is too large or too deep to walk is compared by its content."""
         self.readers[id(scope), name] = f"{scope.get('__name__')}.{name}", partial(_table, scope, name)
-
-    def note_memos(self, memos: Iterable[Any]) -> None:
-        """What an `lru_cache` gave is a constant of the trace, until the cache is cleared."""
-        for memo in memos:
-            *_, entries = (x for x in gc.get_referents(memo) if type(x) is dict and x is not vars(memo))
-            for latest in list(entries.items())[-1:]:
-                self.readers[id(memo)] = f"the cache of {memo.__name__}", partial(_has, entries, *latest)
-
-    def note_datasets(self, things: Iterable[Any]) -> None:
-        """The walk enters no loader or dataset of PyTorch's, but a loss may be scaled by its length."""
-        for thing in things:
-            if type(thing).__module__.startswith("torch.utils.data"):
-                for data in (thing, getattr(thing, "dataset", thing)):
-                    self.readers[id(data)] = f"the length of a {type(data).__name__}", partial(len, data)
 
     def note_builtin(self, called: Any, frame: Any) -> None:
         name = getattr(called, "__name__", "")
@@ -124,8 +116,9 @@ class Ambient:
             self.readers["environ", name] = f"the environment variable {name}", read
 
 
-def _has(entries: dict[Any, Any], key: Any, value: Any) -> bool:
-    return entries.get(key) is value
+def _may_change(value: Any) -> bool:
+    is_holder = isinstance(value, (*holders.CONTAINERS, torch.Tensor))
+    return is_holder or (not callable(value) and _has_settings(cast(Any, type(value))))
 
 
 def _table(scope: dict[str, Any], name: str) -> bytes:

@@ -21,7 +21,8 @@ _PACKAGE = Path(__file__).parents[2]
 _TORCH = Path(torch.__file__).parent
 COMPILER_FOLDERS = tuple(str(_PACKAGE / part) for part in ("joint", "base/objects", "engines", "base/compat"))
 _PLUMBING = (f"{_TORCH}/", str(Path(traceback.__file__).with_name("contextlib.py")), *COMPILER_FOLDERS, "<")
-_LAYERS = (str(_TORCH / "nn" / "modules"), str(_TORCH / "nn" / "utils"), str(_TORCH / "optim"))
+_OPTIM = str(_TORCH / "optim")
+_LAYERS = (str(_TORCH / "nn" / "modules"), str(_TORCH / "nn" / "utils"), _OPTIM)
 _MODULE_CALLS = str(_TORCH / "nn" / "modules" / "module.py")
 SUBSTITUTE = str(_PACKAGE / "joint" / "capture" / "substitute.py")
 _NEEDS_DATA = re.compile(r"DataDependent|data pointer|data is not allocated|\.numpy\(\)|meta tensor")
@@ -54,9 +55,9 @@ class SourceLine:
 
 
 class Refusal(UsageError):
-    """The function does something that a graph cannot reproduce."""
+    """The function does something that a graph cannot reproduce. Unless it `recurs`, only this call does."""
 
-    cause, remedy = "", ""
+    cause, remedy, recurs = "", "", True
     line: SourceLine | None = None
 
 
@@ -77,6 +78,12 @@ def naming(submodules: Mapping[int, str]) -> Iterator[None]:
 def is_machinery(file: str) -> bool:
     """Whether it is torch's or the compiler's, and so no part of a model."""
     return file.startswith((f"{_TORCH}/", *COMPILER_FOLDERS))
+
+
+def in_an_optimiser() -> bool:
+    """Whether one of torch's optimisers is running, and not a closure that it has called."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return next((x for x in files if x.startswith(_OPTIM) or not is_machinery(x)), "").startswith(_OPTIM)
 
 
 def _telling(frames: Iterable[tuple[FrameType, int]]) -> SourceLine | None:

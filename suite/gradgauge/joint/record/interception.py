@@ -17,12 +17,20 @@ from torch.optim.optimizer import (
 from torch.overrides import TorchFunctionMode
 
 from gradgauge.base import compat
-from gradgauge.joint.ir.lines import SourceLine, Stopped, current_line, higher_order, is_machinery, refusal
+from gradgauge.joint.ir.lines import (
+    SourceLine,
+    Stopped,
+    current_line,
+    higher_order,
+    in_an_optimiser,
+    is_machinery,
+    refusal,
+)
 from gradgauge.joint.ir.sizes import leaves
-from gradgauge.joint.record.handlers import handled_line, unraised
 from gradgauge.joint.record.hooks import DeferredHooks
 from gradgauge.joint.record.keys import formatted
 from gradgauge.joint.record.numbers import call_with_numbers, numbers_in, scaled_first
+from gradgauge.joint.record.rng import is_generator_state
 from gradgauge.joint.record.substitutes import SUBSTITUTES
 
 _BACKWARD = (Tensor.backward, torch.autograd.backward)
@@ -34,6 +42,7 @@ _HISTORY = ("is_leaf", "grad_fn", "_base", "__deepcopy__")
 # The graph takes a dense, resolved copy of an input, and these would tell that from the caller's tensor.
 _SHOW_A_COPY = ("storage_offset", "stride", "resolve_conj", "resolve_neg")
 _PYTHON_MAY_RAISE = re.compile("div|mod|remainder|pow|exp|log|sqrt|sin|cos")
+_DIVIDES = re.compile("_*i?(true|floor)?_?(div|divide|mod|remainder)_*")
 _UNGUARDED = (
     *("_base", "_is_view", "storage", "untyped_storage", "is_shared", "is_pinned"),
     *("_version", "is_inference", "is_conj", "is_neg", "retains_grad", "output_nr"),
@@ -124,6 +133,8 @@ class Interceptor(GradTracker):
 
     Attributes:
         numbers: The tensors that stand for Python numbers, by id.
+        gave_a_number: Whether code other than an optimiser's got one.
+        failures: For each line of such code at which Python's arithmetic may fail, whether it does.
         differentiating: The outputs of the call of `autograd.grad` that is running.
         asked_gradients: The outputs and the inputs of each call that names what to differentiate in.
         asked_for_history: The inputs, by id, of which the code has asked how they were computed.
@@ -136,6 +147,8 @@ class Interceptor(GradTracker):
         super().__init__(inputs, grads_walked, defers_hooks)
         self._memories = {vars(x)["binding"].memory for x in inputs if "binding" in vars(x)}
         self.numbers: dict[int, Tensor] = {}
+        self.gave_a_number = False
+        self.failures: list[tuple[Tensor, SourceLine | None]] = []
         self.differentiating: list[Tensor] | None = None
         self.asked_gradients: list[tuple[list[Any], list[Any]]] = []
         self.asked_for_history: set[int] = set()
@@ -172,11 +185,14 @@ class Interceptor(GradTracker):
             finally:
                 self.differentiating = None
         if func is Tensor.item and args[0].is_floating_point():
+            self.gave_a_number |= not in_an_optimiser()
             return self._number(args[0].detach().reshape(()).to(torch.float64, copy=True))
         if func in SUBSTITUTES and (made := SUBSTITUTES[func](*args, **kwargs)) is not NotImplemented:
             return made
         tensors = [leaf for leaf in leaves([args, kwargs]) if isinstance(leaf, Tensor)]
         others = [tensor for tensor in tensors if id(tensor) not in self.numbers]
+        if not is_machinery(self._caller) and any(map(is_generator_state, tensors)):
+            raise Stopped(refusal("it computes with the random generator's state", "Do that outside"))
         call = self._among_numbers if tensors and not others else self._with_tensors
         if numbers_in((args, kwargs)):
             return call_with_numbers(func, args, kwargs, call)
@@ -208,8 +224,7 @@ class Interceptor(GradTracker):
 
     def _among_numbers(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = getattr(func, "__name__", "")
-        if _PYTHON_MAY_RAISE.search(name) and (line := handled_line()):
-            raise unraised("arithmetic on .item()", line)
+        operands = [x for x in args if isinstance(x, Tensor)]
         if not name.startswith("__") and not hasattr(Tensor, name):
             return func(*(self._cast(arg, torch.get_default_dtype()) for arg in args), **kwargs)
         if (name.endswith("_") and not name.endswith("__")) or name in (
@@ -221,6 +236,11 @@ class Interceptor(GradTracker):
         made = func(*args, **kwargs)
         if not isinstance(made, Tensor) or made.dim():
             return made
+        is_by_a_constant = _DIVIDES.fullmatch(name) and type(args[1]) in (int, float) and args[1]
+        if _PYTHON_MAY_RAISE.search(name) and not (is_by_a_constant or in_an_optimiser()):
+            # A tensor gives NaN or infinity for `1 / 0.0`, `math.log(0.0)` and `(-1.0) ** 0.5`.
+            were_finite = torch.stack(operands).isfinite().all()
+            self.failures.append((were_finite & ~made.isfinite(), current_line()))
         # A tensor would give True for `(a > 0) + (b > 0)`.
         return bool(made) if made.dtype == torch.bool else self._number(made)
 

@@ -4,6 +4,7 @@ Each is named by the state of the generator before it, so that a checkpoint's re
 """
 
 import hashlib
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -23,6 +24,14 @@ _UNLIKELY_SEED = 0x5EED_0F_7_ACE
 def _generator_state() -> str:
     device = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
     return hashlib.sha256(generator_state(device)).hexdigest()
+
+
+def is_generator_state(tensor: torch.Tensor) -> bool:
+    """Whether `get_rng_state()` gave it during a recording. A state begins with its seed."""
+    if type(tensor) is not torch.Tensor or tensor.dtype != torch.uint8 or tensor.dim() != 1:
+        return False
+    with compat.isolated():
+        return bytes(tensor[:8].tolist()) == _UNLIKELY_SEED.to_bytes(8, sys.byteorder)
 
 
 class Draws:
