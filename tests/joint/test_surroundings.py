@@ -3,11 +3,18 @@
 import enum
 import functools
 import logging
+import os
+import subprocess
 import sys
+import time
+import uuid
+import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
 from gradgauge.base import compat
@@ -289,3 +296,56 @@ def test_a_result_from_numpy_shares_its_memory(in_eager):
     compiled = compile(lambda x: (x * 2, torch.from_numpy(table)[1:]), "eager")
     in_eager(compiled, torch.ones(()), because="NumPy array")[1].add_(1)
     assert table.tolist() == [0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("ask", "name"),
+    [
+        (lambda folder: os.path.getsize(folder), "getsize"),
+        (lambda folder: folder.is_dir(), "is_dir"),
+        (lambda folder: len(list(folder.iterdir())), "iterdir"),
+        (lambda folder: len(np.fromfile(__file__, "u1")), "fromfile"),
+        (lambda folder: len(subprocess.check_output("ls", cwd=folder)), "check_output"),
+        (lambda _: time.process_time(), "process_time"),
+        (lambda _: uuid.uuid4().int % 2, "uuid4"),
+        (lambda _: torch.is_anomaly_enabled(), "is_anomaly_enabled"),
+    ],
+)
+def test_whatever_asks_the_system_runs_in_eager_unless_it_is_declared(ask, name, tmp_path, in_eager):
+    def fn(x):
+        return x * (ask(tmp_path) >= 0)
+
+    assert in_eager(compile(fn, "eager"), torch.ones(()), because=rf"calls {name}\(\)") == 1
+    assert compile(fn, "eager", fullgraph=True, assume_constant=name)(torch.ones(())) == 1
+
+
+def test_an_import_a_message_and_a_path_ask_nothing_for_the_function(monkeypatch, tmp_path):
+    def fn(x):
+        import colorsys
+
+        logging.getLogger("gradgauge.tests").warning("scaling")
+        warnings.warn("scaling", stacklevel=1)
+        return x * colorsys.ONE_THIRD * len(os.path.join(tmp_path, "a"))
+
+    monkeypatch.delitem(sys.modules, "colorsys", raising=False)
+    with pytest.warns(UserWarning, match="scaling"):
+        assert compile(fn, "eager", fullgraph=True)(torch.ones(())) == fn(torch.ones(()))
+
+
+def test_a_process_group_that_is_made_later_is_seen():
+    compiled = compile(
+        lambda x: x + (dist.is_initialized() and dist.get_world_size()), "eager", fullgraph=True
+    )
+    assert compiled(torch.ones(())) == 1
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        assert compiled(torch.ones(())) == 2
+    finally:
+        dist.destroy_process_group()
+    assert compiled(torch.ones(())) == 1
+
+
+def test_a_mock_counts_each_call(in_eager):
+    counter = mock.Mock(return_value=2)
+    in_eager(compiled := compile(lambda x: x * counter(), "eager"), torch.ones(()), because="Mock")
+    assert (compiled(torch.ones(())), counter.call_count) == (2, 2)

@@ -14,6 +14,7 @@ from contextvars import ContextVar
 from ctypes import CDLL
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import NonCallableMock
 
 import numpy as np
 import torch
@@ -78,7 +79,7 @@ class Slot:
 @functools.cache
 def _hides_state(kind: Any) -> bool:
     """Whether objects of this type can change in ways that a walk does not see."""
-    if kind.__name__ in _HOLD_DATA:
+    if kind.__name__ in _HOLD_DATA or issubclass(kind, NonCallableMock):
         return True
     if hasattr(kind, "__get__") or kind is type(os.environ):  # a descriptor has none, and reads are observed
         return False

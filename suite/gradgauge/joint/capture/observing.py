@@ -28,6 +28,7 @@ from gradgauge.base.objects.twins import Twins, original_scope
 from gradgauge.base.util.devices import generator_state
 from gradgauge.errors import is_user_file
 from gradgauge.joint.call import CallInputs
+from gradgauge.joint.capture import outside
 from gradgauge.joint.capture.caches import memos_among
 from gradgauge.joint.capture.sealed import SealedUses
 from gradgauge.joint.capture.torchscript import custom_ops
@@ -40,13 +41,6 @@ _OP_CALLS = (str(_TORCH / "_ops.py"), str(_TORCH / "_library"))
 _OP_AUTOGRAD = str(_TORCH / "_library" / "autograd.py")
 _LAYERS = str(_TORCH / "nn" / "modules")
 _MODULE_CALLS = str(_TORCH / "nn" / "modules" / "module.py")
-_OUTSIDE = {
-    *(f"{clock}{unit}" for clock in ("time", "monotonic", "perf_counter") for unit in ("", "_ns")),
-    *("open", "read_text", "read_bytes", "urandom", "datetime.now", "date.today", "input"),
-    *("load", "loadtxt", "exists", "isfile", "is_file", "stat", "getmtime", "listdir", "glob"),
-}
-_OUTSIDE_FOR_USERS = {*_OUTSIDE, "globals", "eval", "exec", "get_ident", "current_thread"}
-_OUTSIDE_FOR_USERS |= {"initial_seed", "Generator.initial_seed"}
 _OWN_OPS = ("aten", "prim", "prims", "profiler", "torchvision")
 _COMPLIANT = torch.Tag.pt2_compliant_tag
 _MOST_SETTINGS = 64
@@ -183,6 +177,8 @@ class Observer:
             self._note_filling(frame, event)
         if event == "c_call":
             self._note_outside(getattr(called, "__qualname__", ""), frame)
+            if asked := outside.system_call(called, frame, _runs_model_code):
+                self._note_unguardable(f"calls {asked[0]}()", *asked)
             if (package := extension_of(called)) and _runs_model_code(frame):
                 self._note_extension(package, frame)
             self.ambient.note_builtin(called, frame)
@@ -202,6 +198,8 @@ class Observer:
                     self.ambient.note_code(frame)
             elif not _runs_model_code(frame):
                 self._note_outside(code.co_name, frame.f_back)
+                if _runs_model_code(frame.f_back):
+                    self.ambient.note_process_group(frame)
             elif code.co_name != "<module>" and not (_is_in_a_kernel(frame) or _only_fills_a_tuple(frame)):
                 self._codes[code] = original_scope(frame.f_globals)
                 self.ambient.note_code(frame)
@@ -238,9 +236,9 @@ class Observer:
             self._note_extension(package, frame)
 
     def _note_outside(self, name: str, frame: Any) -> None:
-        if name in _OUTSIDE_FOR_USERS and frame:
+        if name in outside.NAMED_FOR_USERS and _runs_model_code(frame):
             is_users = is_user_file(frame.f_code.co_filename)
-            if is_users or (name in _OUTSIDE and _runs_model_code(frame)):
+            if is_users or name in outside.NAMED:
                 self._note_unguardable(f"calls {name}()", name, frame)
 
     def _note_extension(self, package: str, frame: Any) -> None:

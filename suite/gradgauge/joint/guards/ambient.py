@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
+import torch.distributed as dist
 
 from gradgauge.base import compat
 from gradgauge.base.objects import holders, scopes
@@ -94,6 +95,12 @@ class Ambient:
         """A variable that is too large or too deep to walk is compared by its content."""
         self.readers[id(scope), name] = f"{scope.get('__name__')}.{name}", partial(_table, scope, name)
 
+    def note_process_group(self, frame: Any) -> None:
+        """A loss may be divided by the world size, once there is one."""
+        is_asked = frame.f_code.co_name in ("is_initialized", "get_rank", "get_world_size")
+        if is_asked and frame.f_globals.get("__name__", "").startswith("torch.distributed"):
+            self.readers["process group"] = "the process group", _process_group
+
     def note_builtin(self, called: Any, frame: Any) -> None:
         name = getattr(called, "__name__", "")
         if name == "scaled_dot_product_attention":
@@ -114,6 +121,10 @@ class Ambient:
         if type(name) is str and not scopes.is_settled(frame.f_globals.get("__name__")):
             read = partial(vars(os.environ)["_data"].get, os.environ.encodekey(name))
             self.readers["environ", name] = f"the environment variable {name}", read
+
+
+def _process_group() -> str:
+    return f"{dist.get_rank()} of {dist.get_world_size()}" if dist.is_initialized() else ""
 
 
 def _may_change(value: Any) -> bool:
