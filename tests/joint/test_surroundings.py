@@ -1,5 +1,6 @@
 """What a call is inside of, and what it leaves switched, is as in eager."""
 
+import collections
 import enum
 import functools
 import logging
@@ -7,6 +8,7 @@ import os
 import subprocess
 import sys
 import time
+import types
 import uuid
 import warnings
 from unittest import mock
@@ -194,6 +196,31 @@ def _behind_a_loader():
     return lambda: loader.dataset.std, lambda: setattr(data, "std", 3.0)
 
 
+def _cached_settings(size=None):
+    settings = functools.lru_cache(size)(lambda name: types.SimpleNamespace(scale=2.0))
+    settings("other")
+    return lambda: settings("model").scale, lambda: setattr(settings("model"), "scale", 3.0)
+
+
+def _few_cached_settings():
+    return _cached_settings(4)
+
+
+def _window():
+    recent = [collections.deque(maxlen=2)]
+    return lambda: recent[0].maxlen, lambda: recent.__setitem__(0, collections.deque(maxlen=3))
+
+
+def _factory():
+    table = collections.defaultdict(lambda: 2.0)
+    return lambda: table.default_factory(), lambda: setattr(table, "default_factory", lambda: 3.0)
+
+
+def _reshaped():
+    table = np.zeros((2, 3))
+    return lambda: len(table), lambda: table.resize((3, 2))
+
+
 def _batches():
     loader = torch.utils.data.DataLoader([1, 2])
     return lambda: len(loader), lambda: loader.dataset.append(3)
@@ -211,6 +238,11 @@ def _batches():
         _level,
         _behind_a_loader,
         _batches,
+        _cached_settings,
+        _few_cached_settings,
+        _window,
+        _factory,
+        _reshaped,
     ],
 )
 def test_what_is_read_of_an_object_that_is_not_walked_is_guarded(make, monkeypatch):
@@ -275,6 +307,17 @@ def test_a_cache_of_random_numbers_takes_eagers_draws(draw):
         compiled, found = run(lambda fn: compile(fn, "eager"))
     torch.testing.assert_close(found, run(lambda fn: fn)[1])
     assert compiled.stats.eager_runs == 2
+
+
+@pytest.mark.parametrize("is_filled", [False, True])
+def test_a_write_to_what_a_cache_holds_happens_once_in_each_call(is_filled, in_eager):
+    log = functools.cache(lambda: [0])
+    if is_filled:
+        log()
+    compiled = compile(lambda x: (log().append(1), x * 2)[1], "eager")
+    in_eager(compiled, torch.ones(()), because="an lru_cache holds")
+    compiled(torch.ones(()))
+    assert log() == [0, 1, 1]
 
 
 def test_the_generators_state_is_no_constant(in_eager):

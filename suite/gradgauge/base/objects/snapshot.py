@@ -8,7 +8,7 @@ import os
 import random
 import threading
 import types
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Collection, Iterator
 from contextvars import ContextVar
 from ctypes import CDLL
@@ -36,6 +36,7 @@ _NUMBERS = frozenset({int, float, np.float64, np.float32, np.int64, np.int32})
 _STATELESS = """logging threading _thread typing dataclasses pathlib fractions decimal datetime re enum
 numpy sympy operator _operator functools types abc _abc unittest _pytest torch gradgauge pybind11_builtins"""
 _DATA = (*ATOMS, np.ndarray, np.generic)
+_KEPT_IN_C = {deque: "maxlen", defaultdict: "default_factory", BaseException: "args"}
 _TELLING = ("_flag", "_mask")  # of an Event, and of a masked array
 _HOLD_DATA = ("dict_keys", "dict_values", "dict_items", "memoryview", "Reducer")
 
@@ -321,6 +322,11 @@ class Snapshot:
                 compat.fetch_script_methods(thing)
             if scopes.is_worth_following(kind):
                 self._visit(kind, path)
+            for name in (name for base, name in _KEPT_IN_C.items() if isinstance(thing, base)):
+                self.watched += (
+                    [] if isinstance(thing, deque) else [Fields(thing, [name])]
+                )  # it is fixed there
+                self._visit(getattr(thing, name), (path, name))
             for holder in held:
                 self._enter(holder, path)
 

@@ -4,8 +4,6 @@ The object walk follows references. It cannot find a custom op's backward, a lib
 attribute of a module that is looked up by a computed name.
 """
 
-import pickle
-import random
 import sys
 import threading
 import types
@@ -15,7 +13,6 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from gradgauge.base import compat
@@ -25,11 +22,10 @@ from gradgauge.base.objects.introspection import functions_of, mentioned_names, 
 from gradgauge.base.objects.snapshot import Snapshot
 from gradgauge.base.objects.threads import not_collecting
 from gradgauge.base.objects.twins import Twins, original_scope
-from gradgauge.base.util.devices import generator_state
 from gradgauge.errors import is_user_file
 from gradgauge.joint.call import CallInputs
 from gradgauge.joint.capture import outside
-from gradgauge.joint.capture.caches import memos_among
+from gradgauge.joint.capture.caches import Filling
 from gradgauge.joint.capture.sealed import SealedUses
 from gradgauge.joint.capture.torchscript import custom_ops
 from gradgauge.joint.guards.ambient import ENVIRONMENT_LOOKUP, Ambient, bindings
@@ -130,21 +126,22 @@ class Observer:
         self._layers: dict[types.CodeType, dict[str, Any]] = {}
         self._sought: set[types.CodeType] = set()
         self._attributes: dict[tuple[int, str], dict[str, Any]] = {}
-        self._memoised: set[types.CodeType | None] = set()
-        self._before_filling: list[bytes] = []
+        self._filling: Filling | None = None
 
     @contextmanager
     def listening(self, call: CallInputs) -> Iterator[None]:
         self._twins, self._pass = call.twins, compat.backward_pass()
         modules = scopes.unsettled_modules([*call.state.objects, *sys.modules.values()])
-        memos = memos_among(call.state.objects)
-        self._memoised = {getattr(memo.function.__wrapped__, "__code__", None) for memo in memos}
+        entered = {*map(id, call.holders)}
+        with compat.no_function_modes():
+            self._filling = Filling(call.state)
         with ExitStack() as stack:
+            stack.callback(setattr, self, "_filling", None)
+            stack.callback(self._filling.undo_writes)
             stack.callback(setattr, self, "_twins", None)
             stack.callback(_set_class, modules, types.ModuleType)
             _set_class(modules, self._reporting_module())
             stack.enter_context(compat.script_calls_wrapped(partial(self._noting_ops, threading.get_ident())))
-            entered = {*map(id, call.holders)}
             stack.enter_context(
                 SealedUses(self.ambient, entered, _model_caller, self._note_unguardable).noted()
             )
@@ -173,8 +170,8 @@ class Observer:
         code = frame.f_code
         if event == "call" and _runs_model_code(frame):
             self._note_model_code(frame)
-        if code in self._memoised and event in ("call", "return"):
-            self._note_filling(frame, event)
+        if self._filling and code in self._filling.codes and event in ("call", "return"):
+            self._filling.note(event, called, _line_of(frame))
         if event == "c_call":
             self._note_outside(getattr(called, "__qualname__", ""), frame)
             if asked := outside.system_call(called, frame, _runs_model_code):
@@ -203,18 +200,6 @@ class Observer:
             elif code.co_name != "<module>" and not (_is_in_a_kernel(frame) or _only_fills_a_tuple(frame)):
                 self._codes[code] = original_scope(frame.f_globals)
                 self.ambient.note_code(frame)
-
-    def _note_filling(self, frame: Any, event: str) -> None:
-        """This run's draws are taken back, so an `lru_cache` must not keep one."""
-        with compat.isolated(), compat.no_function_modes():
-            device = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
-            state = pickle.dumps((generator_state(device), random.getstate(), np.random.get_state()))
-        if event == "call":
-            self._before_filling.append(state)
-        elif self._before_filling.pop() != state:
-            why = refusal("it fills a cache with random numbers", "Fill it before the call", _line_of(frame))
-            why.recurs = False
-            raise Stopped(why)
 
     def _note_model_code(self, frame: Any) -> None:
         if "next_functions" in frame.f_code.co_names and not _is_in_a_kernel(frame):

@@ -24,7 +24,7 @@ from gradgauge.joint.autograd.function import alone
 from gradgauge.joint.call import CallInputs, PythonState
 from gradgauge.joint.capture import torchscript
 from gradgauge.joint.capture.backward_reads import state_read
-from gradgauge.joint.capture.caches import memos_among
+from gradgauge.joint.capture.caches import beyond, memos_among
 from gradgauge.joint.capture.eager_run import EagerRun, Mismatch, not_a_leaf
 from gradgauge.joint.capture.observing import Observer
 from gradgauge.joint.capture.substitute import CallResult, StandIns, call_with_tensors, substituting
@@ -34,6 +34,7 @@ from gradgauge.joint.epilogue.plan import Boundary, Input, boundary_of, in_order
 from gradgauge.joint.guards import Condition, Guards
 from gradgauge.joint.guards.ambient import AmbientGuard
 from gradgauge.joint.guards.inputs import Independent, OutsideInferenceMode, PlainStrides, TrueRequiresGrad
+from gradgauge.joint.guards.state import StateGuard
 from gradgauge.joint.guards.tensors import TensorGuard
 from gradgauge.joint.ir.lines import Refusal, SourceLine, located, refusal
 from gradgauge.joint.ir.prologue import EagerPrologue
@@ -275,9 +276,10 @@ class Tracer:
             inputs.append(PlainStrides())
         if self.transformed and (function_mode.asked_about_autograd or observer.asks_for_grad_mode):
             inputs.append(TrueRequiresGrad())
-        for memo in memos_among(self.job.call.state.objects):  # what it gave is a constant of the trace
-            name = f"the cache of {memo.function.__name__}"
-            observer.ambient.readers[id(memo.function)] = name, memo.has_its_entry
+        for memo in memos_among((state := self.job.call.state).objects):  # it gave the trace constants
+            name, held = f"the cache of {memo.function.__name__}", StateGuard(beyond(state, memo.results()))
+            observer.ambient.readers[memo.function, "entry"] = name, memo.has_its_entry
+            observer.ambient.readers[memo.function, "results"] = name, held.same_objects
         equalities = [fact for fact in compat.assumptions(self.recorder.mode) if isinstance(fact, sympy.Eq)]
         shapes = zip(self.names, (map(repr, guard.shape) for guard in self.guards), strict=True)
         return Guards(

@@ -70,7 +70,7 @@ class StateGuard:
             self._identities: bytes | None = _identities(self._held)
         except ValueError:  # an empty cell
             self._identities = None
-        self._arrays = [(array, array.tobytes()) for array in snapshot.arrays]
+        self._arrays = [(array, (array.shape, array.dtype, array.tobytes())) for array in snapshot.arrays]
         self._tensors = snapshot.tensors
         self._wrapped = any(len(compat.layers(tensor)) > 1 for tensor in snapshot.tensors)
         self._tensors_unchanged = None if self._wrapped else compat.unchanged_test(snapshot.tensors)
@@ -132,7 +132,7 @@ class StateGuard:
             return False
         if self._polled and any(differ(holders.items(holder), held) for holder, held in self._polled):
             return False
-        return not self._arrays or all(array.tobytes() == held for array, held in self._arrays)
+        return not self._arrays or all((x.shape, x.dtype, x.tobytes()) == held for x, held in self._arrays)
 
     def same_tensors(self) -> bool:
         """Whether they keep their sizes, dtypes, devices and `requires_grad`."""
