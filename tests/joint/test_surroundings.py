@@ -1,5 +1,7 @@
 """What a call is inside of, and what it leaves switched, is as in eager."""
 
+import abc
+import builtins
 import collections
 import enum
 import functools
@@ -17,6 +19,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributions import kl_divergence, register_kl
 from torch.overrides import TorchFunctionMode
 
 from gradgauge.base import compat
@@ -392,3 +395,61 @@ def test_a_mock_counts_each_call(in_eager):
     counter = mock.Mock(return_value=2)
     in_eager(compiled := compile(lambda x: x * counter(), "eager"), torch.ones(()), because="Mock")
     assert (compiled(torch.ones(())), counter.call_count) == (2, 2)
+
+
+def _normal(x, kind=torch.distributions.Normal):
+    return kind(x, 1.0, validate_args=False)
+
+
+@pytest.mark.parametrize(
+    ("fn", "owner", "name", "new"),
+    [
+        (lambda x: _normal(x).log_prob(x), torch.distributions.Normal, "log_prob", lambda _, x: x * 3),
+        (lambda x: _normal(x).mean, torch.distributions.Normal, "mean", property(lambda self: self.loc * 3)),
+        (
+            lambda x: _normal(x).perplexity(),
+            torch.distributions.Normal,
+            "entropy",
+            lambda self: self.loc.log(),
+        ),
+        (lambda x: x.norm(), torch.Tensor, "norm", lambda x: x * 3),
+        (lambda x: x * divmod(7, 3)[0], builtins, "divmod", lambda *_: (3, 0)),
+    ],
+    ids=["method", "property", "inner method", "Python method of Tensor", "builtin"],
+)
+def test_a_patch_to_pytorch_or_python_is_followed(fn, owner, name, new, monkeypatch):
+    compiled, x = compile(fn, "eager", fullgraph=True), torch.tensor(2.0)
+    before = compiled(x)
+    monkeypatch.setattr(owner, name, new)
+    assert before != fn(x)
+    torch.testing.assert_close([compiled(x), compiled(x)], [fn(x)] * 2)
+    assert compiled.stats.traces == 2
+
+
+def test_a_divergence_that_is_registered_later_is_used():
+    kind = type("Shifted", (torch.distributions.Normal,), {})
+    compiled = compile(lambda x: kl_divergence(_normal(x, kind), _normal(-x, kind)), "eager", fullgraph=True)
+    assert compiled(torch.ones(())) == 2
+    for scale in (3, 4):
+        register_kl(kind, kind)(lambda p, _, scale=scale: p.loc * scale)
+        assert compiled(torch.ones(())) == scale
+
+
+def test_validation_that_is_turned_on_later_raises(monkeypatch):
+    compiled = compile(lambda x: torch.distributions.Normal(x, x).mean * 2, "eager")
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", False)
+    assert compiled(-torch.ones(())) == -2
+    torch.distributions.Distribution.set_default_validate_args(True)
+    with pytest.raises(ValueError, match="scale"):
+        compiled(-torch.ones(()))
+
+
+@pytest.mark.parametrize("asks", [isinstance, lambda thing, base: issubclass(type(thing), base)])
+def test_a_virtual_subclass_that_is_registered_later_is_one(asks):
+    base, thing = abc.ABCMeta("Base", (), {}), type("Kind", (), {})()
+    compiled = compile(lambda x: x + asks(thing, base), "eager", fullgraph=True)
+    assert compiled(torch.ones(())) == 1
+    base.register(type("Other", (), {}))
+    assert (compiled(torch.ones(())), compiled.stats.traces) == (1, 1)
+    base.register(type(thing))
+    assert compiled(torch.ones(())) == 2

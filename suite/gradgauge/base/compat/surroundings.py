@@ -20,6 +20,15 @@ _dispatch_modes = private("torch._C._len_torch_dispatch_stack")
 _dispatch_mode_stack = private("torch.utils._python_dispatch._get_current_dispatch_mode_stack")
 _parametrize = private("torch.nn.utils.parametrize")
 _function_mode_stack = private("torch.overrides._get_current_function_mode_stack")
+_kl = private("torch.distributions.kl")
+
+VALIDATION_SWITCH = "_validate_args"
+"""The class attribute that `Distribution.set_default_validate_args` sets."""
+
+
+def kl_registrations() -> int:
+    """A number that changes with each `register_kl`."""
+    return hash(tuple(_kl._KL_REGISTRY.values()))
 
 
 @contextmanager

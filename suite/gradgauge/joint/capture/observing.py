@@ -195,8 +195,8 @@ class Observer:
                     self.ambient.note_code(frame)
             elif not _runs_model_code(frame):
                 self._note_outside(code.co_name, frame.f_back)
-                if _runs_model_code(frame.f_back):
-                    self.ambient.note_process_group(frame)
+                if scopes.is_settled(frame.f_globals.get("__name__")):
+                    self.ambient.note_settled_call(frame, _runs_model_code(frame.f_back))
             elif code.co_name != "<module>" and not (_is_in_a_kernel(frame) or _only_fills_a_tuple(frame)):
                 self._codes[code] = original_scope(frame.f_globals)
                 self.ambient.note_code(frame)

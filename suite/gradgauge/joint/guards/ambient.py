@@ -9,6 +9,7 @@ import marshal
 import os
 import sys
 import types
+from abc import ABCMeta
 from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -27,6 +28,8 @@ from gradgauge.base.objects.twins import original_scope
 Reader = Callable[[], Any]
 _PLAIN = (bool, int, float, str, type(None))
 _SWITCHES = tuple(str(Path(torch.__file__).with_name(name)) for name in ("backends", "__init__.py"))
+_DISTRIBUTIONS = str(Path(torch.distributions.__file__).parent)
+_CLASS_CHECKS = (ABCMeta.__instancecheck__.__code__, ABCMeta.__subclasscheck__.__code__)
 _ATTENTION = [f"{kernel}_sdp_enabled" for kernel in ("flash", "math", "mem_efficient", "cudnn")]
 _DEPTH_OF_A_TABLE = 6
 ENVIRONMENT_LOOKUP = type(os.environ).__getitem__.__code__
@@ -37,7 +40,11 @@ class AmbientGuard:
         self._names, self._readers, self._held = [], [], []
         for name, read in readers.values():
             with suppress(TypeError, RuntimeError, AttributeError):  # a getter that takes arguments
-                if callable(value := read()) or isinstance(value, (*_PLAIN, bytes)):
+                if (
+                    callable(value := read())
+                    or isinstance(value, (*_PLAIN, bytes))
+                    or type(value) is property
+                ):
                     self._names.append(name)
                     self._readers.append(read)
                     self._held.append(value)
@@ -87,15 +94,36 @@ class Ambient:
                 self.note_table(scope, name)
             else:
                 self.readers[id(scope), name] = f"{scope.get('__name__')}.{name}", partial(scope.get, name)
-        if not is_users and code.co_varnames[: code.co_argcount][:1] == ("self",):
-            kind, name = type(frame.f_locals.get("self")), code.co_name
+        if not is_users:
+            self._note_class_attribute(frame, code.co_name)
+
+    def note_settled_call(self, frame: Any, by_the_model: bool) -> None:
+        """For code of Python's or PyTorch's. What that calls in turn is followed only in distributions."""
+        code = frame.f_code
+        if code.co_filename.startswith(_DISTRIBUTIONS):
+            self.note_code(frame)
+            if compat.VALIDATION_SWITCH in code.co_names:
+                self._note_class_attribute(frame, compat.VALIDATION_SWITCH)
+            if code is torch.distributions.kl_divergence.__code__:
+                self.readers["kl"] = "what register_kl has registered", compat.kl_registrations
+        elif by_the_model and code in _CLASS_CHECKS:
+            base, asked = (frame.f_locals[name] for name in code.co_varnames[:2])
+            kind = type(asked) if code is _CLASS_CHECKS[0] else asked
+            self.readers[id(base), id(kind)] = f"what is a {base.__name__}", partial(issubclass, kind, base)
+        elif by_the_model:
+            self._note_class_attribute(frame, code.co_name)
+            self._note_process_group(frame)
+
+    def _note_class_attribute(self, frame: Any, name: str) -> None:
+        if frame.f_code.co_varnames[: frame.f_code.co_argcount][:1] == ("self",):
+            kind = type(frame.f_locals.get("self"))
             self.readers[kind, name] = f"{kind.__name__}.{name}", partial(getattr, kind, name, None)
 
     def note_table(self, scope: dict[str, Any], name: str) -> None:
         """A variable that is too large or too deep to walk is compared by its content."""
         self.readers[id(scope), name] = f"{scope.get('__name__')}.{name}", partial(_table, scope, name)
 
-    def note_process_group(self, frame: Any) -> None:
+    def _note_process_group(self, frame: Any) -> None:
         """A loss may be divided by the world size, once there is one."""
         is_asked = frame.f_code.co_name in ("is_initialized", "get_rank", "get_world_size")
         if is_asked and frame.f_globals.get("__name__", "").startswith("torch.distributed"):
@@ -165,7 +193,7 @@ def bindings(code: types.CodeType, globals_: dict[str, Any]) -> Iterator[tuple[d
     for first, *rest in _dotted_names(code):
         scope, name = globals_, first
         if name not in scope:
-            if name in vars(builtins) and isinstance(vars(builtins)[name], _PLAIN):
+            if name in vars(builtins):
                 yield vars(builtins), name
             continue
         for attribute in rest:

@@ -36,3 +36,9 @@ def a_tracer_shows_that_it_is_active() -> None:
     assert compat.what_is_tracing() is None
     with compat.FakeTensorMode():
         assert compat.what_is_tracing() == "a tracer"
+
+
+@contract("compile")
+def the_settings_of_distributions_can_be_read() -> None:
+    assert isinstance(getattr(torch.distributions.Normal, compat.VALIDATION_SWITCH), bool)
+    assert compat.kl_registrations() != hash(())
