@@ -552,6 +552,32 @@ def test_a_write_to_a_retyped_view_that_was_transposed_in_place_has_eagers_gradi
     torch.testing.assert_close(*(grad(y.mul_(weights).sum(), z) for y in results))
 
 
+@pytest.mark.parametrize("reshape", [torch.Tensor.t_, lambda view: view.transpose_(0, 1)])
+@pytest.mark.parametrize("writes_to_base", [False, True])
+def test_a_write_after_a_view_was_reshaped_in_place_has_eagers_gradient(reshape, writes_to_base, in_eager):
+    def fn(x, scale):
+        base = x * scale
+        view = reshape(base.view(2, 2))
+        (base if writes_to_base else view).mul_(2)
+        return view * weights
+
+    x, weights = torch.ones(2, 2, requires_grad=True), torch.arange(4.0).view(2, 2)
+    compiled = compile(fn, "eager")
+    in_eager(
+        compiled, x, torch.zeros(()), because="reshaped in place"
+    )  # a zero gradient hides the difference
+    torch.testing.assert_close(grad(compiled(x, torch.ones(())).sum(), x)[0], 2 * weights.T)
+
+
+def test_a_gradient_in_a_result_is_eagers_where_a_write_breaks_the_full_backward(in_eager):
+    def fn(x):
+        first = x.exp().add_(1)
+        return first, first * 3
+
+    first, second = in_eager(compile(fn, "eager"), torch.ones((), requires_grad=True), because="overwrites")
+    assert grad(second, first)[0] == 3
+
+
 def test_a_result_alone_has_its_gradient_beside_one_that_has_no_backward():
     def fn(x, scale):
         y = x * scale.clone()[:3]

@@ -142,7 +142,7 @@ class Tracer:
         can_defer = bool(hooks.traced or hooks.has_module_hooks) and not (
             self.defers_hooks or self.transformed or recorder.found.differentiates
         )
-        backward = self._checked_backward(deriver, traced, boundary.seeded, can_defer, free is not None)
+        backward = self._checked_backward(deriver, traced, boundary, can_defer, free is not None)
         verifier = Verifier(
             recorder,
             traced,
@@ -413,12 +413,12 @@ class Tracer:
         self,
         deriver: Deriver,
         traced: TracedGraph,
-        seeded: Sequence[int],
+        boundary: Boundary,
         can_defer: bool,
         symbolic: bool,
     ) -> TracedGraph | None:
         """The backward of the outputs that eager has too. If eager has none, whoever asks will hear why."""
-        if not (traced.groups() and seeded):
+        if not (traced.groups() and (seeded := boundary.seeded)):
             return None
         cotangents = tuple(False if place in seeded else None for place in range(len(traced.outputs)))
         try:
@@ -430,6 +430,10 @@ class Tracer:
                 raise UntraceableHooks from None
             if self._eager_has_backward():
                 raise
+            # After `y = x.exp().add_(1)`, `3 * y` still has a gradient in `y`, which nothing would check.
+            if boundary.stages and compat.is_refusal_of_write(error):
+                cause = "it overwrites a tensor that its backward needs, and computes one result from another"
+                raise refusal(cause, "Write to a clone, or detach the results") from None
         return None
 
     def _eager_has_backward(self) -> bool:

@@ -69,6 +69,7 @@ class Memory:
     addressed: bool = False
     has_gaps: bool = False
     read_by_an_older_view: bool = False
+    has_reshaped_view: bool = False
 
 
 @dataclass(frozen=True)
@@ -393,6 +394,7 @@ class Recorder(compat.TorchDispatchMode):
         # Autograd would rebuild the history of such a view by replaying its ops on the new shape.
         for view in list(self._view_is_stale):
             self._view_is_stale[view] |= view.requires_grad and compat.view_base(view) is tensor
+        memory.has_reshaped_view |= compat.view_base(tensor) is not None and not self.derivative
         if memory.like is tensor:
             memory.like = aten.alias.default(tensor)
         tensor.binding = self._view(functionalize.functional_variant(op), args, kwargs).binding
@@ -402,6 +404,11 @@ class Recorder(compat.TorchDispatchMode):
         args = functionalize.with_defaults(op, args)
         named = functionalize.by_name(op, args, kwargs)
         targets = leaves([named[name] for name in functionalize.written(op)])
+        # After `v = x.view(2, 2).t_(); v.mul_(2)`, autograd replays a fake view's ops without the `t_`.
+        is_tracked = any(isinstance(x, Tensor) and x.requires_grad for x in leaves(named))
+        if is_tracked and any(self.binding(target).memory.has_reshaped_view for target in targets):
+            cause = "it writes to a tensor after a view of it was reshaped in place, as by t_ or unsqueeze_"
+            raise refusal(cause, "Use that op without the underscore")
         returns = compat.schema(op).returns
         outs = {argument.name for argument in compat.schema(op).arguments if argument.is_out}
         with self:
