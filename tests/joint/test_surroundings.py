@@ -168,6 +168,22 @@ def _metaclass():
     return lambda: kind.scale, lambda: setattr(meta, "scale", 3.0)
 
 
+def _class_name():
+    kind = type("Ab", (), {})
+    return lambda: len(kind.__name__), lambda: setattr(kind, "__name__", "Abc")
+
+
+def _class_bases():
+    old, new = (type("Base", (), {"scale": scale}) for scale in (2.0, 3.0))
+    thing = type("Kind", (old,), {})()
+    return lambda: thing.scale, lambda: setattr(type(thing), "__bases__", (new,))
+
+
+def _record():
+    records = np.array([({"scale": 2.0},)], dtype=[("options", object)])
+    return lambda: records["options"][0]["scale"], lambda: records["options"][0].update(scale=3.0)
+
+
 def _mask():
     values = np.ma.masked_array([2.0, 1.0], [False, True], fill_value=1.0)
     return lambda: float(values.sum()), lambda: values.mask.fill(False)
@@ -235,6 +251,9 @@ def _batches():
         _enum_of_text,
         _enum_table,
         _metaclass,
+        _class_name,
+        _class_bases,
+        _record,
         _mask,
         _polynomial,
         _search_path,
@@ -267,6 +286,14 @@ def test_what_could_be_written_there_runs_in_eager_unless_it_is_declared(make, n
     assert compiled(torch.ones(())) == 3
     declared = compile(lambda x: x * read(), "eager", fullgraph=True, assume_constant=[name])
     assert declared(torch.ones(())) == 3
+
+
+def test_a_sum_over_subclasses_runs_in_eager(in_eager):
+    terms = [type("Term", (base := type("Base", (), {}),), {"scale": 2.0})]
+    compiled = compile(lambda x: x * sum(term.scale for term in base.__subclasses__()), "eager")
+    assert in_eager(compiled, torch.ones(()), because="calls __subclasses__") == 2
+    terms.append(type("Later", (base,), {"scale": 1.0}))
+    assert compiled(torch.ones(())) == 3
 
 
 def test_an_assignment_to_a_loader_happens_once_in_each_call(in_eager):

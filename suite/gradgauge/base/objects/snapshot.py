@@ -37,6 +37,7 @@ _STATELESS = """logging threading _thread typing dataclasses pathlib fractions d
 numpy sympy operator _operator functools types abc _abc unittest _pytest torch gradgauge pybind11_builtins"""
 _DATA = (*ATOMS, np.ndarray, np.generic)
 _KEPT_IN_C = {deque: "maxlen", defaultdict: "default_factory", BaseException: "args"}
+_OF_A_CLASS = ("__name__", "__qualname__", "__bases__")
 _TELLING = ("_flag", "_mask")  # of an Event, and of a masked array
 _HOLD_DATA = ("dict_keys", "dict_values", "dict_items", "memoryview", "Reducer")
 
@@ -270,6 +271,9 @@ class Snapshot:
             self.unguarded.append((thing, path))
         elif isinstance(thing, type):
             tokens.append(thing)
+            if scopes.is_users(thing):
+                self.watched.append(Fields(thing, _OF_A_CLASS))
+                tokens.append(tuple(self.watched[-1].values()))
             for holder in scopes.of_class(thing):
                 self._enter(holder, ((), thing.__name__))
             for base in filter(scopes.is_worth_following, (*thing.__bases__, kind)):
@@ -281,8 +285,8 @@ class Snapshot:
         elif isinstance(thing, np.ndarray | np.generic):
             tokens.append((kind, thing.shape, str(thing.dtype), thing.tobytes()))
             self.arrays += [thing] if isinstance(thing, np.ndarray) else []
-            if thing.dtype == object:
-                self._visit((*thing.flat,), path)
+            if thing.dtype.hasobject:
+                self._visit(tuple(thing.ravel().tolist()), path)
         elif isinstance(thing, int | float | str | bytes):
             tokens.append((kind, thing))
         elif isinstance(thing, ContextVar | bytearray | array.array):

@@ -173,7 +173,7 @@ class Observer:
         if self._filling and code in self._filling.codes and event in ("call", "return"):
             self._filling.note(event, called, _line_of(frame))
         if event == "c_call":
-            self._note_outside(getattr(called, "__qualname__", ""), frame)
+            self._note_outside(outside.name_of(called), frame)
             if asked := outside.system_call(called, frame, _runs_model_code):
                 self._note_unguardable(f"calls {asked[0]}()", *asked)
             if (package := extension_of(called)) and _runs_model_code(frame):

@@ -37,8 +37,14 @@ NAMED_FOR_USERS = {
     *NAMED,
     *("globals", "eval", "exec", "getrecursionlimit", "getcontext", "geterr", "is_anomaly_enabled"),
     *("get_ident", "current_thread", "active_count", "is_alive", "lock.locked", *_OF_THE_PROCESS),
-    *("initial_seed", "Generator.initial_seed", "Generator.get_state"),
+    *("initial_seed", "Generator.initial_seed", "Generator.get_state", "__subclasses__"),
 }
+
+
+def name_of(called: Any) -> str:
+    """A C method of `type` is qualified by whichever class it was called on."""
+    name: str = getattr(called, "__qualname__", "")
+    return "__subclasses__" if name.endswith(".__subclasses__") else name
 
 
 def system_call(
