@@ -178,3 +178,6 @@ with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # that a kernel is replaced
     for name, kernel in KERNELS.items():
         kernels.impl(name, kernel, "CUDA", allow_override=True)
+
+# This code stands for torch's own. As a user's, its process id and random orders would send a call to eager.
+__name__ = cuda.__name__
