@@ -103,3 +103,43 @@ def test_each_combination_gives_eagers_results(subject, write):
                 torch.testing.assert_close(seen, expected, msg=lambda text, where=where: f"{where}: {text}")
         has_no_rule = subject == "view of the caller's" and write != "nothing"
         assert bool(compiled.stats.eager_runs) is has_no_rule
+
+
+def with_no_grad_view(subject, write, shown):
+    def fn(x):
+        base = x * x if subject == "intermediate" else x
+        WRITES[write](base, base[1:])
+        tracked = base[1:]
+        with torch.no_grad():
+            view = tracked.t()
+        results = {"alone": [], "base": [base], "tracked": [tracked], "computed": [view * view]}[shown]
+        return base.sin().sum() + view.cos().sum(), view, *results
+
+    return fn
+
+
+def flags(leaf, loss, shown):
+    return [torch.tensor([y.requires_grad, y.is_leaf]) for y in shown]
+
+
+def leaves_grads(leaf, loss, shown):
+    return [*backward(leaf, loss, shown), *(y.grad for y in shown if y.is_leaf)]
+
+
+def base_written(leaf, loss, shown):
+    return backward(leaf, loss + shown[-1].detach().add_(1).sum(), shown)
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("subject", ["input", "intermediate"])
+def test_a_view_taken_under_no_grad_is_eagers(subject, write):
+    for shown in ("alone", "base", "tracked", "computed"):
+        compiled = compile(fn := with_no_grad_view(subject, write, shown), "eager")
+        for use in (flags, leaves_grads, hooked, written, base_written, in_results, second_order):
+            expected = observed(fn, [], [], subject, use)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "gradgauge runs this call in eager")
+                seen = observed(compiled, [], [], subject, use)
+            where = f"{shown}, {use.__name__}"
+            torch.testing.assert_close(seen, expected, msg=lambda text, where=where: f"{where}: {text}")
+        assert bool(compiled.stats.eager_runs) is (subject == "input" and write != "nothing")

@@ -597,3 +597,32 @@ def test_forward_mode_of_an_op_that_lacks_a_second_derivative_is_eagers():
         warnings.filterwarnings("ignore", ".*in eager.*its backward has no derivative")
         found = [torch.func.jvp(f, (x,), (x,)) for f in (compiled, F.hardsigmoid)]
     torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_slice_of_a_weight_is_returned_without_gradients_as_in_eager(mode):
+    def fn(x):
+        return x * weight[: len(x)], weight[: len(x)]
+
+    weight = torch.arange(6.0).requires_grad_()
+    compiled = compile(fn, "eager", fullgraph=True)
+    for size in (3, 4, 5):
+        with mode():
+            seen, expected = compiled(torch.ones(size)), fn(torch.ones(size))
+        torch.testing.assert_close(seen, expected)
+        assert [y.requires_grad for y in seen] == [y.requires_grad for y in expected]
+        assert seen[1]._base is weight
+
+
+def test_a_view_taken_under_no_grad_can_be_made_a_real_leaf():
+    def fn(x):
+        with torch.no_grad():
+            view = (x * 2).requires_grad_()[1:].requires_grad_()
+        return view, view.sin()
+
+    def observe(f):
+        view, sine = f(torch.ones(3))
+        sine.sum().backward()
+        return view.grad
+
+    same_as_eager(observe, fn)

@@ -53,3 +53,10 @@ def gradient_edge(tensor: Tensor) -> torch.autograd.graph.GradientEdge:
     """torch views a leaf to find its edge. With symbolic sizes, torch 2.8 has that kernel only in Python."""
     with enable_python_dispatcher():
         return torch.autograd.graph.get_gradient_edge(tensor)
+
+
+def accumulates_grad(leaf: Tensor) -> bool:
+    """Whether a gradient can arrive at this leaf, which only a view of it shows."""
+    with enable_python_dispatcher(), torch.inference_mode(False), torch.enable_grad():
+        node: Any = leaf.view_as(leaf).grad_fn
+    return node.next_functions[0][0] is not None

@@ -102,7 +102,7 @@ class Verifier:
         expected: list[Tensor | None] = [None] * len(self.traced.outputs)
         twins = list(zip((x.fake for x in self.inputs), eager.copies, strict=True))
         for mine, theirs in paired(self.effects, eager.called.effects, sizes):
-            fake = self.traced.outputs[mine.place]
+            fake = self.boundary.cut_off.get(mine.place, self.traced.outputs[mine.place])
             if isinstance(theirs, Plain):
                 expected[mine.place] = torch.tensor(theirs.value, dtype=fake.dtype, device=fake.device)
             else:

@@ -93,18 +93,21 @@ class Join:
 
 @dataclass(frozen=True)
 class ViewOf:
-    """An output that is made by eager's own view ops, on an input or an output."""
+    """An output that is made by eager's own view ops, on an input or an output.
+
+    `differentiable` is None for a view taken under `no_grad`, which requires grad and passes none on.
+    """
 
     place: int
     of_output: bool
     base: int
     ops: tuple[tuple[str, list[Any], dict[str, Any]], ...]
-    differentiable: bool
+    differentiable: bool | None
 
     def run(self, frame: Frame) -> None:
         base = (frame.outputs if self.of_output else frame.call.tensors)[self.base]
-        view = base if self.differentiable else base.detach()
-        with torch.set_grad_enabled(self.differentiable):
+        view = base.detach() if self.differentiable is False else base
+        with torch.set_grad_enabled(bool(self.differentiable)):
             for op, args, kwargs in self.ops:
                 view = kernel(op)(view, *mapped(partial(at, frame.sizes), args), **kwargs)
             frame.outputs[self.place] = torch.ops.aten.alias.default(view) if view is base else view

@@ -26,11 +26,12 @@ def shared_bases(
     """The tensors that are no result, and of which several results are views.
 
     A write to a view drops its hooks, and the views that led to an `as_strided`. A result with either must
-    stay a view, so it counts twice.
+    stay a view, so it counts twice, as does a view that was taken under `no_grad`.
     """
+    cut_off = [y for y in outputs if _is_cut_off(y)]
     strided = [y for y in outputs if y.requires_grad and any(v.taken_of for v in recorder.binding(y).views)]
     sharing: dict[Any, list[Tensor]] = {}
-    for tensor in (*inputs, *outputs, *hooked, *strided):
+    for tensor in (*inputs, *outputs, *hooked, *strided, *cut_off):
         sharing.setdefault(recorder.binding(tensor).memory, []).append(tensor)
     found = []
     for memory, tensors in sharing.items():
@@ -59,7 +60,12 @@ def views(
     for place, output in enumerate(outputs):
         mine = binding(output)
         route: Sequence[View] = mine.views
-        if not output.requires_grad:
+        differentiable = None if _is_cut_off(output) else output.requires_grad
+        if differentiable is None:
+            chosen = next((base for base in bases if base[0] is compat.view_base(output)), None)
+            if chosen and mine.memory.written and not chosen[1]:
+                continue  # the write would come after the view, and autograd then refuses the view
+        elif not differentiable:
             chosen = owners.get(mine.memory)
         else:
             chosen, route = (None, ()) if mine.memory in impure else _viewed(output, route, by_edge)
@@ -70,13 +76,18 @@ def views(
             ops = tuple(
                 (str(view.op), mapped(frozen, view.args), view.kwargs) for view in route[len(theirs.views) :]
             )
-            found.append(ViewOf(place, chosen[1], chosen[2], ops, output.requires_grad))
+            found.append(ViewOf(place, chosen[1], chosen[2], ops, differentiable))
     return found
 
 
 def _is_tracked(tensor: Tensor) -> bool:
     """False for a view that was taken under `no_grad`."""
     return tensor.grad_fn is not None or compat.view_base(tensor) is None
+
+
+def _is_cut_off(tensor: Tensor) -> bool:
+    """Whether such a view requires grad only because its base does, and so is no leaf with a `.grad`."""
+    return tensor.requires_grad and not _is_tracked(tensor) and not compat.accumulates_grad(tensor)
 
 
 def _viewed(view: Tensor, route: Sequence[View], by_edge: Mapping[Edge, Any]) -> tuple[Any, Sequence[View]]:

@@ -4,7 +4,7 @@
 | --- | --- |
 | Writes to an input | The new value is one more output, which is copied in. |
 | Returns a view of an input or a result | Eager's view ops make it from the real base. |
-| Returns several views of an intermediate, or a hooked one | That base is one more output. |
+| Returns several views of an intermediate, or a hooked or `no_grad` one | That base is one more output. |
 | Returns another alias, as a custom Function may | The graph's own node returns it, by `as_strided`. |
 | Computes a result from a result | Each gets a stage, so that a gradient can stop at the first. |
 | Hooks an input or a result, or any tensor beside stages | The tensor is an output, and is hooked for real. |
@@ -63,6 +63,7 @@ class Boundary:
     Attributes:
         seeded: The outputs that require grad and that eager has too.
         leaves: The outputs that are new leaves.
+        cut_off: The views taken under `no_grad`, by place. The graph gives them detached.
         guards: What the rules assume of the inputs.
     """
 
@@ -74,6 +75,7 @@ class Boundary:
     aliases: Sequence[Alias] = ()
     stages: Sequence[Stage] = ()
     leaves: Sequence[int] = ()
+    cut_off: dict[int, Tensor] = field(default_factory=dict)
     guards: list[InputGuard] = field(default_factory=list)
 
     @property
@@ -108,6 +110,9 @@ def boundary_of(
         return found
     outputs += aliasing.shared_bases(recorder, results, fakes, [tensor for tensor, _ in hooks.tensor_hooks()])
     found.views = aliasing.views(recorder, outputs, fakes, hooks.in_graph())
+    for place in (view.place for view in found.views if view.differentiable is None):
+        found.cut_off[place], outputs[place] = outputs[place], recorder.detached(outputs[place])
+        found.seeded.remove(place)
     viewed = {view.place for view in found.views}
     unviewed = {place: y for place, y in enumerate(outputs) if place not in viewed}
     found.aliases = aliasing.aliases(recorder, unviewed, fakes, {x.input: x.output for x in writes})

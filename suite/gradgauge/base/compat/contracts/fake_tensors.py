@@ -19,6 +19,14 @@ def autograd_runs_on_fake_tensors_of_symbolic_size() -> None:
     assert compat.example_of(gradient.shape[0]) == 5
 
 
+@contract("compile")
+def a_view_taken_under_no_grad_requires_grad_and_accumulates_none() -> None:
+    with compat.faking(mode := compat.new_fake_mode()), torch.no_grad():
+        x = torch.empty(compat.new_size(mode, "n", 5), requires_grad=True)
+        view = x[1:]
+    assert view.requires_grad and compat.accumulates_grad(x) and not compat.accumulates_grad(view)
+
+
 @contract()
 def an_op_that_needs_fixed_sizes_says_so_in_known_words() -> None:
     with compat.faking(mode := compat.new_fake_mode()):
