@@ -569,13 +569,46 @@ def test_a_write_after_a_view_was_reshaped_in_place_has_eagers_gradient(reshape,
     torch.testing.assert_close(grad(compiled(x, torch.ones(())).sum(), x)[0], 2 * weights.T)
 
 
-def test_a_gradient_in_a_result_is_eagers_where_a_write_breaks_the_full_backward(in_eager):
+def test_a_gradient_in_a_result_is_eagers_where_a_write_breaks_the_full_backward():
     def fn(x):
         first = x.exp().add_(1)
         return first, first * 3
 
-    first, second = in_eager(compile(fn, "eager"), torch.ones((), requires_grad=True), because="overwrites")
+    first, second = compile(fn, "eager", fullgraph=True)(torch.ones((), requires_grad=True))
     assert grad(second, first)[0] == 3
+
+
+def test_an_argument_has_its_gradient_where_a_write_breaks_anothers():
+    def fn(x, y):
+        return x.sin() * y.exp().add_(1)
+
+    def observe(f):
+        x, y = (torch.ones((), requires_grad=True) for _ in range(2))
+        with pytest.raises((RuntimeError, UsageError), match="modified by an inplace"):
+            grad(f(x, y), y)
+        return grad(f(x, y), x)
+
+    same_as_eager(observe, fn)
+
+
+def test_a_custom_backward_sees_new_state_beside_a_result_that_has_no_backward():
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * settings["scale"]
+
+    def observe(f):
+        settings["scale"], x = 2.0, torch.ones((), requires_grad=True)
+        scaled, _ = f(x)
+        settings["scale"] = 5.0
+        return grad(scaled, x)
+
+    settings = {}
+    same_as_eager(observe, lambda x: (Scaled.apply(x), x.exp().add_(1)))
 
 
 def test_a_result_alone_has_its_gradient_beside_one_that_has_no_backward():

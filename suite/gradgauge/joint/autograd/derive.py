@@ -90,6 +90,11 @@ class TracedGraph:
                 found.setdefault(source.group, []).append(place)
         return list(found.values())
 
+    def ungroup(self) -> None:
+        """A backward then gives just the gradients that it is asked for."""
+        for sources in (self.sources, self.reached):
+            sources[:] = [replace(source, group=source.number) for source in sources]
+
     def default_request(self) -> BackwardKey:
         cotangents = tuple(False if output.requires_grad else None for output in self.outputs)
         return BackwardKey(cotangents, (True,) * len(self.groups()), create_graph=False)

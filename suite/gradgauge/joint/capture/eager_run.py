@@ -51,7 +51,9 @@ class EagerRun:
     def written(self) -> list[int]:
         return [n for n, now in enumerate(compat.versions(self.copies)) if now != self.versions[n]]
 
-    def gradients(self, outputs: list[Tensor], leaves: list[Tensor]) -> tuple[list[Tensor], Sequence[Any]]:
+    def gradients(
+        self, outputs: list[Tensor], leaves: list[Tensor], retain_graph: bool = False
+    ) -> tuple[list[Tensor], Sequence[Any]]:
         """Seeded cotangents, and the gradients that they give."""
         cotangents = [_cotangent(y, seed) for seed, y in enumerate(outputs)]
         with (
@@ -61,7 +63,9 @@ class EagerRun:
             compat.no_autocast(),
             self.observed(),
         ):
-            return cotangents, torch.autograd.grad(outputs, leaves, cotangents, allow_unused=True)
+            return cotangents, torch.autograd.grad(
+                outputs, leaves, cotangents, retain_graph, allow_unused=True
+            )
 
 
 class _Computed(torch.autograd.Function):

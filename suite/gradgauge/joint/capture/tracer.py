@@ -20,7 +20,6 @@ from gradgauge.engines.symbols import Size, all_of, frozen
 from gradgauge.errors import summarise
 from gradgauge.joint.autograd.derive import Deriver, GradLeaf, TracedGraph
 from gradgauge.joint.autograd.executable import BuildCache
-from gradgauge.joint.autograd.function import alone
 from gradgauge.joint.call import CallInputs, PythonState
 from gradgauge.joint.capture import torchscript
 from gradgauge.joint.capture.backward_reads import state_read
@@ -122,6 +121,7 @@ class Tracer:
         self.differentiated: set[int] = set()
         self.reaching: set[int] = set()
         self.finite: int | None = None
+        self.has_full_backward = True
         self.not_forward: Callable[[], str] = str
 
     def run(self, free: Dimensions | None, with_numbers: bool, plan: Plan | None = None) -> Trace:
@@ -171,8 +171,7 @@ class Tracer:
         ]
         thawed, frozen = ([n for n in flips if leaves[n].requires_grad is flag] for flag in (True, False))
         written = [write.input for write in boundary.writes]
-        has_backward = backward or graph.stages or (written and _has_some_backward(deriver, traced))
-        preserved = [place for place in written if has_backward and place in graph.feed]
+        preserved = [place for place in written if (backward or graph.stages) and place in graph.feed]
         stores = tuple(store for store in called.effects.stores if store[0] not in called.unchanged)
         effects = replace(called.effects, stores=stores)
         epilogue = in_order(
@@ -250,6 +249,7 @@ class Tracer:
         deriver.python_backward = bool(ran)
         deriver.read_holders = {x.holder: self.call.holders[x.holder] for x in reads}
         read = self.recorder.joint_graph.ancestry(backward.numbers) if backward else set()
+        read = read if self.has_full_backward else set(traced.numbers)
         deriver.results = {place: edge for place, edge in edges.items() if traced.numbers[place] in read}
         return GuardBackward(reads, list(deriver.results)) if ran or deriver.results else None
 
@@ -418,11 +418,15 @@ class Tracer:
         symbolic: bool,
     ) -> TracedGraph | None:
         """The backward of the outputs that eager has too. If eager has none, whoever asks will hear why."""
-        if not (traced.groups() and (seeded := boundary.seeded)):
-            return None
-        cotangents = tuple(False if place in seeded else None for place in range(len(traced.outputs)))
-        try:
+
+        def backward_of(places: Collection[int]) -> TracedGraph:
+            cotangents = tuple(False if place in places else None for place in range(len(traced.outputs)))
             return deriver.backward(traced, traced.default_request()._replace(cotangents=cotangents))
+
+        if not (traced.groups() and boundary.seeded):
+            return None
+        try:
+            return backward_of(boundary.seeded)
         except Exception as error:
             if symbolic and compat.needs_fixed_sizes(error):
                 raise  # the call is then traced with fixed sizes
@@ -430,17 +434,20 @@ class Tracer:
                 raise UntraceableHooks from None
             if self._eager_has_backward():
                 raise
-            # After `y = x.exp().add_(1)`, `3 * y` still has a gradient in `y`, which nothing would check.
-            if boundary.stages and compat.is_refusal_of_write(error):
-                cause = "it overwrites a tensor that its backward needs, and computes one result from another"
-                raise refusal(cause, "Write to a clone, or detach the results") from None
-        return None
+        # After `y = x.exp().add_(1)`, `y` has no gradient in `x`. Other pairs have theirs, as in eager.
+        traced.ungroup()
+        self.has_full_backward, seeded, boundary.seeded = False, boundary.seeded, []
+        for place in seeded:
+            with suppress(Exception):
+                backward_of([place])
+                boundary.seeded.append(place)
+        return backward_of(boundary.seeded) if boundary.seeded else None
 
     def _eager_has_backward(self) -> bool:
         eager = self.eager_run
         outputs = [y for y in (*eager.called.outputs, *eager.copies) if y.grad_fn]
         try:
-            eager.gradients(outputs, [x for x in eager.leaves if x.requires_grad])
+            eager.gradients(outputs, [x for x in eager.leaves if x.requires_grad], retain_graph=True)
         except RuntimeError:
             return False
         return True
@@ -466,11 +473,3 @@ class Tracer:
         except Refusal as refused:
             return refused.cause
         return ""
-
-
-def _has_some_backward(deriver: Deriver, traced: TracedGraph) -> bool:
-    """After `y = x.exp().add_(1)`, `y` has no backward, but the other results may."""
-    for place in (n for n, y in enumerate(traced.outputs) if y.requires_grad):
-        with suppress(Exception):
-            return bool(deriver.backward(traced, alone(traced.default_request(), place)))
-    return False

@@ -61,7 +61,7 @@ class Boundary:
     """What the graph must give for the epilogue, and how its outputs relate.
 
     Attributes:
-        seeded: The outputs that require grad and that eager has too.
+        seeded: The outputs that eager has too, and can differentiate.
         leaves: The outputs that are new leaves.
         cut_off: The views taken under `no_grad`, by place. The graph gives them detached.
         guards: What the rules assume of the inputs.
