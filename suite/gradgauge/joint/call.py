@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from gradgauge.base.objects import holders, snapshot, threads
@@ -47,6 +48,10 @@ class CallInputs:
     @property
     def slots(self) -> list[Slot]:
         return self.state.slots + self.arguments.slots
+
+    @property
+    def arrays(self) -> list[np.ndarray]:
+        return self.state.arrays + self.arguments.arrays
 
     def unshared(self) -> "CallInputs":
         """The call on which stand-ins can be put without another thread meeting them."""

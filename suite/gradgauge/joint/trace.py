@@ -18,7 +18,7 @@ from gradgauge.joint.autograd.guard import GUARD, BackwardGuard
 from gradgauge.joint.call import CallInputs
 from gradgauge.joint.epilogue.actions import Action, Frame, GuardBackward, Join, Store, UntrackedWrites, Write
 from gradgauge.joint.guards import Guards, OtherBranch
-from gradgauge.joint.guards.inputs import Independent
+from gradgauge.joint.guards.inputs import Independent, shares_an_array
 from gradgauge.joint.guards.tensors import TensorGuard
 from gradgauge.joint.ir.agreement import generators
 from gradgauge.joint.ir.lines import Refusal, refusal
@@ -106,6 +106,8 @@ class Trace:
         """`give_up` hears of a refusal that comes in the backward."""
         for guard in self.guards.inputs:
             guard.require(call.tensors, self.guards.names, plan.copied)
+        if self.guards.writes_an_array or (self.writes and call.arrays):
+            self._require_arrays_apart(call)
         sizes: Any = {**plan.sizes, GUARD: BackwardGuard(give_up)} if self._guards_backward else plan.sizes
         held = [holders.items(call.holders[place]) for place in self.stored] if self.stored else ()
         forward = self._attempt if self._reads_data or self._adds_sizes or plan.op_by_op else self._forward
@@ -151,6 +153,15 @@ class Trace:
                 raise OtherBranch(step.line)
         self.guards.require_sizes(sizes, op_by_op, self.prologue.steps)
         return {**sizes, OP_BY_OP: True} if op_by_op else sizes
+
+    def _require_arrays_apart(self, call: CallInputs) -> None:
+        """After `t = from_numpy(a)`, a write to one changes the other, but a trace writes only at its end."""
+        written = [call.tensors[write.input] for write in self.writes]
+        if shares_an_array(
+            [*call.tensors, *call.arrays] if self.guards.writes_an_array else written, call.arrays
+        ):
+            cause = "it writes in place, and a NumPy array shares memory with a tensor or another array"
+            raise refusal(cause, "Copy the array")
 
     def _forward(self, call: CallInputs, plan: BoundTrace, sizes: Sizes) -> tuple[list[Tensor], Sizes, Any]:
         """With stages, the epilogue joins the outputs to autograd."""

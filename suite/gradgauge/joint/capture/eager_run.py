@@ -23,6 +23,7 @@ from gradgauge.errors import is_user_file
 from gradgauge.joint.call import CallInputs
 from gradgauge.joint.capture.substitute import CallResult, StandIns, call_with_tensors, substituting
 from gradgauge.joint.epilogue.templates import Computed, GraphOutput, Plain
+from gradgauge.joint.guards.inputs import shares_an_array
 from gradgauge.joint.guards.tensors import TensorGuard
 from gradgauge.joint.ir.lines import SourceLine, refusal
 from gradgauge.joint.ir.sizes import copy_with, laid_out
@@ -126,22 +127,11 @@ def run_in_eager(
             raise refusal(
                 cause, "Draw them with torch, or outside the compiled function", _drawing_line(call, once)
             )
-        if _shares_an_array(eager_run.called.outputs, [*call.state.arrays, *call.arguments.arrays]):
+        if call.arrays and shares_an_array(eager_run.called.outputs, call.arrays):  # a graph gives a copy
             raise refusal("a result shares its memory with a NumPy array", "Clone it")
     finally:
         rewind()  # for the call in eager that follows a refusal
     return eager_run
-
-
-def _shares_an_array(results: Sequence[Tensor], arrays: Sequence[np.ndarray]) -> bool:
-    """As `torch.from_numpy(self.table)` does, of which a graph would give a copy."""
-    storages = [
-        compat.layers(x)[-1].untyped_storage()
-        for x in results
-        if arrays and x.layout == torch.strided and x.is_cpu
-    ]
-    borrowed = [torch.ByteTensor(storage).numpy() for storage in storages if not storage.resizable()]
-    return any(np.may_share_memory(memory, array) for memory in borrowed for array in arrays)
 
 
 def _generators(call: CallInputs) -> Iterator[tuple[Callable[[], Any], Callable[[Any], Any]]]:

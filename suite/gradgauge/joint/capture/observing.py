@@ -115,6 +115,7 @@ class Observer:
         self._named_extensions: dict[types.CodeType, set[str]] = {}
         self._twins: Twins | None = None
         self._pass = -1
+        self._has_a_slice = False
         self._constant_lines: set[SourceLine] = set()
         self._library_reads: dict[SourceLine, bool] = {}  # and whether an earlier run made it
         self.functions: list[types.FunctionType] = []
@@ -131,6 +132,9 @@ class Observer:
     @contextmanager
     def listening(self, call: CallInputs) -> Iterator[None]:
         self._twins, self._pass = call.twins, compat.backward_pass()
+        originals = call.twins.originals if call.twins else {}
+        arrays = [originals.get(id(x), x) for x in call.arrays]
+        self._has_a_slice = any(x.nbytes < getattr(x.base, "nbytes", 0) for x in arrays)
         modules = scopes.unsettled_modules([*call.state.objects, *sys.modules.values()])
         entered = {*map(id, call.holders)}
         with compat.no_function_modes():
@@ -205,6 +209,8 @@ class Observer:
         if "next_functions" in frame.f_code.co_names and not _is_in_a_kernel(frame):
             cause = "it walks the autograd graph, whose nodes outside the call no guard holds"
             raise Stopped(refusal(cause, "Do that outside", _line_of(frame)))
+        if self._has_a_slice and "base" in frame.f_code.co_names:
+            self._note_unguardable("may read the base of a NumPy array's slice", "base", frame)
         if self._twins and self._twins.is_bypassed_by(frame) and not _is_in_a_kernel(frame):
             cause = "another thread is running, and this function's state cannot be kept from it"
             raise Stopped(refusal(cause, "Make the first call before other threads start", _line_of(frame)))

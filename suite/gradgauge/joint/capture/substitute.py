@@ -81,6 +81,7 @@ class CallResult:
     unchanged: Collection[int]
     moved: set[str]
     blind_writes: Sequence[Any]
+    writes_an_array: bool
 
 
 @dataclass
@@ -139,7 +140,7 @@ def _call_with_tensors(
             stand_in = Unread(slot.value, stand_ins.reads, writes)
             known[id(stand_in)] = (2, number)
         shown[place] = put(shown[place], slot, stand_in)
-    arrays = [*call.state.arrays, *call.arguments.arrays]
+    arrays = call.arrays
     with showing(places, shown), _restored(arrays) as contents:
         attributes = _lend_attributes([call.own(vars(x)) for x in call.tensors], tensors)
         for tensor, grad in zip(tensors, call.grads or (), strict=False):
@@ -171,11 +172,8 @@ def _call_with_tensors(
         now = list(map(holders.items, places))
         changed = {n for n, held in enumerate(now) if (held or shown[n]) and differ(held, shown[n])}
         calls = [(getattr(type(stands_for(target)), name), target, *args) for target, name, args in writes]
-        calls += [
-            (np.copyto, x, Contents(x.copy()))
-            for x, old in zip(arrays, contents, strict=True)
-            if x.tobytes() != old.tobytes()
-        ]
+        edited = [x for x, old in zip(arrays, contents, strict=True) if x.tobytes() != old.tobytes()]
+        calls += [(np.copyto, x, Contents(x.copy())) for x in edited]
         stores = tuple((n, builder.entries(places[n])) for n in sorted(changed | with_numbers))
         repeated = [builder.call_of(*parts) for parts in (*calls, *attributes())]
         repeated += _attributes_of_results(builder)
@@ -196,7 +194,7 @@ def _call_with_tensors(
         )
         left = now[: len(call.state.holders)]
         moved = _moved(call.state, changed, shown, left)
-        return CallResult(effects, builder.outputs, left, with_numbers - changed, moved, writes)
+        return CallResult(effects, builder.outputs, left, with_numbers - changed, moved, writes, bool(edited))
 
 
 def _moved(

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -41,9 +42,25 @@ class NoOverlap:
                 raise refusal(cause, "Pass a clone")
 
 
-def _overlapping(tensors: Sequence[Tensor]) -> Iterator[tuple[int, int]]:
-    """The places of each two tensors whose addresses overlap, in both orders."""
-    stretches = sorted((*addresses(x), n) for n, x in enumerate(tensors) if x.numel() and not x.is_meta)
+def shares_an_array(things: Sequence[Tensor | np.ndarray], arrays: Sequence[np.ndarray]) -> bool:
+    """Whether one of these lies in the memory of an array other than itself, as after `from_numpy`."""
+    both = [*things, *arrays]
+    return any(a < len(things) <= b and both[a] is not both[b] for a, b in _overlapping(both))
+
+
+def _addresses(thing: Tensor | np.ndarray) -> tuple[int, int] | None:
+    if isinstance(thing, Tensor):
+        tensor = compat.layers(thing)[-1]
+        has_memory = tensor.layout == torch.strided and tensor.numel() and not tensor.is_meta
+        return addresses(tensor) if has_memory else None
+    steps = [(size - 1) * stride for size, stride in zip(thing.shape, thing.strides, strict=True)]
+    start = thing.ctypes.data + sum(step for step in steps if step < 0)
+    return (start, start + sum(map(abs, steps)) + thing.itemsize) if thing.size else None
+
+
+def _overlapping(things: Sequence[Tensor | np.ndarray]) -> Iterator[tuple[int, int]]:
+    """The places of each two whose addresses overlap, in both orders."""
+    stretches = sorted((*found, n) for n, found in enumerate(map(_addresses, things)) if found)
     unfinished: dict[int, int] = {}
     for start, stop, later in stretches:
         unfinished = {place: end for place, end in unfinished.items() if end > start}
