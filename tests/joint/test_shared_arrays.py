@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from gradgauge.joint import compile
+from gradgauge.errors import UsageError
+from gradgauge.joint import compile, load
 
 
 @pytest.fixture(params=["alone", "beside_a_thread"], autouse=True)
@@ -54,6 +55,14 @@ def test_a_trace_of_separate_memory_is_not_used_for_shared_memory(in_eager):
     assert compiled.stats.eager_runs == 0
     shared = whole[2:], torch.from_numpy(whole[2:])
     assert in_eager(compiled, torch.ones(()), *shared, because="NumPy array shares memory") == 5
+
+
+def test_a_loaded_model_refuses_a_write_to_shared_memory(tmp_path):
+    compiled, whole = compile(_write_then_read, "eager"), np.ones(2)
+    compiled(torch.ones(()), np.ones(2), torch.from_numpy(np.ones(2)))
+    compiled.save(tmp_path / "model.joint")
+    with pytest.raises(UsageError, match="NumPy array shares memory"):
+        load(tmp_path / "model.joint")(torch.ones(()), whole, torch.from_numpy(whole))
 
 
 def test_shared_memory_that_is_only_read_compiles():

@@ -16,7 +16,16 @@ from gradgauge.joint.autograd.executable import OP_BY_OP
 from gradgauge.joint.autograd.function import GraphFunction
 from gradgauge.joint.autograd.guard import GUARD, BackwardGuard
 from gradgauge.joint.call import CallInputs
-from gradgauge.joint.epilogue.actions import Action, Frame, GuardBackward, Join, Store, UntrackedWrites, Write
+from gradgauge.joint.epilogue.actions import (
+    Action,
+    Effect,
+    Frame,
+    GuardBackward,
+    Join,
+    Store,
+    UntrackedWrites,
+    Write,
+)
 from gradgauge.joint.guards import Guards, OtherBranch
 from gradgauge.joint.guards.inputs import Independent, shares_an_array
 from gradgauge.joint.guards.tensors import TensorGuard
@@ -79,6 +88,7 @@ class Trace:
         self.stored = [place for x in actions if isinstance(x, Store) for place, _ in x.contents]
         self.writes = [x for x in actions if isinstance(x, Write)]
         self.writes += [write for x in actions if isinstance(x, UntrackedWrites) for write in x.writes]
+        self._writes_an_array = any(isinstance(x, Effect) and x.writes_an_array for x in actions)
         self._guards_backward = any(isinstance(x, GuardBackward) for x in actions)
         self._adds_sizes = bool(self.prologue.steps or self.guards.numbers)
         self._reads_data = bool(self.guards.conditions or self.guards.checks or self.guards.has_handler)
@@ -106,7 +116,7 @@ class Trace:
         """`give_up` hears of a refusal that comes in the backward."""
         for guard in self.guards.inputs:
             guard.require(call.tensors, self.guards.names, plan.copied)
-        if self.guards.writes_an_array or (self.writes and call.arrays):
+        if self._writes_an_array or (self.writes and call.arrays):
             self._require_arrays_apart(call)
         sizes: Any = {**plan.sizes, GUARD: BackwardGuard(give_up)} if self._guards_backward else plan.sizes
         held = [holders.items(call.holders[place]) for place in self.stored] if self.stored else ()
@@ -157,9 +167,7 @@ class Trace:
     def _require_arrays_apart(self, call: CallInputs) -> None:
         """After `t = from_numpy(a)`, a write to one changes the other, but a trace writes only at its end."""
         written = [call.tensors[write.input] for write in self.writes]
-        if shares_an_array(
-            [*call.tensors, *call.arrays] if self.guards.writes_an_array else written, call.arrays
-        ):
+        if shares_an_array([*call.tensors, *call.arrays] if self._writes_an_array else written, call.arrays):
             cause = "it writes in place, and a NumPy array shares memory with a tensor or another array"
             raise refusal(cause, "Copy the array")
 

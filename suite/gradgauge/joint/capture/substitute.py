@@ -81,7 +81,6 @@ class CallResult:
     unchanged: Collection[int]
     moved: set[str]
     blind_writes: Sequence[Any]
-    writes_an_array: bool
 
 
 @dataclass
@@ -172,8 +171,11 @@ def _call_with_tensors(
         now = list(map(holders.items, places))
         changed = {n for n, held in enumerate(now) if (held or shown[n]) and differ(held, shown[n])}
         calls = [(getattr(type(stands_for(target)), name), target, *args) for target, name, args in writes]
-        edited = [x for x, old in zip(arrays, contents, strict=True) if x.tobytes() != old.tobytes()]
-        calls += [(np.copyto, x, Contents(x.copy())) for x in edited]
+        calls += [
+            (np.copyto, x, Contents(x.copy()))
+            for x, old in zip(arrays, contents, strict=True)
+            if x.tobytes() != old.tobytes()
+        ]
         stores = tuple((n, builder.entries(places[n])) for n in sorted(changed | with_numbers))
         repeated = [builder.call_of(*parts) for parts in (*calls, *attributes())]
         repeated += _attributes_of_results(builder)
@@ -194,7 +196,7 @@ def _call_with_tensors(
         )
         left = now[: len(call.state.holders)]
         moved = _moved(call.state, changed, shown, left)
-        return CallResult(effects, builder.outputs, left, with_numbers - changed, moved, writes, bool(edited))
+        return CallResult(effects, builder.outputs, left, with_numbers - changed, moved, writes)
 
 
 def _moved(

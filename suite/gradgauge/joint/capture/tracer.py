@@ -178,7 +178,7 @@ class Tracer:
             boundary.writes, graph.stages, boundary.ranked(effects), frozen, effects, guard_backward
         )
         guards = self._guards(fakes, {*flips, *written}, function_mode, boundary, deriver, conditions)
-        guards.checks, guards.writes_an_array = checks, called.writes_an_array
+        guards.checks = checks
         self.not_forward = partial(self._not_forward, deriver, traced, bool(hooks.traced))
         return Trace(guards, Prologue(thawed, preserved, steps), graph, tuple(epilogue), verifier)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,7 +16,16 @@ from gradgauge.joint.autograd import stages
 from gradgauge.joint.autograd.function import GraphFunction
 from gradgauge.joint.autograd.guard import GUARD, StateRead
 from gradgauge.joint.call import CallInputs
-from gradgauge.joint.epilogue.templates import Entries, Filling, GraphOutput, Template, Tuple, filled
+from gradgauge.joint.epilogue.templates import (
+    Called,
+    Entries,
+    Filling,
+    GraphOutput,
+    Plain,
+    Template,
+    Tuple,
+    filled,
+)
 from gradgauge.joint.ir.program import kernel
 from gradgauge.joint.ir.sizes import mapped
 from gradgauge.joint.record.hooks import unless_undefined
@@ -175,6 +185,10 @@ class Effect:
 
     def run(self, frame: Frame) -> None:
         self.call.fill(frame)
+
+    @property
+    def writes_an_array(self) -> bool:
+        return isinstance(self.call, Called) and self.call.function == Plain(np.copyto)
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,6 @@ class Guards:
         conditions: What is assumed of the data. The graph computes them, so they are checked last.
         has_handler: Whether the code would catch an error of the graph's, so that eager must then run it.
         checks: Conditions that fail where Python's arithmetic would raise. No file holds them.
-        writes_an_array: Whether the epilogue writes to a NumPy array.
         fixed_at: Where the code first depended on a symbolic size of each tensor, by name.
     """
 
@@ -69,7 +68,6 @@ class Guards:
     fixed_at: Mapping[str, SourceLine] = field(default_factory=dict)
     has_handler: bool = False
     checks: Sequence[Condition] = ()
-    writes_an_array: bool = False
 
     @property
     def is_rewritten(self) -> bool:
