@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gradgauge.base.objects import holders
 from gradgauge.base.objects.generators import same_draws
+from gradgauge.base.objects.overlaps import shares_an_array
 from gradgauge.base.objects.threads import others_run_user_code
 from gradgauge.base.util.devices import is_capturing
 from gradgauge.engines.symbols import Sizes
@@ -27,7 +28,7 @@ from gradgauge.joint.epilogue.actions import (
     Write,
 )
 from gradgauge.joint.guards import Guards, OtherBranch
-from gradgauge.joint.guards.inputs import Independent, shares_an_array
+from gradgauge.joint.guards.inputs import Independent
 from gradgauge.joint.guards.tensors import TensorGuard
 from gradgauge.joint.ir.agreement import generators
 from gradgauge.joint.ir.lines import Refusal, refusal

@@ -17,13 +17,13 @@ from torch import Tensor, nn
 
 from gradgauge.base import compat
 from gradgauge.base.objects.generators import same_draws
+from gradgauge.base.objects.overlaps import shares_an_array
 from gradgauge.base.objects.snapshot import token
 from gradgauge.engines.symbols import Sizes, at, evaluate
 from gradgauge.errors import is_user_file
 from gradgauge.joint.call import CallInputs
 from gradgauge.joint.capture.substitute import CallResult, StandIns, call_with_tensors, substituting
 from gradgauge.joint.epilogue.templates import Computed, GraphOutput, Plain
-from gradgauge.joint.guards.inputs import shares_an_array
 from gradgauge.joint.guards.tensors import TensorGuard
 from gradgauge.joint.ir.lines import SourceLine, refusal
 from gradgauge.joint.ir.sizes import copy_with, laid_out

@@ -1,16 +1,15 @@
 """A graph takes its inputs to be plain and independent. A call whose inputs are not runs in eager."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from gradgauge.base import compat
 from gradgauge.base.objects.graph import edges_under, leaf_ids
-from gradgauge.base.objects.pytree import addresses
+from gradgauge.base.objects.overlaps import overlapping
 from gradgauge.joint.guards.tensors import TensorGuard
 from gradgauge.joint.ir.lines import refusal
 from gradgauge.joint.ir.sizes import dense_strides, order_of
@@ -36,37 +35,10 @@ class NoOverlap:
         owned = {x.data_ptr() for tensor in tensors if (x := tensor.untyped_storage()).resizable()}
         if len(owned) == len(tensors):
             return
-        for place, other in _overlapping(tensors):
+        for place, other in overlapping(tensors):
             if place in self.written:
                 cause = f"it changes {names[place]} in place, which shares memory with {names[other]}"
                 raise refusal(cause, "Pass a clone")
-
-
-def shares_an_array(things: Sequence[Tensor | np.ndarray], arrays: Sequence[np.ndarray]) -> bool:
-    """Whether one of these lies in the memory of an array other than itself, as after `from_numpy`."""
-    both = [*things, *arrays]
-    return any(a < len(things) <= b and both[a] is not both[b] for a, b in _overlapping(both))
-
-
-def _addresses(thing: Tensor | np.ndarray) -> tuple[int, int] | None:
-    if isinstance(thing, Tensor):
-        tensor = compat.layers(thing)[-1]
-        has_memory = tensor.layout == torch.strided and tensor.numel() and not tensor.is_meta
-        return addresses(tensor) if has_memory else None
-    steps = [(size - 1) * stride for size, stride in zip(thing.shape, thing.strides, strict=True)]
-    start = thing.ctypes.data + sum(step for step in steps if step < 0)
-    return (start, start + sum(map(abs, steps)) + thing.itemsize) if thing.size else None
-
-
-def _overlapping(things: Sequence[Tensor | np.ndarray]) -> Iterator[tuple[int, int]]:
-    """The places of each two whose addresses overlap, in both orders."""
-    stretches = sorted((*found, n) for n, found in enumerate(map(_addresses, things)) if found)
-    unfinished: dict[int, int] = {}
-    for start, stop, later in stretches:
-        unfinished = {place: end for place, end in unfinished.items() if end > start}
-        for earlier in unfinished:
-            yield from ((earlier, later), (later, earlier))
-        unfinished[later] = stop
 
 
 def _may_overlap_itself(tensor: Tensor) -> bool:
