@@ -12,6 +12,7 @@ from typing import Any
 from gradgauge.backends.base import Backend
 from gradgauge.base.objects.reach import reach, unused_name
 from gradgauge.case import Case
+from gradgauge.case.shared_memory import refuse_shared_writes
 from gradgauge.errors import UsageError, summarise
 from gradgauge.results import Results
 from gradgauge.runner import gate
@@ -93,6 +94,7 @@ def check(
         return run_here()
     with tempfile.TemporaryDirectory(prefix="gradgauge-") as folder:
         try:
+            refuse_shared_writes(case)  # a worker's copy no longer shows it
             things = [case, *(spec.own and spec.own() for spec in specs)]
             parcel = Parcel.pack(things, reach(case.fn).variables, Path(folder) / "case.pt")
         except Exception as error:

@@ -68,6 +68,7 @@ def usage(backend: BackendSpec) -> list[str]:
 
 def look_at(case: CaseSpec, backends: list[BackendSpec]) -> Readiness:
     """Refuse an unusable case or backend once, before any cell runs."""
+    from gradgauge.case.shared_memory import refuse_shared_writes
     from gradgauge.oracle.nans import nan_gradients
     from gradgauge.oracle.reference import Reference
     from gradgauge.steps.call import Call
@@ -78,6 +79,7 @@ def look_at(case: CaseSpec, backends: list[BackendSpec]) -> Readiness:
         prepared = case.prepare()
         prepared.batch_dims()
         _require_room(prepared, case.source.name)
+        refuse_shared_writes(prepared.case)
         interpreter = (reference := Reference(prepared)).interpreter()
     except Unavailable as error:
         return Readiness(describe(case, case.device), [str(error)] * len(backends))
