@@ -67,6 +67,22 @@ def _blocks(tensors: Iterable[Tensor]) -> Iterable[_Block]:
         yield from blocks
 
 
+def overlapped_names(tensors: Mapping[str, Tensor]) -> set[str]:
+    shared = {id(x) for block in _blocks(tensors.values()) if len(block.members) > 1 for x in block.members}
+    return {name for name, tensor in tensors.items() if id(tensor) in shared}
+
+
+def overlapping_storages(tensors: Iterable[Tensor]) -> Iterator[list[tuple[Tensor, int]]]:
+    """Groups of tensors, each tensor with the number of bytes that come before its storage in the group."""
+    held: dict[torch.UntypedStorage, list[Tensor]] = defaultdict(list)
+    for tensor in tensors:
+        held[tensor.untyped_storage()].append(tensor)
+    for block in _blocks(torch.empty(0, dtype=torch.uint8, device=x.device).set_(x) for x in held):
+        if len(block.members) > 1:
+            origin = block.start - block.start % _ALIGNMENT
+            yield [(x, row.data_ptr() - origin) for row in block.members for x in held[row.untyped_storage()]]
+
+
 def _copies_in(block: _Block, convert: Convert | None) -> Iterator[tuple[Tensor, Tensor]]:
     """Each member with its copy. Storages that overlap, as NumPy's slices make, still do and stay apart."""
     first, size = block.members[0], block.members[0].itemsize
@@ -120,6 +136,20 @@ class Clones:
     def source(self, tensor: Tensor) -> Tensor:
         return self._sources[id(self.origin(tensor))]
 
+    def held(self, tensor: Tensor) -> Tensor:
+        """The copy for a model to keep: the source, or the same view of it."""
+        needs_grad = (source := self.source(tensor)).requires_grad
+        with torch.enable_grad():  # a view keeps its `grad_fn` when its base is frozen
+            view = self._viewed(source.requires_grad_(tensor.requires_grad), tensor)
+        source.requires_grad_(needs_grad)
+        return view
+
+    def _viewed(self, base: Tensor, tensor: Tensor) -> Tensor:
+        if (origin := self.origin(tensor)) is tensor:
+            return base
+        offset = base.storage_offset() + tensor.storage_offset() - origin.storage_offset()
+        return base.as_strided(tensor.shape, tensor.stride(), offset)
+
     def deriver(self, stand_ins: Mapping[int, Tensor] | None = None) -> Convert:
         """Maps each tensor to its copy. Each deriver makes the non-leaves anew, from the same sources.
 
@@ -129,11 +159,8 @@ class Clones:
 
         def derive(tensor: Tensor) -> Tensor:
             if id(tensor) not in made:
-                origin = self.origin(tensor)
-                if origin is not tensor:
-                    base = derive(origin)
-                    offset = base.storage_offset() + tensor.storage_offset() - origin.storage_offset()
-                    made[id(tensor)] = base.as_strided(tensor.shape, tensor.stride(), offset)
+                if (origin := self.origin(tensor)) is not tensor:
+                    made[id(tensor)] = self._viewed(derive(origin), tensor)
                 else:
                     source = (stand_ins or {}).get(id(self.source(tensor)), self.source(tensor))
                     made[id(tensor)] = source if tensor.is_leaf else source.clone()

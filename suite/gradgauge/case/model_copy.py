@@ -17,7 +17,7 @@ from gradgauge.base.objects.reach import Reach, reach
 from gradgauge.base.objects.snapshot import Snapshot
 from gradgauge.base.objects.twins import Twins
 from gradgauge.base.objects.walk import Edge
-from gradgauge.case.cloning import Clones, Convert, are_equal, is_alike
+from gradgauge.case.cloning import Clones, Convert, are_equal, is_alike, overlapped_names
 
 
 @dataclass
@@ -34,6 +34,7 @@ class ModelCopy:
         ranks: By `id`, the place that each member of a set had in the original.
         uncopied: Objects that refuse to be copied. They are the user's own, so the walk stays out of them.
         attributes: Those of classes, where other threads must not see this copy's.
+        bases: Those of the views that it holds. A view stays one when its weight is replaced.
     """
 
     fn: Callable[..., Any]
@@ -45,6 +46,7 @@ class ModelCopy:
     uncopied: Sequence[Any] = ()
     reference: Callable[..., Any] | None = None
     attributes: Sequence[threads.PerThread] = ()
+    bases: Sequence[Tensor] = ()
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -90,12 +92,15 @@ class ModelCopy:
         return reach(self.fn, others, self.ranks, self.uncopied)
 
     def share_equal_weights(self, other: "ModelCopy") -> None:
-        """Share the memory of each parameter that equals the other copy's."""
+        """Share the memory of each parameter that equals the other copy's, unless a tensor overlaps it."""
         with other.installed():
             theirs = other.reach().tensors
         with self.installed():
-            for name, weight in self.reach().tensors.items():
-                same = theirs.get(name) if isinstance(weight, nn.Parameter) else None
+            overlapped = overlapped_names(ours := self.reach().tensors)
+            for name, weight in ours.items():
+                same = (
+                    theirs.get(name) if isinstance(weight, nn.Parameter) and name not in overlapped else None
+                )
                 if same is not None and is_alike(weight, same) and are_equal(weight, same):
                     weight.data = same.data
 
@@ -103,8 +108,8 @@ class ModelCopy:
         """Another model copy. With `fresh_scripts`, its TorchScript code has no optimised plan yet."""
         with self.installed():
             found = self.reach()
-            clones = Clones(found.tensors.values(), convert)
-            memo: dict[int, Any] = {id(tensor): clones.source(tensor) for tensor in found.tensors.values()}
+            clones = Clones([*found.tensors.values(), *self.bases], convert)
+            memo: dict[int, Any] = {id(tensor): clones.held(tensor) for tensor in found.tensors.values()}
             for thing in found.foreign:
                 is_script = isinstance(thing, compat.ScriptFunction)
                 memo[id(thing)] = (
@@ -136,8 +141,18 @@ class ModelCopy:
             for module in found.modules.values():
                 compat.compile_alike(module, memo.get(id(module), module))
             ranks = {id(memo.get(id(each), each)): rank for rank, each in enumerate(found.unordered)}
+            bases = [clones.source(x) for x in found.tensors.values() if clones.origin(x) is not x]
             return ModelCopy(
-                fn, loss, stateful_arguments, bindings, self.hidden, ranks, shared, reference, self.attributes
+                fn,
+                loss,
+                stateful_arguments,
+                bindings,
+                self.hidden,
+                ranks,
+                shared,
+                reference,
+                self.attributes,
+                bases,
             )
 
 

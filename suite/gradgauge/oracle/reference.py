@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from gradgauge.base.objects.pytree import is_inexact
-from gradgauge.case.cloning import Convert, are_equal, is_alike
+from gradgauge.case.cloning import Convert, are_equal, is_alike, overlapped_names
 from gradgauge.case.prepared import PreparedCase
 from gradgauge.errors import summarise
 from gradgauge.oracle.allowance import RoundingSpread, TensorComparison, elements
@@ -72,11 +72,12 @@ class Reference:
     def advance(self, answer: "Answer", judged: Observation) -> None:
         """Move past a call, taking the backend's judged buffers so that rounding does not pile up."""
         self._model_copy = answer.interpreter.model_copy
-        state = answer.interpreter.state()
+        overlapped = overlapped_names(state := answer.interpreter.state())
         for item, value in judged.of_kind(ValueKind.STATE).items():
             own = state.get(item.leaf or "")
             if own is not None and is_alike(own, value) and not are_equal(own, value):
-                own.data = value.clone()
+                is_in_place = item.leaf in overlapped and 0 not in own.stride()
+                own.data = own.data.copy_(value) if is_in_place else value.clone()
 
 
 @dataclass
