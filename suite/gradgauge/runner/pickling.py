@@ -19,6 +19,7 @@ from torch import Tensor
 
 from gradgauge.base import compat
 from gradgauge.base.objects.walk import Edge
+from gradgauge.case.cloning import is_ordinary, overlapping_storages
 from gradgauge.errors import is_user_file
 
 # Settings that change what a compiler does.
@@ -91,13 +92,38 @@ def _view(base: Tensor, shape: torch.Size, stride: tuple[int, ...], offset: int)
     return base.as_strided(shape, stride, base.storage_offset() + offset)
 
 
+def _views_a_leaf(tensor: Tensor) -> bool:
+    return tensor._base is not None and tensor._base.is_leaf and tensor._base.dtype == tensor.dtype
+
+
 def _result_of_an_op(data: Tensor) -> Tensor:
     return data.requires_grad_().clone()
+
+
+def _overlap_again(groups: list[list[tuple[Tensor, int]]], last: Any) -> Any:
+    """Each tensor comes with the place at which its storage starts in its group's memory."""
+    for group in groups:
+        spans = {(old := x.untyped_storage()): slice(start, start + old.nbytes()) for x, start in group}
+        memory = group[0][0].new_empty(max(span.stop for span in spans.values()), dtype=torch.uint8)
+        new = {
+            old: torch.from_dlpack(memory[span]).untyped_storage().copy_(old) for old, span in spans.items()
+        }
+        for x, _ in group:
+            x.data = x.new_empty(0).set_(new[x.untyped_storage()], x.storage_offset(), x.shape, x.stride())
+    return last
+
+
+@dataclass(frozen=True)
+class _Last:
+    """Loads as its value, and joins the storages that `torch.save` separated, as NumPy's slices make."""
+
+    value: Any
 
 
 class Pickler(cloudpickle.Pickler):
     def __init__(self, file: Any, protocol: int | None = None) -> None:
         super().__init__(file, protocol)
+        self._tensors: list[Tensor] = []
         self.globals_ref.update({id(vars(module)): ScopeOf(module) for module in _local_modules()})
 
     def reducer_override(self, thing: Any) -> Any:
@@ -107,6 +133,10 @@ class Pickler(cloudpickle.Pickler):
             return _load_script, (thing.save_to_buffer(),)
         if isinstance(thing, compat.ScriptFunction):
             return _function_from, (thing.save_to_buffer({}), thing.name)
+        if isinstance(thing, _Last):
+            return _overlap_again, (list(overlapping_storages(self._tensors)), thing.value)
+        if isinstance(thing, Tensor) and is_ordinary(thing) and (thing.is_leaf or _views_a_leaf(thing)):
+            self._tensors.append(thing)
         if isinstance(thing, Tensor) and not thing.is_leaf:  # pickle would make it a leaf
             base = thing._base
             if base is not None and base.dtype == thing.dtype and base.requires_grad:
@@ -155,7 +185,7 @@ class Parcel:
                     cloudpickle.register_pickle_by_value(module)
                     stack.callback(cloudpickle.unregister_pickle_by_value, module)
             pickling: Any = types.SimpleNamespace(Pickler=pickler, __name__="pickle")
-            contents = things, overrides, cells, configs, torch.get_default_dtype()
+            contents = things, overrides, cells, configs, _Last(torch.get_default_dtype())
             torch.save(contents, path, pickle_module=pickling, pickle_protocol=pickle.HIGHEST_PROTOCOL)
         return cls(path)
 
