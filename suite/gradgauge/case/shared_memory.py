@@ -1,5 +1,6 @@
-"""A copy of a NumPy array shares no memory, so a case that writes to shared memory cannot be judged."""
+"""Memory that a case shares and its copies do not. A case that writes to it cannot be judged."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -7,34 +8,57 @@ import torch
 from torch import Tensor
 
 from gradgauge.base import compat
+from gradgauge.base.objects import pytree
 from gradgauge.base.objects.overlaps import overlapping
-from gradgauge.base.objects.reach import Reach
+from gradgauge.base.objects.reach import Reach, reach
 from gradgauge.base.util.seeding import kept_generators
 from gradgauge.case import Case
 from gradgauge.case.cloning import is_ordinary
 from gradgauge.case.model_copy import ModelCopy
 from gradgauge.errors import UsageError
 
+SHARED_WRITE = (
+    "writes to memory that its copies would not share: that of a NumPy array, as after from_numpy, of two "
+    "dtypes, or of an argument and the model. Keep one of the two, or copy it"
+)
+
+
+class SharedMemory:
+    """It needs the user's own objects, since pickling separates NumPy arrays as copying does."""
+
+    def __init__(self, case: Case) -> None:
+        arguments = {"args": case.inputs.args, "kwargs": dict(case.inputs.kwargs)}
+        self._original = ModelCopy(case.fn, None, arguments)
+        things = _memory(self._original.reach())
+        pairs = list(overlapping(things))
+        own = reach(case.fn).tensors.values() if pairs else ()
+        given = {*map(id, pytree.tensors(case.inputs))} - {*map(id, own)}
+        # Only tensors of one kind are copied together.
+        kinds = [(x.dtype, id(x) in given) if isinstance(x, Tensor) else id(x) for x in things]
+        self._places = {first for first, second in pairs if kinds[first] != kinds[second]}
+        self.things = [things[place] for place in self._places]
+
+    def is_written(self) -> bool:
+        """By a copy's calls, as it is and in each mode."""
+        if not self._places:
+            return False
+        copy = self._original.copy()
+        with copy.installed(), kept_generators():
+            copies = _memory(found := copy.reach())
+            before = marks(shared := [copies[place] for place in self._places])
+            for training in (None, True, False):
+                with suppress(Exception), torch.enable_grad():  # the probes report the case's own errors
+                    for root in found.roots.values() if training is not None else ():
+                        root.train(bool(training))
+                    copy.fn(*copy.stateful_arguments["args"], **copy.stateful_arguments["kwargs"])
+                if marks(shared) != before:
+                    return True
+        return False
+
 
 def refuse_shared_writes(case: Case) -> None:
-    """It needs the user's own objects: pickling loses what they share, as copying does."""
-    original = ModelCopy(case.fn, None, {"args": case.inputs.args, "kwargs": dict(case.inputs.kwargs)})
-    things = _memory(original.reach())
-    pairs = [pair for pair in overlapping(things) if isinstance(things[pair[0]], np.ndarray)]
-    if not pairs:
-        return
-    copy = original.copy()
-    with copy.installed(), kept_generators():
-        copies = _memory(copy.reach())
-        shared = [copies[place] for place in {place for pair in pairs for place in pair}]
-        before = list(map(_mark, shared))
-        with suppress(Exception), torch.enable_grad():  # the first look reports the case's own errors
-            copy.fn(*copy.stateful_arguments["args"], **copy.stateful_arguments["kwargs"])
-    if list(map(_mark, shared)) != before:
-        raise UsageError(
-            "The case writes to memory that a NumPy array shares with a tensor or another array, as after "
-            "from_numpy. The judged copies would not share it. Keep one of the two, or copy the array."
-        )
+    if SharedMemory(case).is_written():
+        raise UsageError(f"The case {SHARED_WRITE}.")
 
 
 def _memory(found: Reach) -> list[Tensor | np.ndarray]:
@@ -43,9 +67,13 @@ def _memory(found: Reach) -> list[Tensor | np.ndarray]:
     return [*filter(is_ordinary, found.tensors.values()), *arrays]
 
 
-def _mark(thing: Tensor | np.ndarray) -> object:
+def marks(things: Sequence[Tensor | np.ndarray]) -> list[object]:
     """What a write changes. One through `.data` leaves the version alone."""
-    if isinstance(thing, np.ndarray):
-        return thing.tobytes()
-    row = thing.detach().clone(memory_format=torch.contiguous_format).view(-1)
-    return compat.versions([thing]), row.view(torch.uint8).numpy().tobytes()
+
+    def mark(thing: Tensor | np.ndarray) -> object:
+        if isinstance(thing, np.ndarray):
+            return thing.tobytes()
+        row = thing.detach().clone(memory_format=torch.contiguous_format).view(-1)
+        return compat.versions([thing]), row.view(torch.uint8).cpu().numpy().tobytes()
+
+    return list(map(mark, things))

@@ -15,6 +15,7 @@ from gradgauge.base.util.devices import generator_state
 from gradgauge.case import Case, Inputs
 from gradgauge.case.cloning import is_alike
 from gradgauge.case.prepared import PreparedCase, prepare
+from gradgauge.case.shared_memory import SHARED_WRITE, SharedMemory, marks
 from gradgauge.diagnosis.watching.tap import Flow, Tap, edge_of
 from gradgauge.errors import Unfit
 from gradgauge.steps.interpreter import Interpreter
@@ -112,6 +113,8 @@ class Recording:
         }
         files = (x for x in reached.foreign if isinstance(x, io.IOBase) and not x.closed and x.writable())
         self._files = {file: _position(file) for file in files}
+        self._shared = SharedMemory(found.case).things
+        self._marks = marks(self._shared)
         self.seen, self.flow = Observation(returned=True), Flow()
         self.generators = Generators()  # last, so that another thread has the least time to draw
 
@@ -128,6 +131,8 @@ class Recording:
             raise Unfit(
                 f"it writes to {getattr(written[0], 'name', 'an open file')}, as a replay would again"
             )
+        if marks(self._shared) != self._marks:
+            raise Unfit(f"it {SHARED_WRITE}")
         results, held, before = self.seen.show(result, "output"), self._now(), self.before()
         self.changed = {
             name: x.detach().clone() for name, x in held.items() if not is_same(x, before.get(name))
@@ -144,5 +149,5 @@ class Recording:
         if hooked:  # eager would apply it too, where the recorded gradient has passed it or has yet to
             self.flow.obstacle = "it registers a hook on one of its own arguments, weights or results"
         targets = {edge: name for name, (edge, _, _) in self._targets.items()}
-        self._now, self._edges, self._targets = None, {}, {}
+        self._now, self._edges, self._targets, self._shared, self._marks = None, {}, {}, [], []
         return Tap(results, targets, done, self.prepared.device)
