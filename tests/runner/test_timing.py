@@ -65,6 +65,12 @@ def test_peak_memory_counts_what_is_held_at_once():
     assert peak_bytes(step, torch.device("cpu")) == 8 * 2**20
 
 
+@pytest.mark.parametrize("sizes", [[3, 1], [1, 3]])
+def test_peak_memory_is_not_that_of_a_rare_step(sizes):
+    left = iter(sizes)
+    assert peak_bytes(lambda: torch.empty(next(left), 2**20), torch.device("cpu")) == 4 * 2**20
+
+
 def test_one_slow_call_among_few_long_rounds_does_not_set_the_interval():
     calls = iter([1.0] * 4 + [30.0] + [1.0] * 100)
     assert race(lambda: 2.0, lambda: next(calls), seconds=0).interval == (2, 2)

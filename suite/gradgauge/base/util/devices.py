@@ -140,7 +140,14 @@ def one_precision(device: torch.device, tf32: bool | None) -> Iterator[bool | No
 
 
 def peak_bytes(step: Callable[[], object], device: torch.device) -> int:
-    """The most that torch's allocator holds during a step, above what it held before."""
+    """The most that torch's allocator holds during a step, above what it held before.
+
+    It is the lesser of two steps, since one may be a rare kind, such as a backstop's.
+    """
+    return min(_peak_of_one(step, device) for _ in range(2))
+
+
+def _peak_of_one(step: Callable[[], object], device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
         torch.cuda.reset_peak_memory_stats(device)
