@@ -10,7 +10,8 @@ from functools import reduce
 from pathlib import Path
 
 from gradgauge import load_results
-from gradgauge.results import Cell, Results, Verdict, dumps
+from gradgauge.results import Cell, Results, Row, Verdict, dumps
+from gradgauge.results.rows import RELEASE
 
 _DIGITS = 4
 
@@ -23,7 +24,13 @@ def _compact(cell: Cell) -> Cell:
     return replace(cell, tensors=tuple(by_margin[-1:]), evidence=evidence)
 
 
+def _without_release(row: Row) -> Row:
+    """A file holds one release. Its rows then line up with those of the other files."""
+    return replace(row, params={key: value for key, value in row.params.items() if key != RELEASE})
+
+
 def write_compact(results: Results, target: Path) -> None:
+    results = Results(results.environment).with_rows(map(_without_release, results.rows))
     text = dumps(replace(results, cells=tuple(map(_compact, results.cells))))
     rounded = json.loads(text, parse_float=lambda number: float(f"{float(number):.{_DIGITS}g}"))
     # One row to a line, so that a diff shows which cells changed.
