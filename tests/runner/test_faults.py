@@ -121,6 +121,13 @@ def test_a_crash_is_its_own_cells_verdict(folder, capsys, backend, words):
     assert "the backend was running call 1" in cells[backend]["detail"]
 
 
+def test_a_crash_leaves_no_temporary_folder(folder):
+    (temporary := folder / "tmp").mkdir()
+    done = subprocess.run(command(folder, "segfault"), env=os.environ | {"TMPDIR": str(temporary)})
+    assert done.returncode == 1
+    assert [path.name for path in temporary.glob("gradgauge-*/") if "locks" not in path.name] == []
+
+
 @pytest.mark.parametrize("survived", [(4, 3), None], ids=["on a probe's call", "on the case as given"])
 def test_a_crash_of_eager_is_not_the_backends(tmp_path, capsys, survived):
     (case := tmp_path / "fixed_size.py").write_text(

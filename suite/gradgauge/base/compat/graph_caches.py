@@ -39,7 +39,8 @@ def cold_graph_caches(generated: Path | None = None) -> Iterator[None]:
     Later blocks start with a copy, and add nothing. Each still traces for itself, forward and backward.
     """
     with ExitStack() as stack:
-        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="gradgauge-"))
+        within = generated.parent if generated else None  # whose owner cleans up after a crash here
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="gradgauge-", dir=within))
         tag = generated.name if generated else uuid.uuid4().hex
         stack.enter_context(torch.compiler.config.patch(cache_key_tag=tag))  # type: ignore[attr-defined]
         for folder, kind in _caches().items():
