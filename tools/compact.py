@@ -30,6 +30,8 @@ def _without_release(row: Row) -> Row:
 
 
 def write_compact(results: Results, target: Path) -> None:
+    if len(results.by_release()) > 1:
+        sys.exit(f"{target} can hold one release of torch, and these rows have several. Run each by itself.")
     results = Results(results.environment).with_rows(map(_without_release, results.rows))
     text = dumps(replace(results, cells=tuple(map(_compact, results.cells))))
     rounded = json.loads(text, parse_float=lambda number: float(f"{float(number):.{_DIGITS}g}"))

@@ -1,4 +1,5 @@
 import runpy
+from dataclasses import replace
 
 import pytest
 
@@ -7,7 +8,7 @@ from gradgauge.report.changes import Changes
 from gradgauge.report.page.content import content
 from gradgauge.report.runs import merged
 from gradgauge.report.summary import Summary
-from gradgauge.results import Verdict
+from gradgauge.results import Results, Verdict
 from gradgauge.results.uses import PROBES_OF_USE
 from gradgauge.runner.catalog import Catalog
 
@@ -89,3 +90,13 @@ def test_every_backend_that_is_right_on_a_timed_scenario_has_its_timing(matrix):
 def test_no_cell_of_the_committed_matrix_failed_for_a_reason_of_gradgauges(matrix):
     ours = [cell for cell in matrix.cells if "gradgauge could not go on" in cell.detail]
     assert ours + [cell for cell in matrix.cells if cell.verdict is Verdict.CRASH] == []
+
+
+def test_rows_of_two_releases_are_not_compacted_into_one(request, tmp_path):
+    write_compact = runpy.run_path(str(request.config.rootpath / "tools/compact.py"))["write_compact"]
+    cell = load_results(request.config.rootpath / "results" / "torch-2.8.json").cells[0]
+    cells = [replace(cell, params={"torch": x}, environment={"torch": x}) for x in ("2.8.0", "2.16.0")]
+    with pytest.raises(SystemExit, match="one release"):
+        write_compact(Results({}).with_rows(cells), tmp_path / "both.json")
+    write_compact(Results({}).with_rows(cells[:1]), tmp_path / "one.json")
+    assert [path.name for path in tmp_path.iterdir()] == ["one.json"]
