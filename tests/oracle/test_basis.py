@@ -44,6 +44,18 @@ def test_no_backend_is_blamed_where_eager_differs_from_itself():
     assert cell.verdict == "inconclusive" and "other values for the gradient for x" in cell.detail
 
 
+def test_a_backend_is_not_held_to_unwritten_memory_that_repeats():
+    def fn(x):
+        fresh = torch.empty_like(x)
+        if not torch.are_deterministic_algorithms_enabled():
+            fresh.zero_()  # as new pages from the system are
+        return x * (1 + fresh)
+
+    cell = judged(fn, (leaf(8, dtype=torch.float64),), swapped_for(lambda x: 2 * x))
+    assert cell.verdict == "inconclusive" and "from unwritten memory" in cell.detail
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
 def test_a_fresh_adapter_is_judged_at_moved_weights():
     down, up = nn.Linear(4, 2, bias=False), nn.Linear(2, 4, bias=False)
     nn.init.zeros_(up.weight)

@@ -163,6 +163,17 @@ def _require_repeatable(answer: Answer, doubtful: dict[Item, TensorComparison]) 
                     f"eager gives other values for {item.label} each time, far beyond rounding. "
                     "Look for an op that reads unwritten memory, or for state outside the model"
                 )
+    # Such memory may hold the same values each time.
+    for item, value in answer.with_unwritten_memory_as_nan().values.items():
+        if item in doubtful and isinstance(value, Tensor) and _nans(value) > _nans(doubtful[item].eager):
+            raise Unfit(
+                f"eager computes {item.label} from unwritten memory. "
+                "Look for a torch.empty that is read, or an op with an invalid argument"
+            )
+
+
+def _nans(tensor: Tensor) -> int:
+    return int(elements(tensor).isnan().sum())
 
 
 def _derivatives(

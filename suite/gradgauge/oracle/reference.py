@@ -1,15 +1,19 @@
 """Eager's answers: the specification."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gradgauge.base.objects.pytree import is_inexact
+from gradgauge.base.objects.threads import others_run_user_code
 from gradgauge.case.cloning import Convert, are_equal, is_alike, overlapped_names
 from gradgauge.case.prepared import PreparedCase
 from gradgauge.errors import summarise
@@ -127,6 +131,16 @@ class Answer:
 
     def inexactly_cancelled(self) -> Observation | None:
         return None if self._bias else self.replay(Variation(around=InexactCancellation))
+
+    def with_unwritten_memory_as_nan(self) -> Observation:
+        """Torch's deterministic mode fills it so. That holds for all threads, so others rule it out."""
+        if others_run_user_code():
+            return Observation()
+        with warnings.catch_warnings(), ExitStack() as stack:
+            warnings.simplefilter("ignore")  # of ops that have no deterministic form
+            stack.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
+            torch.set_deterministic_debug_mode("warn")
+            return self.replay(self.variation)
 
     @cached_property
     def _bias(self) -> dict[Item, Tensor]:
