@@ -102,5 +102,6 @@ def test_a_large_product_may_go_to_onednn_and_gives_eagers_values(monkeypatch):
     assert sum(event.name == "gradgauge::onednn_mm" for event in profile.events()) == 3
 
 
-def test_inductor_takes_a_backward_that_has_no_op(agrees):
-    agrees(lambda x: x + 1, (torch.ones(2, requires_grad=True),), engine="inductor", fullgraph=True)
+@pytest.mark.parametrize("fn", [lambda x: x + 1, lambda x: x.contiguous()], ids=["backward", "forward"])
+def test_inductor_takes_a_graph_that_has_no_op(fn, agrees):
+    agrees(fn, (torch.ones(2, requires_grad=True),), engine="inductor", fullgraph=True)

@@ -107,7 +107,8 @@ class InductorEngine(Engine):
 
         fakes = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
         mode = detect_fake_mode([node.meta.get("val") for node in graph.graph.nodes])
-        assert mode is not None
+        if mode is None:  # it has no tensor, as when a function returns its argument
+            return Built(lambda inputs: graph(*inputs))
         with (
             config.patch(self.build_settings()),
             private_caches(),
