@@ -5,6 +5,7 @@ import builtins
 import collections
 import enum
 import functools
+import gc
 import logging
 import os
 import subprocess
@@ -480,3 +481,18 @@ def test_a_virtual_subclass_that_is_registered_later_is_one(asks):
     assert (compiled(torch.ones(())), compiled.stats.traces) == (1, 1)
     base.register(type(thing))
     assert compiled(torch.ones(())) == 2
+
+
+def test_no_collection_runs_while_reads_of_modules_are_noted():
+    """JAX has such a callback, whose compiled code was taken for the function's."""
+    module, kinds, thresholds = sys.modules[__name__], set(), gc.get_threshold()
+    compiled = compile(torch.nn.Linear(2, 2), "eager")
+    gc.callbacks.append(lambda *_: kinds.add(type(module)))
+    gc.set_threshold(20, 10**6, 10**6)
+    try:
+        for _ in range(10):
+            compiled(torch.ones(2)).sum().backward()
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.pop()
+    assert kinds == {type(module)}

@@ -140,6 +140,7 @@ class Observer:
         with compat.no_function_modes():
             self._filling = Filling(call.state)
         with ExitStack() as stack:
+            stack.enter_context(not_collecting())  # a collection runs code that is not the function's
             stack.callback(setattr, self, "_filling", None)
             stack.callback(self._filling.undo_writes)
             stack.callback(setattr, self, "_twins", None)
@@ -149,7 +150,6 @@ class Observer:
             stack.enter_context(
                 SealedUses(self.ambient, entered, _model_caller, self._note_unguardable).noted()
             )
-            stack.enter_context(not_collecting())  # a collection runs code that is not the function's
             previous = sys.getprofile()
             if previous is None or callable(previous):  # cProfile's cannot be put back from Python
                 stack.callback(sys.setprofile, previous)
