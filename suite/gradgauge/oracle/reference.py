@@ -133,7 +133,7 @@ class Answer:
         return None if self._bias else self.replay(Variation(around=InexactCancellation))
 
     def with_unwritten_memory_as_nan(self) -> Observation:
-        """Torch's deterministic mode fills it so. That holds for all threads, so others rule it out."""
+        """A replay in torch's deterministic mode. That switch is global, so not beside other threads."""
         if others_run_user_code():
             return Observation()
         with warnings.catch_warnings(), ExitStack() as stack:
