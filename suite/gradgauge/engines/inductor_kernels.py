@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
+from gradgauge.engines.inductor_errors import raising
+
 _WORTH_A_THREAD = 50_000  # characters of source
 _UNSCOPED = 'extern "C"'
 _INCLUDE = re.compile(r"^#include .*$", re.MULTILINE)
@@ -69,7 +71,7 @@ def _start(kernels: Sequence[_Kernel], submit: Callable[..., Any] | None) -> Cal
             entry_func=f"kernel_{number}",
             extra_parse_arg="",
         )
-        code += f"namespace scope_{number} {{\n{source.replace(_UNSCOPED, '')}{bindings}}}\n"
+        code += f"namespace scope_{number} {{\n{raising(source).replace(_UNSCOPED, '')}{bindings}}}\n"
         modules += f"scope_{number}::PyInit_kernel_{number},"
     includes = dict.fromkeys(_INCLUDE.findall(code))
     lines = [*includes, _INCLUDE.sub("", code), f"static PyObject* (*modules[])() = {{{modules}}};"]
