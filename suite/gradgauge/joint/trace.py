@@ -92,7 +92,8 @@ class Trace:
         self._writes_an_array = any(isinstance(x, Effect) and x.writes_an_array for x in actions)
         self._guards_backward = any(isinstance(x, GuardBackward) for x in actions)
         self._adds_sizes = bool(self.prologue.steps or self.guards.numbers)
-        self._reads_data = bool(self.guards.conditions or self.guards.checks or self.guards.has_handler)
+        may_raise = self.guards.checks or self.guards.has_handler or self.graph.executable.program.asserts
+        self._reads_data = bool(self.guards.conditions or may_raise)
 
     def without_gradients(self) -> "Trace":
         return Trace(

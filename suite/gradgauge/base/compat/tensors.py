@@ -11,6 +11,7 @@ leaves = private("torch.utils._pytree.tree_leaves")
 tree_map = private("torch.utils._pytree.tree_map")
 copy_all: Callable[..., Any] = private("torch._foreach_copy_")
 negative_view: Callable[[Tensor], Tensor] = private("torch._neg_view")
+assert_on_device: Callable[[Tensor], None] = private("torch._assert_async")
 is_copy_on_write: Callable[[Tensor], bool] = private("torch._C._is_cow_tensor")
 
 _lazy_clone = private("torch._lazy_clone")

@@ -189,6 +189,7 @@ class OutsideOps(_OpWatcher):
             self._tape = tape and _Tape()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self._tape is None or getattr(op, "namespace", None) == "profiler":
+        # Neither computes anything.
+        if self._tape is None or str(op).startswith(("profiler.", "aten._assert_async.")):
             return op(*args, **(kwargs or {}))
         return self._tape.run(op, args, kwargs or {}, self.line())

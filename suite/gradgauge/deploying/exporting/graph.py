@@ -126,7 +126,7 @@ def trace(fn: Callable[..., Any], example: Example, engine: Engine, options: Opt
     skeleton = pytree.map_tensors(lambda _: torch.empty(0), example.arguments)
     function = FlatFunction(fn, skeleton, example.modes)
     copies = dict(zip(map(id, given), tensors, strict=True))
-    cache = TraceCache(function, BuildCache(engine), options)
+    cache = TraceCache(function, BuildCache(engine, asserts=False), options)
     cache.shapes = _Chosen({(id(copies[key]), dim) for key, dim in example.free})
     call, plan = cache.new_plan(tuple(tensors), {})
     traced, first = plan.trace, len(call.state.tensors)

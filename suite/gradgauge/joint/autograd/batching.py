@@ -1,6 +1,6 @@
 """Running a program inside `torch.func` transforms: under vmap, its batched form is traced and built."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -58,7 +58,7 @@ def _rerecorded(
     with recorder.recording():
         outputs, out_dims = compat.restore_vmap(run, *batch)(*fakes) if batch else (run(*fakes), None)
     restated, numbers = recorder.joint_graph.cut([recorder.value(tensor).number for tensor in outputs])
-    return restated, numbers[: len(restated.inputs)], out_dims
+    return replace(restated, asserts=program.asserts), numbers[: len(restated.inputs)], out_dims
 
 
 class BatchedRun(torch.autograd.Function):
@@ -68,7 +68,9 @@ class BatchedRun(torch.autograd.Function):
     def forward(job: BatchedProgram, *inputs: Tensor) -> tuple[Tensor, ...]:
         final, feed, _ = job.restated(inputs, job.executable.build_cache.decompositions())
         dense = [inputs[n] if is_laid_out(inputs[n], None) else laid_out(inputs[n], None) for n in feed]
-        return tuple(final.executable(dense, {}))
+        outputs = tuple(final.executable(dense, {}))
+        final.executable.program.require_asserts(outputs)
+        return outputs
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -26,8 +27,8 @@ from gradgauge.joint.autograd.executable import LOCK, BuildCache
 from gradgauge.joint.autograd.function import BackwardKey, GraphFunction
 from gradgauge.joint.autograd.guard import Changes
 from gradgauge.joint.ir.linearity import nonlinear_steps
-from gradgauge.joint.ir.lines import Stopped, as_refusal
-from gradgauge.joint.ir.program import Scalar
+from gradgauge.joint.ir.lines import SourceLine, Stopped, as_refusal
+from gradgauge.joint.ir.program import Assert, Scalar
 from gradgauge.joint.ir.sizes import Order, ShapeGuard, is_laid_out, laid_out, order_of
 from gradgauge.joint.record.hooks import MovedHook, unless_undefined
 from gradgauge.joint.record.recorder import Recorder
@@ -55,7 +56,8 @@ class TracedGraph:
     Attributes:
         inputs: The values that it is given besides its parent's.
         outputs: The fake results, in the fake autograd graph. `numbers` are their values.
-        drawn: The random values that it draws.
+        forced: The values that it computes even if nothing reads them, such as its random draws.
+        asserts: As in `Findings`.
         kept: The outputs that are also sources, each with the number that stands for it there.
     """
 
@@ -63,7 +65,8 @@ class TracedGraph:
     sources: list[GradLeaf]
     outputs: list[Tensor]
     numbers: list[int]
-    drawn: list[int]
+    forced: list[int]
+    asserts: dict[int, SourceLine | None]
     orders: Sequence[Order] = ()
     answers: list[int] | None = None
     backwards: dict[BackwardKey, "TracedGraph"] = field(default_factory=dict)
@@ -145,7 +148,7 @@ class Deriver:
         ]
         cotangents = [recorder.new_input(y.shape, None, y).requires_grad_(flag) for y, flag in pairs]
         inputs = [recorder.value(cotangent).number for cotangent in cotangents]
-        drawn = len(recorder.joint_graph.drawn)
+        drawn, asserted = len(recorder.joint_graph.drawn), len(recorder.found.asserts)
         with self.python_state(), compat.no_autocast(), recorder.recording(), ExitStack() as stack:
             cut_edges = [edge for place in request.cuts if (edge := sources[place].edge)]
             for node, number in cut_edges:
@@ -173,6 +176,7 @@ class Deriver:
             [y if request.create_graph else recorder.detached(y) for y in found.values()],
             [recorder.value(y).number for y in found.values()],
             [value.number for value in recorder.joint_graph.drawn[drawn:]],
+            dict(recorder.found.asserts[asserted:]),
             [order_of(sources[place].leaf) for place in found],
             list(found),
         )
@@ -180,9 +184,12 @@ class Deriver:
 
     def cut(self, traced: TracedGraph, inherited: Sequence[int] = ()) -> GraphFunction:
         joint_graph, given = self.recorder.joint_graph, [*inherited, *traced.inputs]
-        saved = sorted({*traced.drawn, *self._activations(traced, set(given))})
+        saved = sorted({*traced.forced, *self._activations(traced, set(given))})
         outputs = [*traced.numbers, *(number for number in saved if not self._serves(traced, number))]
-        program, numbers = joint_graph.cut(outputs, set(given), traced.orders)
+        # torch's own backwards use the indices that the forward has checked.
+        asserts = traced.asserts if traced.answers is None or self.python_backward else {}
+        program, numbers = joint_graph.cut([*outputs, *asserts], set(given), traced.orders)
+        program = replace(program, asserts=tuple(map(Assert, count(len(outputs)), asserts.values())))
         fed = numbers[: len(program.inputs)]
         constants = [
             number for number in fed if number in self.recorder.found.constants and number not in given
@@ -223,7 +230,7 @@ class Deriver:
         backward = self.default_backward(traced)
         if backward is None:
             return set()
-        forward = [*traced.numbers, *traced.drawn]
+        forward = [*traced.numbers, *traced.forced]
         if self.build_cache.engine.fuses and not self.transformed:
             joint_graph, cotangents = self.recorder.joint_graph, backward.inputs
             return partitioner.fewest_bytes(

@@ -71,10 +71,13 @@ class Stats:
 
 
 class BuildCache:
-    """An engine, and what it has built for one function. Equal programs share an executable."""
+    """An engine, and what it has built for one function. Equal programs share an executable.
 
-    def __init__(self, engine: Engine, fullgraph: bool = False) -> None:
-        self.engine, self.fullgraph = engine, fullgraph
+    With `asserts`, graphs repeat eager's checks of their data. Nothing would read those of an exported one.
+    """
+
+    def __init__(self, engine: Engine, fullgraph: bool = False, asserts: bool = True) -> None:
+        self.engine, self.fullgraph, self.asserts = engine, fullgraph, asserts
         self.stats = Stats()
         # Inductor's settings are context variables, which a GPU's backward thread does not inherit.
         self.context: contextvars.Context | None = None

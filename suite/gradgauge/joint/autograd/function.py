@@ -168,6 +168,8 @@ class GraphFunction:
         if release and not self.aliases:
             values.clear()  # lets the engine free each saved value as soon as it is done with it
         made = self.executable(inputs, sizes)
+        if self.executable.program.asserts:
+            self.executable.program.require_asserts(made)
         for alias in self.aliases:
             base = (made if alias.of_output else values)[alias.base]
             shape, strides, offset = mapped(partial(at, sizes), alias.geometry)

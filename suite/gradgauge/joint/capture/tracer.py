@@ -40,7 +40,7 @@ from gradgauge.joint.ir.prologue import EagerPrologue
 from gradgauge.joint.ir.sizes import order_of
 from gradgauge.joint.record.conversions import noted_comparisons, symbolic_conversions
 from gradgauge.joint.record.data_dependent import RealValues
-from gradgauge.joint.record.handlers import handler_in_backward, unraised
+from gradgauge.joint.record.handlers import handler_in_backward
 from gradgauge.joint.record.interception import Interceptor, optimisers_unbatched
 from gradgauge.joint.record.keys import as_in_eager
 from gradgauge.joint.record.numbers import Number
@@ -116,7 +116,7 @@ class Tracer:
         self.eager_run, self.build_cache = eager_run, build_cache
         self.transformed, self.defers_hooks, self.as_sizes = transformed, defers_hooks, as_sizes
         # vmap must see ops that it has rules for, so there the engine's decompositions come later.
-        self.recorder = Recorder({} if transformed else build_cache.decompositions())
+        self.recorder = Recorder({} if transformed else build_cache.decompositions(), build_cache.asserts)
         self.examples: dict[str, Any] = job.call.numbers()
         self.differentiated: set[int] = set()
         self.reaching: set[int] = set()
@@ -154,7 +154,8 @@ class Tracer:
             self.defers_hooks,
         )
         verifier.verify(self.eager_run, list(real_values.real.values()), self.examples)
-        self._require_no_lost_error(traced, can_defer)
+        if refused := handler_in_backward(code for code, *_ in self.job.observer.in_backward):
+            raise UntraceableHooks if can_defer else refused
         guard_backward = self._guard_backward(deriver, traced, backward, boundary)
         graph = deriver.cut(traced)
         graph.aliases, graph.stages, graph.leaves = boundary.aliases, boundary.stages, boundary.leaves
@@ -229,16 +230,6 @@ class Tracer:
             failures[value.number] = False, line
         return failures
 
-    def _require_no_lost_error(self, traced: TracedGraph, can_defer: bool) -> None:
-        """A handler gets its turn only if the forward's graph raises, and the call is then run in eager."""
-        handled = self.recorder.found.handled
-        kept = self.recorder.joint_graph.ancestry([*traced.numbers, *traced.drawn] if handled else ())
-        for results, line in handled.items():
-            if line and kept.isdisjoint(results):
-                raise unraised("an op whose result is not used", line)
-        if refused := handler_in_backward(code for code, *_ in self.job.observer.in_backward):
-            raise UntraceableHooks if can_defer else refused
-
     def _guard_backward(
         self, deriver: Deriver, traced: TracedGraph, backward: TracedGraph | None, boundary: Boundary
     ) -> GuardBackward | None:
@@ -293,7 +284,7 @@ class Tracer:
             conditions,
             AmbientGuard(observer.ambient.readers),
             {name: found.size_guards[x] for name, shape in shapes for x in shape if x in found.size_guards},
-            bool(found.handled),
+            found.has_handler,
         )
 
     def _leaf(self, place: int, free: Dimensions) -> Tensor:
@@ -402,9 +393,11 @@ class Tracer:
             outputs.append(recorder.joint_graph.values[number].fake)
             numbers.append(number)
             orders.append(None)
-        drawn = [value.number for value in recorder.joint_graph.drawn]
+        forced, asserts = [value.number for value in recorder.joint_graph.drawn], dict(recorder.found.asserts)
+        used = recorder.joint_graph.ancestry(numbers)
+        forced += [results[0] for results in recorder.found.checking if used.isdisjoint(results)]
         traced, count = (
-            TracedGraph(inputs, sources, outputs, numbers, drawn, orders, kept=kept),
+            TracedGraph(inputs, sources, outputs, numbers, forced, asserts, orders, kept=kept),
             len(recorder.found.conditions),
         )
         return traced, conditions[:count], conditions[count:]

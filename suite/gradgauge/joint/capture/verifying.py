@@ -49,7 +49,7 @@ class Verifier:
 
     @cached_property
     def cut(self) -> tuple[Program, list[int]]:
-        return self.recorder.joint_graph.cut([*self.numbers, *self.traced.drawn])
+        return self.recorder.joint_graph.cut([*self.numbers, *self.traced.forced])
 
     @property
     def program(self) -> Program:

@@ -10,10 +10,11 @@ import sympy
 import torch
 from torch import Tensor
 
+from gradgauge.base import compat
 from gradgauge.base.compat import OpOverload
 from gradgauge.engines.symbols import Size, Sizes, at, evaluate
 from gradgauge.errors import UsageError
-from gradgauge.joint.ir.lines import SourceLine
+from gradgauge.joint.ir.lines import SourceLine, located
 from gradgauge.joint.ir.sizes import Order, leaves, mapped
 
 VIEW = "aten.view.default"
@@ -85,6 +86,14 @@ class Instruction:
 
 
 @dataclass(frozen=True)
+class Assert:
+    """An output that is true unless eager would raise on the data."""
+
+    output: int
+    line: SourceLine | None = field(repr=False)
+
+
+@dataclass(frozen=True)
 class Program:
     """Inputs are numbered from zero, and results after them. `orders` lays out each output."""
 
@@ -92,6 +101,7 @@ class Program:
     steps: tuple[Instruction, ...]
     outputs: tuple[int, ...]
     orders: tuple[Order, ...]
+    asserts: tuple[Assert, ...] = ()
 
     @cached_property
     def digest(self) -> str:
@@ -108,6 +118,16 @@ class Program:
     @cached_property
     def draws(self) -> bool:
         return any(step.draws for step in self.steps)
+
+    def require_asserts(self, outputs: Sequence[Tensor]) -> None:
+        """On a GPU this is a device-side assert, as in eager, so the host does not wait."""
+        for check in self.asserts:
+            holds = outputs[check.output]
+            try:
+                compat.assert_on_device(holds.all() if holds.dim() else holds)
+            except RuntimeError:
+                cause = f"An index, a divisor or a probability is out of range{located(check.line)}."
+                raise RuntimeError(cause) from None
 
     def run(
         self,

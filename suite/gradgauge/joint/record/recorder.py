@@ -19,6 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from gradgauge.base import compat
 from gradgauge.base.compat import FakeTensor, OpOverload, example_of
+from gradgauge.base.objects.pytree import is_inexact
 from gradgauge.engines.base import Decompositions
 from gradgauge.engines.ops import aten_op, aten_ops
 from gradgauge.joint.ir import fake_kernels
@@ -37,8 +38,9 @@ from gradgauge.joint.ir.sizes import (
     strides_with,
 )
 from gradgauge.joint.record import functionalize
+from gradgauge.joint.record.asserts import DIVISIONS, RANGES, Range, checks_its_data
 from gradgauge.joint.record.functionalize import View
-from gradgauge.joint.record.handlers import handled_line, may_reject_data, unraised
+from gradgauge.joint.record.handlers import handled_line
 from gradgauge.joint.record.quirks import (
     FACTORISING,
     MASKABLE,
@@ -52,6 +54,12 @@ from gradgauge.joint.record.rng import Draws
 aten = torch.ops.aten
 _SAME = aten_ops("detach.default", "alias.default")
 _RETYPING = aten_ops("view_as_real.default", "view_as_complex.default")
+_SAME_ELEMENTS = (
+    "aten.view.default",
+    "aten.expand.default",
+    "aten.unsqueeze.default",
+    "aten.permute.default",
+)
 _OUTSIDE = "Move that step out of the compiled function"
 
 
@@ -103,7 +111,9 @@ class Findings:
         differentiates: Whether autograd ran.
         untracked: Where an op first ran unseen by autograd on a tensor that requires grad. Forward mode
             does see such ops.
-        handled: The results of ops that ran under a handler, each with that line if data can make it raise.
+        has_handler: Whether an op ran under an `except`.
+        asserts: The values that are true unless eager would raise, and where it would.
+        checking: The results of the forward's ops whose own kernels may raise on their data.
         own_jvps: The ops whose forward mode does not follow from their backward, and where they ran.
     """
 
@@ -115,7 +125,9 @@ class Findings:
     conditions: dict[int, tuple[Any, SourceLine | None]] = field(default_factory=dict)
     differentiates: bool = False
     untracked: list[SourceLine | None] = field(default_factory=list)
-    handled: dict[tuple[int, ...], SourceLine | None] = field(default_factory=dict)
+    has_handler: bool = False
+    asserts: list[tuple[int, SourceLine | None]] = field(default_factory=list)
+    checking: list[list[int]] = field(default_factory=list)
     own_jvps: dict[str, SourceLine | None] = field(default_factory=dict)
 
 
@@ -139,7 +151,7 @@ class Recorder(compat.TorchDispatchMode):
     `errors` are those that eager cannot have. They end a recording even if the traced code catches them.
     """
 
-    def __init__(self, decompositions: Decompositions) -> None:
+    def __init__(self, decompositions: Decompositions, asserts: bool = False) -> None:
         super().__init__()
         fake_kernels.register()
         self.mode = compat.new_fake_mode()
@@ -151,6 +163,7 @@ class Recorder(compat.TorchDispatchMode):
         self.is_recording = False
         self.stand_ins: dict[int, Tensor] = {}
         self._decompositions = decompositions
+        self._asserts = asserts
         self._depth = 0
         self._line: SourceLine | None = None
         self._lines: dict[int | None, SourceLine | None] = {}
@@ -348,16 +361,46 @@ class Recorder(compat.TorchDispatchMode):
                 f"the size of {op.overloadpacket}'s result depends on the data",
                 "Compute it outside and pass it in, or keep every element and mask with torch.where",
             )
+        if self._asserts:
+            args = self._asserted(op, args, kwargs, tensors[0])
         values = self.apply(op, mapped(self._read, args), mapped(self._read, kwargs))
-        if not self.derivative and (line := handled_line()):
-            if op is aten.binary_cross_entropy.default and op in self._decompositions:  # without its check
-                raise unraised(str(op.overloadpacket), line)
-            results = tuple(value.number for value in leaves(values) if isinstance(value, Value))
-            self.found.handled[results] = line if may_reject_data(op, args) else None
+        if not self.derivative:
+            self.found.has_handler = self.found.has_handler or bool(handled_line())
+            if self._asserts and checks_its_data(op):
+                self.found.checking.append([x.number for x in leaves(values) if isinstance(x, Value)])
         for tensor, value in zip(leaves(made), leaves(values), strict=True):
             if isinstance(tensor, Tensor) and value is not None:
                 tensor.binding = Binding(self, Memory(value, tensor, self.derivative))  # type: ignore[attr-defined]
         return made
+
+    def _asserted(self, op: OpOverload, args: Any, kwargs: dict[str, Any], result: Tensor) -> Any:
+        """Record eager's checks of the op's data, and give the arguments for the graph's op."""
+        with self:
+            ranges = list(RANGES[op.overloadpacket](*args, **kwargs)) if op.overloadpacket in RANGES else []
+        ranges = [found for wanted in ranges for found in self._narrowed(wanted)]
+        with self:
+            holding = [wanted.holds() for wanted in ranges]
+            divides = op.overloadpacket in DIVISIONS and result.is_cpu and not is_inexact(result)
+            if divides and isinstance(args[1], Tensor):
+                holding.append(args[1] != 0)
+                args = args[0], args[1].masked_fill(args[1] == 0, 1)  # in C++, a zero kills the process
+            holding = [x.all() for x in holding]
+        self.found.asserts += [(self._read(x).number, self._line) for x in holding]
+        return args
+
+    def _narrowed(self, wanted: Range) -> list[Range]:
+        """An index is checked before it is expanded, and not at all if it and its range are constants."""
+        value = self._read(wanted.tensor)
+        while value.step and value.step.op in _SAME_ELEMENTS:
+            value = self.joint_graph.values[value.step.reads[0]]
+        sources = (
+            n for n in self.joint_graph.ancestry([value.number]) if not self.joint_graph.values[n].step
+        )
+        if type(wanted.stop) is int and all(isinstance(self.found.constants.get(n), Tensor) for n in sources):
+            program, _ = self.joint_graph.cut([value.number])
+            if not (program.symbols or program.draws):
+                return []
+        return [wanted._replace(tensor=self._holding(value))]
 
     def _view(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         made, parent = op(*args, **kwargs), self.binding(args[0])
@@ -469,8 +512,12 @@ class Recorder(compat.TorchDispatchMode):
             held = mapped(
                 lambda leaf: self._holding(leaf) if isinstance(leaf, Value) else leaf, [args, kwargs]
             )
-            with self:
-                made = self._decompositions[op](*held[0], **held[1])
+            asserts, self._asserts = self._asserts, False  # the op itself has been checked
+            try:
+                with self:
+                    made = self._decompositions[op](*held[0], **held[1])
+            finally:
+                self._asserts = asserts
             if made is not NotImplemented:
                 return mapped(self._read, made)
         return self.joint_graph.add(op, args, kwargs, self._line)

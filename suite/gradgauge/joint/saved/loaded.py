@@ -167,6 +167,8 @@ def _run(trace: Trace, call: CallInputs, effort: _Effort, drops_gradients: bool)
             call, plan, give_up=lambda _: None
         )
     except OtherBranch as branch:
+        if branch.__cause__ and trace.graph.executable.program.asserts and not trace.guards.conditions:
+            raise branch.__cause__ from None  # no other trace would take this data
         raise _Unfit(
             str(branch) if branch.line or isinstance(branch, NotFinite) else "its sizes differ"
         ) from branch.__cause__

@@ -83,7 +83,8 @@ RECORDS: dict[str, tuple[Any, str]] = {
     "stage": (function.Stage, "outputs ancestors"),
     "build": (Stored, "holds symbolic dumped"),
     # The graph.
-    "program": (program.Program, "inputs steps outputs orders"),
+    "program": (program.Program, "inputs steps outputs orders asserts"),
+    "assert": (program.Assert, "output line"),
     "input": (program.Spec, "shape order dtype device"),
     "op": (program.Instruction, "op args kwargs results draws line shapes"),
     "ref": (program.Ref, "number"),

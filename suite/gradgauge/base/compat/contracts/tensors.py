@@ -1,3 +1,5 @@
+from contextlib import suppress
+
 import torch
 from torch import nn
 
@@ -75,3 +77,11 @@ def the_hooks_of_a_module_call_can_be_set_up_by_hand() -> None:
 def a_lazy_module_can_be_initialised_without_a_call() -> None:
     compat.initialise_lazy_module(module := nn.LazyLinear(2), (torch.ones(3),), {})
     assert module.weight.shape == (2, 3)
+
+
+@contract("compile")
+def a_tensor_can_be_asserted_on_its_device() -> None:
+    compat.assert_on_device(torch.tensor(True))
+    with suppress(RuntimeError):
+        compat.assert_on_device(torch.tensor(False))
+        raise AssertionError
