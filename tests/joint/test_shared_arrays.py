@@ -80,3 +80,26 @@ def test_reading_the_base_of_a_slice_runs_in_eager(in_eager):
     assert in_eager(compiled, torch.ones(()), whole[:1], because="base of a NumPy array's slice") == 2
     whole[1] = 3
     assert compiled(torch.ones(()), whole[:1]) == 3
+
+
+def _undone_in_numpy(x, array, read):
+    array[0] += 4
+    y = x * read[0]
+    array[0] -= 4
+    return y
+
+
+def _undone_in_torch(x, array, read):
+    return _undone_in_numpy(x, torch.from_numpy(array), read)
+
+
+@pytest.mark.parametrize("fn", [_undone_in_numpy, _undone_in_torch])
+@pytest.mark.parametrize("view", [torch.from_numpy, np.ndarray.view])
+@pytest.mark.parametrize("is_traced_apart", [False, True])
+def test_a_write_that_is_undone_is_still_a_write(fn, view, is_traced_apart, in_eager):
+    compiled, array = compile(fn, "eager"), np.ones(2)
+    if is_traced_apart:
+        assert compiled(torch.ones(()), array, view(np.ones(2))) == 1
+        assert compiled.stats.eager_runs == 0
+    assert in_eager(compiled, torch.ones(()), array, view(array), because="(shares memory|differs from)") == 5
+    assert array[0] == 1 and array.flags.writeable

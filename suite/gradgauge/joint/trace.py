@@ -89,7 +89,9 @@ class Trace:
         self.stored = [place for x in actions if isinstance(x, Store) for place, _ in x.contents]
         self.writes = [x for x in actions if isinstance(x, Write)]
         self.writes += [write for x in actions if isinstance(x, UntrackedWrites) for write in x.writes]
-        self._writes_an_array = any(isinstance(x, Effect) and x.writes_an_array for x in actions)
+        self._writes_an_array = self.guards.writes_arrays or any(
+            isinstance(x, Effect) and x.writes_an_array for x in actions
+        )
         self._guards_backward = any(isinstance(x, GuardBackward) for x in actions)
         self._adds_sizes = bool(self.prologue.steps or self.guards.numbers)
         may_raise = self.guards.checks or self.guards.has_handler or self.graph.executable.program.asserts

@@ -101,11 +101,18 @@ def _best_trace(
     for free, with_numbers in ways[2 * (job.free is None) :]:
         if job.free is not None and free is None and with_numbers and not job.numbers:
             continue
-        if not isinstance(made := attempt(free, with_numbers), Exception):
+        made = attempt(free, with_numbers)
+        if isinstance(made, Exception) and job.call.arrays:
+            made = attempt(free, with_numbers, job=replace(job, writes_arrays=True))
+        if not isinstance(made, Exception):
             # `torch.Size` takes the value of any integer but a symbolic size.
             taken = set[str]().union(*made[1].recorder.found.fixed.values())
             fixed = {name for name in taken if type(job.call.numbers()[name]) is int}
-            better = attempt(free, True, fixed) if fixed and free is not None and with_numbers else made
+            better = (
+                attempt(free, True, fixed, made[1].job)
+                if fixed and free is not None and with_numbers
+                else made
+            )
             return made if isinstance(better, Exception) else better
         error = made
     raise as_refusal(error) from (error.__cause__ if isinstance(error, Refusal) else error)

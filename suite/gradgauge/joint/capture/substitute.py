@@ -90,10 +90,12 @@ class StandIns:
     Attributes:
         allowed: Unguarded objects that it may read, by id.
         reads: The stand-ins that it has read.
+        read_only: Arrays of which it gets read-only views. Even a write that it undoes then shows.
     """
 
     allowed: Collection[int] = ()
     reads: list[Unread] = field(default_factory=list)
+    read_only: Sequence[np.ndarray] = ()
 
 
 def call_with_tensors(
@@ -122,6 +124,9 @@ def _call_with_tensors(
     for thing, _ in (*call.state.unguarded, *call.arguments.unguarded):
         if id(thing) not in stand_ins.allowed:
             by_id[id(thing)] = Unread(thing, stand_ins.reads, writes)
+    for array in stand_ins.read_only:
+        by_id[id(array)] = array.view()
+        by_id[id(array)].flags.writeable = False
     places = call.holders
     shown = with_stand_ins(places, by_id)
     known = {
@@ -172,7 +177,7 @@ def _call_with_tensors(
         changed = {n for n, held in enumerate(now) if (held or shown[n]) and differ(held, shown[n])}
         calls = [(getattr(type(stands_for(target)), name), target, *args) for target, name, args in writes]
         calls += [
-            (np.copyto, x, Contents(x.copy()))
+            (np.copyto, by_id.get(id(x), x), Contents(x.copy()))
             for x, old in zip(arrays, contents, strict=True)
             if x.tobytes() != old.tobytes()
         ]

@@ -65,6 +65,7 @@ class TraceJob:
         integers: As for `RealValues`.
         review: Sees each eager run, and raises if the call must first be looked at in another way.
         rewrites: Whether to look for derivatives that can be had with less work.
+        writes_arrays: Whether the function may write to its NumPy arrays.
     """
 
     call: CallInputs
@@ -77,6 +78,7 @@ class TraceJob:
     observer: Observer
     review: Callable[[EagerRun], None]
     rewrites: bool
+    writes_arrays: bool = False
 
 
 class Rewritable(Exception):
@@ -285,6 +287,7 @@ class Tracer:
             AmbientGuard(observer.ambient.readers),
             {name: found.size_guards[x] for name, shape in shapes for x in shape if x in found.size_guards},
             found.has_handler,
+            writes_arrays=self.job.writes_arrays or any(memory.written for memory in found.literals),
         )
 
     def _leaf(self, place: int, free: Dimensions) -> Tensor:
@@ -335,7 +338,8 @@ class Tracer:
             stack.enter_context(as_in_eager(recorder, function_mode.numbers))
             scopes = [(call.own(scope), names) for scope, names in self.job.observer.scopes()]
             around = symbolic_conversions(recorder, scopes, function_mode.numbers, with_numbers)
-            called = call_with_tensors(call, fakes, function_mode, self.job.stand_ins, numbers, around)
+            stand_ins = replace(self.job.stand_ins, read_only=() if self.job.writes_arrays else call.arrays)
+            called = call_with_tensors(call, fakes, function_mode, stand_ins, numbers, around)
         for mine, eagers in zip_longest(function_mode.raised, self.eager_run.raised):
             if not mine:
                 raise refusal("it catches an error that its data causes", "Catch it outside", eagers[1])

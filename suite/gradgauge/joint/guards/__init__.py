@@ -53,6 +53,7 @@ class Guards:
         conditions: What is assumed of the data. The graph computes them, so they are checked last.
         has_handler: Whether the code would catch an error of the graph's, so that eager must then run it.
         checks: Conditions that fail where Python's arithmetic would raise. No file holds them.
+        writes_arrays: Whether the code writes to a NumPy array, if only to undo that again.
         fixed_at: Where the code first depended on a symbolic size of each tensor, by name.
     """
 
@@ -68,6 +69,7 @@ class Guards:
     fixed_at: Mapping[str, SourceLine] = field(default_factory=dict)
     has_handler: bool = False
     checks: Sequence[Condition] = ()
+    writes_arrays: bool = False
 
     @property
     def is_rewritten(self) -> bool:

@@ -111,6 +111,7 @@ class Findings:
         differentiates: Whether autograd ran.
         untracked: Where an op first ran unseen by autograd on a tensor that requires grad. Forward mode
             does see such ops.
+        literals: The memory of each tensor that was made from data, which may be a NumPy array's.
         has_handler: Whether an op ran under an `except`.
         asserts: The values that are true unless eager would raise, and where it would.
         checking: The results of the forward's ops whose own kernels may raise on their data.
@@ -125,6 +126,7 @@ class Findings:
     conditions: dict[int, tuple[Any, SourceLine | None]] = field(default_factory=dict)
     differentiates: bool = False
     untracked: list[SourceLine | None] = field(default_factory=list)
+    literals: list[Memory] = field(default_factory=list)
     has_handler: bool = False
     asserts: list[tuple[int, SourceLine | None]] = field(default_factory=list)
     checking: list[list[int]] = field(default_factory=list)
@@ -302,7 +304,9 @@ class Recorder(compat.TorchDispatchMode):
         ):
             with compat.isolated():
                 literal = args[0].clone()
-            return self._holding(self._read(literal))
+            literal = self._holding(self._read(literal))
+            self.found.literals.append(self.binding(literal).memory)
+            return literal
         given, op = args, RESPELT.get(op, op)
         if op.overloadpacket in OWN_JVPS:
             self.found.own_jvps.setdefault(str(op.overloadpacket), self._line)

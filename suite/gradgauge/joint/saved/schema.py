@@ -38,7 +38,7 @@ RECORDS: dict[str, tuple[Any, str]] = {
     "guarded graph": (trace.Trace, "guards prologue graph epilogue"),
     "guards": (
         guards.Guards,
-        "tensors names inputs shapes holds_op_by_op numbers number_guards conditions",
+        "tensors names inputs shapes holds_op_by_op numbers number_guards conditions writes_arrays",
     ),
     "tensor guard": (guards.TensorGuard, "dtype device requires_grad is_leaf order shape gaps"),
     "no overlap": (inputs.NoOverlap, "written"),
