@@ -2,12 +2,14 @@
 
 import abc
 import builtins
+import calendar
 import collections
 import enum
 import functools
 import gc
 import logging
 import os
+import statistics
 import subprocess
 import sys
 import time
@@ -21,6 +23,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributions import kl_divergence, register_kl
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from gradgauge.base import compat
@@ -496,3 +499,62 @@ def test_no_collection_runs_while_reads_of_modules_are_noted():
         gc.set_threshold(*thresholds)
         gc.callbacks.pop()
     assert kinds == {type(module)}
+
+
+def _attend(x):
+    weight = torch.ones(6, 2).cumsum(0) / 10
+    options = (None, None, None, False, 0.0, weight[:2], None)
+    return functional.multi_head_attention_forward(x, x, x, 2, 1, weight, *options)[0]
+
+
+def _doubled(function):
+    return lambda *args, **kwargs: function(*args, **kwargs) * 2
+
+
+@pytest.mark.parametrize(
+    ("fn", "owner", "name"),
+    [
+        (_attend, functional, "softmax"),
+        (_attend, torch.Tensor, "unflatten"),
+        (functional.softsign, torch.Tensor, "abs"),
+        (functional.relu, torch, "relu"),
+        (lambda x: functional.normalize(x, dim=0), torch, "norm"),
+        (lambda x: x * np.average([1.0, 2.0], weights=[1.0, 3.0]), np, "multiply"),
+        (lambda x: x * statistics.fmean([1.0, 2.0]), statistics, "fsum"),
+        (torch.nn.Sequential(torch.nn.Tanh()), torch.nn.Tanh, "__call__"),
+        (torch.nn.Sequential(torch.nn.Tanh()), torch.nn.Module, "_call_impl"),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_a_patch_to_what_a_library_uses_in_turn_is_followed(fn, owner, name, monkeypatch):
+    compiled, x = compile(fn, "eager", fullgraph=True), torch.arange(6.0).view(3, 1, 2)
+    before = compiled(x)
+    monkeypatch.setattr(owner, name, _doubled(getattr(owner, name)))
+    assert not torch.allclose(fn(x), before)
+    torch.testing.assert_close(compiled(x), fn(x))
+    monkeypatch.undo()
+    torch.testing.assert_close(compiled(x), before)
+
+
+def test_profiling_or_catching_warnings_is_no_reason_to_trace():
+    def step(x):
+        optimiser.zero_grad()
+        warnings.warn("from the step", stacklevel=1)
+        torch.func.vmap(model)(x).sum().backward()
+        optimiser.step()
+
+    model, x = torch.nn.Linear(2, 2), torch.ones(3, 2)
+    optimiser, compiled = torch.optim.SGD(model.parameters(), 0.1), compile(step, "eager", fullgraph=True)
+    with warnings.catch_warnings(record=True):
+        compiled(x), compiled(x)
+    traces = compiled.stats.traces
+    with torch.profiler.profile(), warnings.catch_warnings(record=True):
+        compiled(x)
+    assert compiled.stats.traces == traces
+
+
+def test_a_patch_to_a_static_method_of_a_library_is_followed(monkeypatch):
+    compiled = compile(lambda x: x * len(calendar.Calendar.days()), "eager", fullgraph=True)
+    for days in (5, 7):
+        monkeypatch.setattr(calendar.Calendar, "days", staticmethod(("d" * days).upper), raising=False)
+        assert compiled(torch.ones(())) == days

@@ -22,9 +22,6 @@ _parametrize = private("torch.nn.utils.parametrize")
 _function_mode_stack = private("torch.overrides._get_current_function_mode_stack")
 _kl = private("torch.distributions.kl")
 
-VALIDATION_SWITCH = "_validate_args"
-"""The class attribute that `Distribution.set_default_validate_args` sets."""
-
 
 def kl_registrations() -> int:
     """A number that changes with each `register_kl`."""

@@ -6,6 +6,7 @@ attribute of a module that is looked up by a computed name.
 
 import sys
 import threading
+import traceback
 import types
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -16,11 +17,10 @@ from typing import Any
 import torch
 
 from gradgauge.base import compat
-from gradgauge.base.objects import scopes
+from gradgauge.base.objects import scopes, threads
 from gradgauge.base.objects.extensions import extension_of, within_reach
 from gradgauge.base.objects.introspection import functions_of, mentioned_names, nested_codes, reads_a_class
 from gradgauge.base.objects.snapshot import Snapshot
-from gradgauge.base.objects.threads import not_collecting
 from gradgauge.base.objects.twins import Twins, original_scope
 from gradgauge.errors import is_user_file
 from gradgauge.joint.call import CallInputs
@@ -29,14 +29,16 @@ from gradgauge.joint.capture.caches import Filling
 from gradgauge.joint.capture.sealed import SealedUses
 from gradgauge.joint.capture.torchscript import custom_ops
 from gradgauge.joint.guards.ambient import ENVIRONMENT_LOOKUP, Ambient, bindings
-from gradgauge.joint.ir.lines import COMPILER_FOLDERS, Refusal, SourceLine, Stopped, refusal
+from gradgauge.joint.ir.lines import COMPILER_FOLDERS, SUBSTITUTE, Refusal, SourceLine, Stopped, refusal
 from gradgauge.joint.record.conversions import Scope
+from gradgauge.joint.record.interception import PASSING_ON
 
 _TORCH = Path(torch.__file__).parent
 _OP_CALLS = (str(_TORCH / "_ops.py"), str(_TORCH / "_library"))
 _OP_AUTOGRAD = str(_TORCH / "_library" / "autograd.py")
 _LAYERS = str(_TORCH / "nn" / "modules")
-_MODULE_CALLS = str(_TORCH / "nn" / "modules" / "module.py")
+# These decide no result. The last runs only because of the trace's own function mode.
+_UNWATCHED = ("warnings", "logging", "linecache", "traceback", "importlib", "torch.overrides")
 _OWN_OPS = ("aten", "prim", "prims", "profiler", "torchvision")
 _COMPLIANT = torch.Tag.pt2_compliant_tag
 _MOST_SETTINGS = 64
@@ -64,6 +66,24 @@ def _model_caller(frames: Iterable[Any]) -> Any:
     """Python's and PyTorch's code runs for whoever has called it. None if that is not the model."""
     callers = (x for x in frames if _runs_model_code(x) or x.f_code.co_filename.startswith(COMPILER_FOLDERS))
     return caller if _runs_model_code(caller := next(callers, None)) and not _is_in_a_kernel(caller) else None
+
+
+def _is_settled(frame: Any) -> bool:
+    name = frame.f_globals.get("__name__")
+    return scopes.is_settled(name) and not name.startswith(_UNWATCHED)
+
+
+def _runs_for_the_model(frame: Any) -> bool:
+    """Whether Python's or PyTorch's code was called by the model, and not for gradgauge's own work."""
+    for caller, _ in traceback.walk_stack(frame.f_back):
+        if caller.f_code.co_filename == SUBSTITUTE:  # the compiled function is itself such code
+            return frame.f_code.co_name not in ("__enter__", "__exit__")
+        passes_on = caller.f_code in PASSING_ON or caller.f_code.co_filename == threads.__file__
+        is_handing_over = frame.f_code in PASSING_ON and caller.f_globals is vars(torch.overrides)
+        if not (_is_settled(caller) or passes_on or is_handing_over):
+            return _runs_model_code(caller) and not _is_in_a_kernel(caller)
+        frame = caller
+    return False
 
 
 def _only_fills_a_tuple(frame: Any) -> bool:
@@ -140,7 +160,7 @@ class Observer:
         with compat.no_function_modes():
             self._filling = Filling(call.state)
         with ExitStack() as stack:
-            stack.enter_context(not_collecting())  # a collection runs code that is not the function's
+            stack.enter_context(threads.not_collecting())  # a collection runs code that is not the function's
             stack.callback(setattr, self, "_filling", None)
             stack.callback(self._filling.undo_writes)
             stack.callback(setattr, self, "_twins", None)
@@ -190,16 +210,15 @@ class Observer:
         elif event == "call" and code.co_filename == _OP_CALLS[0] and code.co_name == "__call__":
             if isinstance(op := frame.f_locals.get("self"), compat.OPERATORS):
                 self._note_op(op, frame.f_back)
-        elif event == "call" and code not in self._codes and code not in self._layers:
+        elif event == "call" and code not in self._codes:
             if code is ENVIRONMENT_LOOKUP:
                 self.ambient.note_variable(frame)
             elif code.co_filename.startswith(_LAYERS):
                 self._layers[code] = frame.f_globals
-                if code.co_filename != _MODULE_CALLS:
-                    self.ambient.note_code(frame)
+                self.ambient.note_settled_call(frame, by_the_model=False)
             elif not _runs_model_code(frame):
                 self._note_outside(code.co_name, frame.f_back)
-                if scopes.is_settled(frame.f_globals.get("__name__")):
+                if _is_settled(frame) and _runs_for_the_model(frame):
                     self.ambient.note_settled_call(frame, _runs_model_code(frame.f_back))
             elif code.co_name != "<module>" and not (_is_in_a_kernel(frame) or _only_fills_a_tuple(frame)):
                 self._codes[code] = original_scope(frame.f_globals)

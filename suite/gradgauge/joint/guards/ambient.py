@@ -12,9 +12,11 @@ import types
 from abc import ABCMeta
 from argparse import Namespace
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache, partial
+from operator import attrgetter, itemgetter
 from pathlib import Path
 from typing import Any, cast
 
@@ -23,49 +25,72 @@ import torch.distributed as dist
 
 from gradgauge.base import compat
 from gradgauge.base.objects import holders, scopes
+from gradgauge.base.objects.introspection import mentioned_names
 from gradgauge.base.objects.twins import original_scope
 
 Reader = Callable[[], Any]
 _PLAIN = (bool, int, float, str, type(None))
 _SWITCHES = tuple(str(Path(torch.__file__).with_name(name)) for name in ("backends", "__init__.py"))
-_DISTRIBUTIONS = str(Path(torch.distributions.__file__).parent)
 _CLASS_CHECKS = (ABCMeta.__instancecheck__.__code__, ABCMeta.__subclasscheck__.__code__)
 _ATTENTION = [f"{kernel}_sdp_enabled" for kernel in ("flash", "math", "mem_efficient", "cudnn")]
 _DEPTH_OF_A_TABLE = 6
+_OWN = ("self", "cls")
 ENVIRONMENT_LOOKUP = type(os.environ).__getitem__.__code__
+
+
+@dataclass(frozen=True, eq=False)
+class _Variable:
+    """Reads an entry of a module's namespace, or an attribute of a class."""
+
+    owner: Any
+    name: str
+
+    def __call__(self) -> Any:
+        return self.owner.get(self.name) if type(self.owner) is dict else getattr(self.owner, self.name, None)
+
+
+def _merged(readers: Iterable[Reader]) -> list[Reader]:
+    """One reader, which runs in C, for all the variables of each owner. It raises if one is gone."""
+    owners: dict[int, tuple[Any, list[str]]] = {}
+    merged: list[Reader] = []
+    for read in readers:
+        if isinstance(read, _Variable) and read() is not None:
+            owners.setdefault(id(read.owner), (read.owner, []))[1].append(read.name)
+        else:
+            merged.append(read)
+    return merged + [
+        partial((itemgetter if type(owner) is dict else attrgetter)(*names), owner)
+        for owner, names in owners.values()
+    ]
 
 
 class AmbientGuard:
     def __init__(self, readers: dict[Any, tuple[str, Reader]]) -> None:
-        self._names, self._readers, self._held = [], [], []
+        self._named: list[tuple[str, Reader, Any]] = []
         for name, read in readers.values():
             with suppress(TypeError, RuntimeError, AttributeError):  # a getter that takes arguments
-                if (
-                    callable(value := read())
-                    or isinstance(value, (*_PLAIN, bytes))
-                    or type(value) is property
-                ):
-                    self._names.append(name)
-                    self._readers.append(read)
-                    self._held.append(value)
+                if callable(value := read()) or isinstance(value, (*_PLAIN, bytes, property)):
+                    self._named.append((name, read, value))
+        self._readers = _merged(read for _, read, _ in self._named)
+        self._held = [read() for read in self._readers]
 
     def changed(self) -> str:
         """The name of something that differs now, or nothing."""
-        now = [read() for read in self._readers]
-        if now == self._held:
-            return ""
-        return next(
-            name for name, *pair in zip(self._names, now, self._held, strict=True) if pair[:1] != pair[1:]
-        )
+        try:
+            if [read() for read in self._readers] == self._held:
+                return ""
+        except (KeyError, AttributeError):
+            pass
+        return next((name for name, read, held in self._named if [read()] != [held]), "")
 
 
 @cache
-def _dotted_names(code: types.CodeType) -> list[list[str]]:
-    """Each global that the code loads, with the attributes that it takes of it in a row."""
+def _dotted_names(code: types.CodeType, load: str = "LOAD_GLOBAL") -> list[list[str]]:
+    """Each variable that the code loads, with the attributes that it takes of it in a row."""
     found: list[list[str]] = []
     chain: list[str] = []
     for step in dis.get_instructions(code):
-        if step.opname == "LOAD_GLOBAL":
+        if step.opname == load:
             found.append(chain := [step.argval])
         elif step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
             chain.append(step.argval)
@@ -79,10 +104,12 @@ class Ambient:
 
     def __init__(self) -> None:
         self.readers: dict[Any, tuple[str, Reader]] = {}
+        self._settled: set[tuple[types.CodeType, type | None]] = set()
 
     def note_code(self, frame: Any) -> None:
         """For code that runs for the first time: the functions that it names, and the method that it is."""
         code, is_users = frame.f_code, scopes.is_users(frame.f_globals)
+        is_settled = scopes.is_settled(frame.f_globals.get("__name__"))
         for scope, name in bindings(code, original_scope(frame.f_globals)):
             # The walk leaves out a library's functions, and all of Python's and PyTorch's variables.
             is_left_out = callable(scope[name]) or scopes.is_settled(scope.get("__name__"))
@@ -92,32 +119,41 @@ class Ambient:
                 self.readers["modules"] = "sys.modules", sys.modules.__len__
             elif is_users and _may_change(scope[name]):  # such as `sys.argv`
                 self.note_table(scope, name)
-            else:
-                self.readers[id(scope), name] = f"{scope.get('__name__')}.{name}", partial(scope.get, name)
+            elif not (is_settled and _is_bookkeeping(code, scope, name)):
+                self.readers[id(scope), name] = f"{scope.get('__name__')}.{name}", _Variable(scope, name)
+            if isinstance(kind := scope[name], type):
+                for static in (x for x in code.co_names if isinstance(vars(kind).get(x), staticmethod)):
+                    self.readers[kind, static] = f"{name}.{static}", _Variable(kind, static)
         if not is_users:
-            self._note_class_attribute(frame, code.co_name)
+            self._note_method(frame)
 
     def note_settled_call(self, frame: Any, by_the_model: bool) -> None:
-        """For code of Python's or PyTorch's. What that calls in turn is followed only in distributions."""
+        """For code of Python's or PyTorch's that the model calls, or that such code calls in turn."""
         code = frame.f_code
-        if code.co_filename.startswith(_DISTRIBUTIONS):
+        if code not in _CLASS_CHECKS and (key := (code, _class_of(frame))) not in self._settled:
+            self._settled.add(key)
             self.note_code(frame)
-            if compat.VALIDATION_SWITCH in code.co_names:
-                self._note_class_attribute(frame, compat.VALIDATION_SWITCH)
-            if code is torch.distributions.kl_divergence.__code__:
-                self.readers["kl"] = "what register_kl has registered", compat.kl_registrations
+        if code is torch.distributions.kl_divergence.__code__:
+            self.readers["kl"] = "what register_kl has registered", compat.kl_registrations
         elif by_the_model and code in _CLASS_CHECKS:
             base, asked = (frame.f_locals[name] for name in code.co_varnames[:2])
             kind = type(asked) if code is _CLASS_CHECKS[0] else asked
             self.readers[id(base), id(kind)] = f"what is a {base.__name__}", partial(issubclass, kind, base)
         elif by_the_model:
-            self._note_class_attribute(frame, code.co_name)
             self._note_process_group(frame)
 
-    def _note_class_attribute(self, frame: Any, name: str) -> None:
-        if frame.f_code.co_varnames[: frame.f_code.co_argcount][:1] == ("self",):
-            kind = type(frame.f_locals.get("self"))
-            self.readers[kind, name] = f"{kind.__name__}.{name}", partial(getattr, kind, name, None)
+    def _note_method(self, frame: Any) -> None:
+        """Each name that its class has for it, and what a method of Python's or PyTorch's takes of `self`."""
+        if kind := _class_of(frame):
+            code, stored = frame.f_code, {k: v for base in kind.__mro__[::-1] for k, v in vars(base).items()}
+            is_settled = scopes.is_settled(kind.__module__)
+            taken = {x[1] for x in _dotted_names(code, "LOAD_FAST") if is_settled and x[0] in _OWN and x[1:]}
+            for name, value in stored.items():
+                is_this = name == code.co_name or (
+                    type(value) is types.FunctionType and value.__code__ is code
+                )
+                if is_this or name in taken:
+                    self.readers[kind, name] = f"{kind.__name__}.{name}", _Variable(kind, name)
 
     def note_table(self, scope: dict[str, Any], name: str) -> None:
         """A variable that is too large or too deep to walk is compared by its content."""
@@ -149,6 +185,18 @@ class Ambient:
         if type(name) is str and not scopes.is_settled(frame.f_globals.get("__name__")):
             read = partial(vars(os.environ)["_data"].get, os.environ.encodekey(name))
             self.readers["environ", name] = f"the environment variable {name}", read
+
+
+def _is_bookkeeping(code: types.CodeType, scope: dict[str, Any], name: str) -> bool:
+    """Of Python's and PyTorch's variables: a count that the code keeps, or whether the profiler is on."""
+    return name in mentioned_names(code, "STORE_GLOBAL") or "profiler" in scope.get("__name__", "")
+
+
+def _class_of(frame: Any) -> type | None:
+    first = frame.f_code.co_varnames[: frame.f_code.co_argcount][:1]
+    if first == ("cls",) and isinstance(kind := frame.f_locals.get("cls"), type):
+        return kind
+    return type(frame.f_locals.get("self")) if first == ("self",) else None
 
 
 def _process_group() -> str:

@@ -126,6 +126,10 @@ class GradTracker(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+PASSING_ON = [x.__code__ for x in (GradTracker.__torch_function__, GradTracker._tracked, GradTracker.call)]
+"""The code that stands between a call of one of torch's functions and that function."""
+
+
 class Interceptor(GradTracker):
     """Keeps `.item()` of a float in the graph, as a float64 scalar that promotes like a Python number.
 

@@ -39,6 +39,5 @@ def a_tracer_shows_that_it_is_active() -> None:
 
 
 @contract("compile")
-def the_settings_of_distributions_can_be_read() -> None:
-    assert isinstance(getattr(torch.distributions.Normal, compat.VALIDATION_SWITCH), bool)
+def the_registry_of_divergences_can_be_read() -> None:
     assert compat.kl_registrations() != hash(())
