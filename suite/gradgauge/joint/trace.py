@@ -187,7 +187,7 @@ class Trace:
     def _attempt(self, call: CallInputs, plan: BoundTrace, sizes: Sizes) -> tuple[list[Tensor], Sizes, Any]:
         """A forward that may turn out not to apply, and is then undone."""
         draws = self.graph.executable.program.draws and not is_capturing()
-        if draws and others_run_user_code() and (branches := self.guards.branches):
+        if draws and (branches := self.guards.branches) and others_run_user_code():
             cause = "it draws random numbers and branches on its data, beside another thread"
             raise refusal(cause, "Use torch.where in place of the branch", branches[0].line)
         drawing = generators(call.tensors) if draws else []

@@ -128,16 +128,9 @@ class Snapshot:
 
         `explain` keeps the path of each token.
         """
-        self.tokens: list[Any] = []
-        self.tensors: list[Tensor] = []
-        self.paths: list[Path] = []
-        self.objects: list[Any] = []
         self.instances: list[Any] = []
-        self.holders: list[Any] = []
-        self.holder_paths: list[Path] = []
         self.arrays: list[np.ndarray] = []
         self.generators: list[Any] = []
-        self.places: dict[int, int] = {}
         self.token_paths: list[Path] | None = [] if explain else None
         self._known = known.places if known else {}
         self.root = [root]
@@ -149,6 +142,13 @@ class Snapshot:
         self._by_name = explain or bool(changing)
         if known and not self._by_name and self._took_plain_call(*root):
             return
+        self.tokens: list[Any] = []
+        self.tensors: list[Tensor] = []
+        self.paths: list[Path] = []
+        self.objects: list[Any] = []
+        self.holders: list[Any] = []
+        self.holder_paths: list[Path] = []
+        self.places: dict[int, int] = {}
         try:
             self._visit(self.root, ROOT)
         except RecursionError:

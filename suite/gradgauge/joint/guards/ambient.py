@@ -45,8 +45,9 @@ class _Variable:
     owner: Any
     name: str
 
-    def __call__(self) -> Any:
-        return self.owner.get(self.name) if type(self.owner) is dict else getattr(self.owner, self.name, None)
+    def __call__(self, default: Any = None) -> Any:
+        read: Any = dict.get if type(self.owner) is dict else getattr
+        return read(self.owner, self.name, default)
 
 
 def _merged(readers: Iterable[Reader]) -> list[Reader]:
@@ -54,7 +55,7 @@ def _merged(readers: Iterable[Reader]) -> list[Reader]:
     owners: dict[int, tuple[Any, list[str]]] = {}
     merged: list[Reader] = []
     for read in readers:
-        if isinstance(read, _Variable) and read() is not None:
+        if isinstance(read, _Variable) and read(holders.Absent) is not holders.Absent:
             owners.setdefault(id(read.owner), (read.owner, []))[1].append(read.name)
         else:
             merged.append(read)

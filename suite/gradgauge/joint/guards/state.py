@@ -3,7 +3,7 @@
 import ctypes
 import gc
 import types
-from functools import partial
+from functools import lru_cache, partial
 from itertools import chain, repeat
 from typing import Any
 
@@ -24,9 +24,14 @@ _HOOK_OPTIONS = [
 _pointer_at = ctypes.c_size_t.from_address
 
 
+@lru_cache(maxsize=1024)
+def _pointers_at(count: int) -> Any:
+    return (ctypes.c_char * (count * _POINTER)).from_address
+
+
 def _identities(things: list[Any]) -> bytes:
     """The ids of a list's items, in one read: `is` on each would double a small model's overhead."""
-    return ctypes.string_at(_pointer_at(id(things) + _ITEMS).value, len(things) * _POINTER)
+    return _pointers_at(len(things))(_pointer_at(id(things) + _ITEMS).value).raw
 
 
 class StateGuard:
