@@ -15,9 +15,11 @@ class Scaled(nn.Module):
     def __init__(self, write):
         super().__init__()
         self.linear, self.array, self.write = nn.Linear(2, 2), np.ones(2, np.float32), write
+        self.calls = 0
         self.register_buffer("tensor", torch.from_numpy(self.array))
 
     def forward(self, x):
+        self.calls += 1
         self.write(self)
         return self.linear(x) * float(self.array[0]) * self.tensor[1].clone()
 
@@ -36,8 +38,11 @@ def check(model, *args, **options):
         lambda m: m.tensor.data.add_(1),
         lambda m: m.array.fill(2),
         lambda m: m.training or m.tensor.add_(1),
+        lambda m: m.calls == 10 and m.array.fill(2),
+        lambda m: m.linear.weight.register_hook(lambda _: m.array.fill(2)),
+        lambda m: (np.negative(m.array, out=m.array), np.negative(m.array, out=m.array)),
     ],
-    ids=["tensor", "data", "array", "in eval mode"],
+    ids=["tensor", "data", "array", "in eval mode", "later", "in the backward", "undone"],
 )
 def test_a_write_to_shared_memory_is_refused_and_changes_nothing(write, isolate):
     model = Scaled(write)

@@ -1,7 +1,9 @@
 """Memory that a case shares and its copies do not. A case that writes to it cannot be judged."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+import re
+import warnings
+from collections.abc import Iterable, Sequence
+from itertools import product
 
 import numpy as np
 import torch
@@ -17,6 +19,8 @@ from gradgauge.case.cloning import is_ordinary
 from gradgauge.case.model_copy import ModelCopy
 from gradgauge.errors import UsageError
 
+_STEPS = 4  # in each of six rounds, which is about as many calls as a probe makes
+_READ_ONLY = re.compile("(destination|(?<!source )array) is read-only")  # Cython says so of a mere read
 SHARED_WRITE = (
     "writes to memory that its copies would not share: that of a NumPy array, as after from_numpy, of two "
     "dtypes, or of an argument and the model. Keep one of the two, or copy it"
@@ -39,21 +43,33 @@ class SharedMemory:
         self.things = [things[place] for place in self._places]
 
     def is_written(self) -> bool:
-        """By a copy's calls, as it is and in each mode."""
+        """By a copy's steps, as it is and in each mode. A read-only array shows a write that is undone."""
         if not self._places:
             return False
         copy = self._original.copy()
-        with copy.installed(), kept_generators():
+        with copy.installed(), kept_generators(), warnings.catch_warnings(), torch.enable_grad():
+            warnings.simplefilter("ignore")
             copies = _memory(found := copy.reach())
             before = marks(shared := [copies[place] for place in self._places])
-            for training in (None, True, False):
-                with suppress(Exception), torch.enable_grad():  # the probes report the case's own errors
+            for is_writable, training, _ in product((True, False), (None, True, False), range(_STEPS)):
+                for array in (x for x in shared if isinstance(x, np.ndarray) and x.dtype != object):
+                    array.flags.writeable = is_writable
+                try:
                     for root in found.roots.values() if training is not None else ():
                         root.train(bool(training))
-                    copy.fn(*copy.stateful_arguments["args"], **copy.stateful_arguments["kwargs"])
+                    _step(copy, found.tensors.values())
+                except Exception as error:  # the probes report the case's own errors
+                    if not is_writable and _READ_ONLY.search(str(error)):
+                        return True
                 if marks(shared) != before:
                     return True
         return False
+
+
+def _step(copy: ModelCopy, tensors: Iterable[Tensor]) -> None:
+    result = copy.fn(*copy.stateful_arguments["args"], **copy.stateful_arguments["kwargs"])
+    outputs, leaves = ([x for x in some if x.requires_grad] for some in (pytree.tensors(result), tensors))
+    torch.autograd.grad(outputs, leaves, list(map(torch.ones_like, outputs)), allow_unused=True)
 
 
 def refuse_shared_writes(case: Case) -> None:
