@@ -558,3 +558,11 @@ def test_a_patch_to_a_static_method_of_a_library_is_followed(monkeypatch):
     for days in (5, 7):
         monkeypatch.setattr(calendar.Calendar, "days", staticmethod(("d" * days).upper), raising=False)
         assert compiled(torch.ones(())) == days
+
+
+def test_a_method_that_is_bound_anew_each_time_is_no_reason_to_trace(monkeypatch):
+    days = functools.partialmethod(calendar.Calendar.getfirstweekday)
+    monkeypatch.setattr(calendar.Calendar, "getfirstweekday", days)
+    compiled = compile(lambda x: x + calendar.Calendar(2).getfirstweekday(), "eager", fullgraph=True)
+    assert [compiled(torch.ones(())) for _ in range(3)] == [3] * 3
+    assert compiled.stats.traces == 1

@@ -70,7 +70,8 @@ class AmbientGuard:
         self._named: list[tuple[str, Reader, Any]] = []
         for name, read in readers.values():
             with suppress(TypeError, RuntimeError, AttributeError):  # a getter that takes arguments
-                if callable(value := read()) or isinstance(value, (*_PLAIN, bytes, property)):
+                is_plain = callable(value := read()) or isinstance(value, (*_PLAIN, bytes, property))
+                if is_plain and [value] == [read()]:  # a `partialmethod` gives a new function each time
                     self._named.append((name, read, value))
         self._readers = _merged(read for _, read, _ in self._named)
         self._held = [read() for read in self._readers]
@@ -150,10 +151,8 @@ class Ambient:
             is_settled = scopes.is_settled(kind.__module__)
             taken = {x[1] for x in _dotted_names(code, "LOAD_FAST") if is_settled and x[0] in _OWN and x[1:]}
             for name, value in stored.items():
-                is_this = name == code.co_name or (
-                    type(value) is types.FunctionType and value.__code__ is code
-                )
-                if is_this or name in taken:
+                is_this = type(value) is types.FunctionType and value.__code__ is code
+                if is_this or name == code.co_name or name in taken:
                     self.readers[kind, name] = f"{kind.__name__}.{name}", _Variable(kind, name)
 
     def note_table(self, scope: dict[str, Any], name: str) -> None:
