@@ -127,6 +127,17 @@ def test_a_backward_that_the_engine_fails_on_runs_in_eager(fault):
         compile(torch.sin, NoCosine(), fullgraph=True)(x).sum().backward()
 
 
+def test_a_value_that_is_saved_wrongly_does_not_reach_the_backward(in_eager):
+    class SavesWrongly(EagerEngine):
+        def build(self, graph, inputs):
+            built = super().build(graph, inputs)
+            return Built(lambda inputs: [y * (1 + bool(n)) for n, y in enumerate(built.run(inputs))])
+
+    compiled, x = compile(lambda x: x.exp().sum(), SavesWrongly()), torch.randn(5, requires_grad=True)
+    y = in_eager(compiled, x, because="differs from eager's")
+    assert torch.equal(torch.autograd.grad(y, x)[0], x.exp())
+
+
 def test_a_wrong_index_that_the_sizes_decide_is_not_put_down_to_rounding():
     class Shifted(EagerEngine):
         def build(self, graph, inputs):

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from gradgauge.base import compat
 from gradgauge.base.objects.generators import unshared
+from gradgauge.base.objects.pytree import is_inexact
 from gradgauge.base.objects.threads import others_run_user_code
 from gradgauge.engines import Built, Engine
 from gradgauge.engines.base import Decompositions
@@ -25,7 +26,7 @@ from gradgauge.joint.autograd import disk, inductor_cache
 from gradgauge.joint.autograd.progress import announced
 from gradgauge.joint.ir.agreement import Replay
 from gradgauge.joint.ir.lines import Refusal, located, refusal
-from gradgauge.joint.ir.program import Instruction, Program
+from gradgauge.joint.ir.program import Instruction, Program, find_op
 from gradgauge.joint.ir.sizes import is_laid_out, laid_out, mapped
 from gradgauge.joint.ir.to_fx import lower
 
@@ -293,8 +294,13 @@ class Executable:
 
     def _check(self, inputs: list[Tensor], sizes: Sizes, outputs: list[Tensor]) -> None:
         replay = Replay(self.program, inputs, sizes, dict(zip(self.program.outputs, outputs, strict=True)))
-        if found := replay.engine_mismatch(self.build_cache.engine, outputs[: self.visible]):
-            number = self.program.outputs[found[0]]
-            line = next((step.line for step in self.program.steps if number in step.results), None)
+        steps = {number: step for step in self.program.steps for number in step.results}
+        checked: list[Tensor | None] = list(outputs[: self.visible])
+        # Rounding flips a saved mask, and a kernel may leave part of what it saves unwritten.
+        for number, saved in list(zip(self.program.outputs, outputs, strict=True))[self.visible :]:
+            is_fused = number in steps and torch.Tag.pointwise in find_op(steps[number].op).tags
+            checked.append(saved if is_fused and is_inexact(saved) else None)
+        if found := replay.engine_mismatch(self.build_cache.engine, checked):
+            line = step.line if (step := steps.get(self.program.outputs[found[0]])) else None
             cause = f"a result of the {self.build_cache.engine.name} engine differs from eager's ({found[1]})"
             raise refusal(cause, "Choose another engine", line)

@@ -20,6 +20,7 @@ from gradgauge.joint.ir.program import Instruction, Program, find_op
 _SHAKEN_RUNS = 8
 _SHAKE = 2  # units in the last place
 _MARGIN = 4
+_SMALLEST_NORM = 1e-10
 _ENGINE_DIGITS, _ENGINE_DIGITS_IN_TF32 = 0.45, 0.3
 
 
@@ -48,6 +49,14 @@ def _distance(this: Tensor, that: Tensor) -> float:
     return float(
         torch.linalg.vector_norm((this - that).masked_fill(same, 0)).nan_to_num(torch.inf, torch.inf)
     )
+
+
+def _is_plainly_within(this: Tensor, that: Tensor, share: float) -> bool:
+    """Spares large tensors their copies in float64, unless a square may have overflowed or underflowed."""
+    if this.dtype != torch.float32 or this.device != that.device:
+        return False
+    size, distance = (float(torch.linalg.vector_norm(x)) for x in (this, this - that.detach()))
+    return _SMALLEST_NORM < size < torch.inf and distance <= share * size
 
 
 def _rounds_to_tf32(step: Instruction) -> bool:
@@ -89,7 +98,7 @@ class Replay:
         with compat.isolated(), same_draws(self.inputs), torch.no_grad(), compat.no_autocast():
             return self.program.run([shaken(shaker, x.detach()) for x in self.inputs], self.sizes, after)
 
-    def engine_mismatch(self, engine: Engine, made: Sequence[Tensor]) -> tuple[int, str] | None:
+    def engine_mismatch(self, engine: Engine, made: Sequence[Tensor | None]) -> tuple[int, str] | None:
         """`first_mismatch` for an engine's results. One that ignores torch's switches meets full float32."""
         tf32 = engine.uses_tf32()
         gpu = next((tensor.device for tensor in self.inputs if tensor.is_cuda), None)
@@ -112,8 +121,10 @@ class Replay:
                 continue
             if (mine.shape, mine.dtype) != (other.shape, other.dtype):
                 return place, f"{mine.dtype} {list(mine.shape)} against {other.dtype} {list(other.shape)}"
-            allowed = torch.finfo(mine.dtype).eps ** digits * _size(mine) if is_inexact(mine) else 0
-            if (distance := _distance(mine, other)) > allowed:
+            share = torch.finfo(mine.dtype).eps ** digits if is_inexact(mine) else 0
+            if _is_plainly_within(mine, other, share):
+                continue
+            if (distance := _distance(mine, other)) > share * _size(mine):
                 suspects[place] = distance
         for seed in range(_SHAKEN_RUNS):
             if suspects:
