@@ -2,12 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from gradgauge.base.objects.pytree import is_inexact
 from gradgauge.engines.ops import aten_ops, by_op
+from gradgauge.joint.ir.lines import SourceLine
+
+if TYPE_CHECKING:
+    from gradgauge.joint.record.recorder import Recorder
 
 
 class Range(NamedTuple):
@@ -64,10 +69,11 @@ _RULES: dict[str, Callable[..., Any]] = {
     "bernoulli": lambda *args, **_: _probabilities(args[-1]),
     "repeat_interleave": _repeats,
 }
-RANGES = by_op({name: rule for names, rule in _RULES.items() for name in names.split()})
+_RANGES = by_op({name: rule for names, rule in _RULES.items() for name in names.split()})
 """Each takes the op's arguments. A float's range includes its `stop`."""
 
-DIVISIONS = aten_ops("div", "floor_divide", "remainder", "fmod")
+_DIVISIONS = aten_ops("div", "floor_divide", "remainder", "fmod")
+_SAME_ELEMENTS = [f"aten.{name}.default" for name in ("view", "expand", "unsqueeze", "permute")]
 
 _CHECKING = """_linalg_eigh _linalg_svd linalg_eig linalg_lstsq linalg_pinv linalg_lu_solve linalg_ldl_solve
     cholesky cholesky_inverse lu_unpack histc histogram _histogramdd_bin_edges _ctc_loss _embedding_bag
@@ -78,3 +84,36 @@ _CHECKING_KERNELS = aten_ops(*_CHECKING.split())
 def checks_its_data(op: Any) -> bool:
     """Such an op stays in the graph even if its result is not used. A custom op may check anything."""
     return op.overloadpacket in _CHECKING_KERNELS or op.namespace not in ("aten", "prims")
+
+
+def asserted(
+    recorder: "Recorder", op: Any, args: Any, kwargs: dict[str, Any], result: Tensor, line: SourceLine | None
+) -> Any:
+    """Record eager's checks of the op's data, and give the arguments for the graph's op."""
+    rule, divides = _RANGES.get(op.overloadpacket), op.overloadpacket in _DIVISIONS
+    holding = []
+    if rule:
+        with recorder:
+            ranges = list(rule(*args, **kwargs))
+        ranges = [found for wanted in ranges if (found := _narrowed(recorder, wanted))]
+        with recorder:
+            holding = [wanted.holds().all() for wanted in ranges]
+    elif divides and result.is_cpu and not is_inexact(result) and isinstance(args[1], Tensor):
+        with recorder:
+            holding = [(args[1] != 0).all()]
+            args = args[0], args[1].masked_fill(args[1] == 0, 1)  # in C++, a zero kills the process
+    recorder.found.asserts += [(recorder.value(x).number, line) for x in holding]
+    return args
+
+
+def _narrowed(recorder: "Recorder", wanted: Range) -> Range | None:
+    """An index is checked before it is expanded, and not at all if it and its range are constants."""
+    graph, value = recorder.joint_graph, recorder.value(wanted.tensor)
+    while value.step and value.step.op in _SAME_ELEMENTS:
+        value = graph.values[value.step.reads[0]]
+    sources = (n for n in graph.ancestry([value.number]) if not graph.values[n].step)
+    if type(wanted.stop) is int and all(isinstance(recorder.found.constants.get(n), Tensor) for n in sources):
+        program, _ = graph.cut([value.number])
+        if not (program.symbols or program.draws):
+            return None
+    return wanted._replace(tensor=recorder.holding(value))

@@ -19,7 +19,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from gradgauge.base import compat
 from gradgauge.base.compat import FakeTensor, OpOverload, example_of
-from gradgauge.base.objects.pytree import is_inexact
 from gradgauge.engines.base import Decompositions
 from gradgauge.engines.ops import aten_op, aten_ops
 from gradgauge.joint.ir import fake_kernels
@@ -38,7 +37,7 @@ from gradgauge.joint.ir.sizes import (
     strides_with,
 )
 from gradgauge.joint.record import functionalize
-from gradgauge.joint.record.asserts import DIVISIONS, RANGES, Range, checks_its_data
+from gradgauge.joint.record.asserts import asserted, checks_its_data
 from gradgauge.joint.record.functionalize import View
 from gradgauge.joint.record.handlers import handled_line
 from gradgauge.joint.record.quirks import (
@@ -54,12 +53,6 @@ from gradgauge.joint.record.rng import Draws
 aten = torch.ops.aten
 _SAME = aten_ops("detach.default", "alias.default")
 _RETYPING = aten_ops("view_as_real.default", "view_as_complex.default")
-_SAME_ELEMENTS = (
-    "aten.view.default",
-    "aten.expand.default",
-    "aten.unsqueeze.default",
-    "aten.permute.default",
-)
 _OUTSIDE = "Move that step out of the compiled function"
 
 
@@ -237,7 +230,7 @@ class Recorder(compat.TorchDispatchMode):
             fake = torch.empty_strided(
                 shape, dense_strides(shape, order), dtype=like.dtype, device=like.device
             )
-            return self._holding(self.joint_graph.add_input(fake))
+            return self.holding(self.joint_graph.add_input(fake))
 
     def binding(self, tensor: Tensor) -> Binding:
         found = getattr(self._faked(tensor), "binding", None)
@@ -267,7 +260,7 @@ class Recorder(compat.TorchDispatchMode):
 
     def detached(self, tensor: Tensor) -> Tensor:
         with compat.faking(self.mode):
-            return self._holding(self.value(tensor))
+            return self.holding(self.value(tensor))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -304,7 +297,7 @@ class Recorder(compat.TorchDispatchMode):
         ):
             with compat.isolated():
                 literal = args[0].clone()
-            literal = self._holding(self._read(literal))
+            literal = self.holding(self._read(literal))
             self.found.literals.append(self.binding(literal).memory)
             return literal
         given, op = args, RESPELT.get(op, op)
@@ -350,7 +343,7 @@ class Recorder(compat.TorchDispatchMode):
                 cause = f"{op.overloadpacket} has a size that depends on the data, in a backward"
                 raise refusal(cause, "Keep every element and mask with torch.where")
             self._measured[key] = [self._read(fake) for fake in self.real_values.results(op, *read)]
-        made = tuple(map(self._holding, self._measured[key]))
+        made = tuple(map(self.holding, self._measured[key]))
         return made if len(made) > 1 else made[0]
 
     def _compute(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -366,7 +359,7 @@ class Recorder(compat.TorchDispatchMode):
                 "Compute it outside and pass it in, or keep every element and mask with torch.where",
             )
         if self._asserts:
-            args = self._asserted(op, args, kwargs, tensors[0])
+            args = asserted(self, op, args, kwargs, tensors[0], self._line)
         values = self.apply(op, mapped(self._read, args), mapped(self._read, kwargs))
         if not self.derivative:
             self.found.has_handler = self.found.has_handler or bool(handled_line())
@@ -376,35 +369,6 @@ class Recorder(compat.TorchDispatchMode):
             if isinstance(tensor, Tensor) and value is not None:
                 tensor.binding = Binding(self, Memory(value, tensor, self.derivative))  # type: ignore[attr-defined]
         return made
-
-    def _asserted(self, op: OpOverload, args: Any, kwargs: dict[str, Any], result: Tensor) -> Any:
-        """Record eager's checks of the op's data, and give the arguments for the graph's op."""
-        with self:
-            ranges = list(RANGES[op.overloadpacket](*args, **kwargs)) if op.overloadpacket in RANGES else []
-        ranges = [found for wanted in ranges for found in self._narrowed(wanted)]
-        with self:
-            holding = [wanted.holds() for wanted in ranges]
-            divides = op.overloadpacket in DIVISIONS and result.is_cpu and not is_inexact(result)
-            if divides and isinstance(args[1], Tensor):
-                holding.append(args[1] != 0)
-                args = args[0], args[1].masked_fill(args[1] == 0, 1)  # in C++, a zero kills the process
-            holding = [x.all() for x in holding]
-        self.found.asserts += [(self._read(x).number, self._line) for x in holding]
-        return args
-
-    def _narrowed(self, wanted: Range) -> list[Range]:
-        """An index is checked before it is expanded, and not at all if it and its range are constants."""
-        value = self._read(wanted.tensor)
-        while value.step and value.step.op in _SAME_ELEMENTS:
-            value = self.joint_graph.values[value.step.reads[0]]
-        sources = (
-            n for n in self.joint_graph.ancestry([value.number]) if not self.joint_graph.values[n].step
-        )
-        if type(wanted.stop) is int and all(isinstance(self.found.constants.get(n), Tensor) for n in sources):
-            program, _ = self.joint_graph.cut([value.number])
-            if not (program.symbols or program.draws):
-                return []
-        return [wanted._replace(tensor=self._holding(value))]
 
     def _view(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         made, parent = op(*args, **kwargs), self.binding(args[0])
@@ -514,7 +478,7 @@ class Recorder(compat.TorchDispatchMode):
             return simpler
         if op in self._decompositions and op is not aten.view.default:
             held = mapped(
-                lambda leaf: self._holding(leaf) if isinstance(leaf, Value) else leaf, [args, kwargs]
+                lambda leaf: self.holding(leaf) if isinstance(leaf, Value) else leaf, [args, kwargs]
             )
             asserts, self._asserts = self._asserts, False  # the op itself has been checked
             try:
@@ -539,7 +503,7 @@ class Recorder(compat.TorchDispatchMode):
             self.found.constants[memory.value.number], memory.derivative = leaf, 0
         return self.stand_ins[id(leaf)]
 
-    def _holding(self, value: Value) -> Tensor:
+    def holding(self, value: Value) -> Tensor:
         """A tensor with memory of its own that holds `value`."""
         tensor = aten.detach.default(value.fake)
         tensor.binding = Binding(self, Memory(value, value.fake, self.derivative))
