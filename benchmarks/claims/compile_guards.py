@@ -54,10 +54,17 @@ def tiny(layers: int, trains: bool) -> Step:
     return (lambda: model(x).sum().backward()) if trains else partial(model, x)
 
 
+def lookup() -> Step:
+    """The same, with an index to check."""
+    model, tokens = compile(nn.Embedding(4, 4)), torch.arange(4)
+    return lambda: model(tokens).sum().backward()
+
+
 SPEEDS: dict[str, tuple[Callable[[], Step], int, float]] = {
     "schnet": (schnet, 5_000, 1.02),
     "1-layer-step": (partial(tiny, 1, True), 20_000, 1.0),
     "1-layer-inference": (partial(tiny, 1, False), 20_000, 1.0),
+    "embedding-step": (lookup, 20_000, 1.0),
     "16-layer-step": (partial(tiny, 16, True), 20_000, 1.0),
     "16-layer-inference": (partial(tiny, 16, False), 20_000, 1.0),
 }
