@@ -130,3 +130,19 @@ def test_code_that_asks_which_op_made_an_input_gets_eagers_answer(name, in_eager
 def test_code_that_asks_whether_an_input_has_a_grad_fn_is_compiled(agrees):
     x = torch.ones(2, requires_grad=True)
     agrees(lambda y: y * (2 if y.grad_fn else 3), (x,), (x * 2,), fullgraph=True)
+
+
+@pytest.mark.parametrize("order", [1, 2])
+def test_a_hook_may_unpack_a_saved_tensor_in_another_layout(order):
+    def fn(x):
+        return ((x @ weight).tanh() @ weight).sin().sum()
+
+    def gradient(f):
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: x.t().contiguous(), torch.t):
+            y = f(x)
+        for _ in range(order):
+            y = torch.autograd.grad(y.sum(), weight, create_graph=order > 1)[0]
+        return y
+
+    weight, x = torch.randn(6, 6, requires_grad=True), torch.randn(5, 6)
+    torch.testing.assert_close(gradient(compile(fn, fullgraph=True)), gradient(fn), rtol=1e-4, atol=1e-4)

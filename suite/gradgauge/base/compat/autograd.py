@@ -131,7 +131,11 @@ def will_run(node: Any) -> bool:
 
 def is_recomputing() -> bool:
     """Whether a checkpoint that is not reentrant is repeating a forward, which gets no backward."""
-    return backward_pass() != -1 and _top_saved_tensors_hooks(True) is not None
+    return backward_pass() != -1 and has_saved_tensors_hooks()
+
+
+def has_saved_tensors_hooks() -> bool:
+    return _top_saved_tensors_hooks(True) is not None
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from gradgauge.joint.autograd.executable import Executable
 from gradgauge.joint.autograd.guard import GUARD
 from gradgauge.joint.ir.linearity import Steps
 from gradgauge.joint.ir.program import Scalar, constant_at
-from gradgauge.joint.ir.sizes import laid_out, mapped
+from gradgauge.joint.ir.sizes import is_laid_out, laid_out, mapped
 
 _USES_BEFORE_NARROWING = 10
 ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
@@ -328,6 +328,16 @@ class GraphNode(torch.autograd.Function):
         ctx.function, ctx.sizes, ctx.values, ctx.versions = function, sizes, values, compat.versions(values)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*map(made.__getitem__, function.saved))
+        ctx.is_packed = compat.has_saved_tensors_hooks()
+
+    @staticmethod
+    def saved(ctx: Any) -> Sequence[Tensor]:
+        """An unpack hook may give another layout than the backward was built for."""
+        if not ctx.is_packed:
+            return ctx.saved_tensors
+        orders = map(ctx.function.executable.program.orders.__getitem__, ctx.function.saved)
+        pairs = zip(ctx.saved_tensors, orders, strict=True)
+        return [x if is_laid_out(x, order) else laid_out(x, order) for x, order in pairs]
 
     @staticmethod
     def gradients(
@@ -341,9 +351,9 @@ class GraphNode(torch.autograd.Function):
         if ctx.values is None:
             raise second_backward()
         if handover is None:
-            values = [*ctx.values, *ctx.saved_tensors]
+            values = [*ctx.values, *GraphNode.saved(ctx)]
         else:
-            handover.saved = handover.saved or ctx.saved_tensors  # a checkpoint gives them only once
+            handover.saved = handover.saved or GraphNode.saved(ctx)  # a checkpoint gives them only once
             values = [*(handover.results.get(n, x) for n, x in enumerate(ctx.values)), *handover.saved]
         if not (compat.graph_is_kept() or (handover and cuts)):
             ctx.values = None
