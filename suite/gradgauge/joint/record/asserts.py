@@ -2,17 +2,27 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from gradgauge.base.objects.pytree import is_inexact
 from gradgauge.engines.ops import aten_ops, by_op
+from gradgauge.joint.ir.joint_graph import JointGraph, Value
 from gradgauge.joint.ir.lines import SourceLine
 
-if TYPE_CHECKING:
-    from gradgauge.joint.record.recorder import Recorder
+
+class Recording(AbstractContextManager[Any], Protocol):
+    """The recorder, which records the ops that run while it is entered."""
+
+    joint_graph: JointGraph
+    found: Any
+
+    def value(self, tensor: Tensor) -> Value: ...
+
+    def holding(self, value: Value) -> Tensor: ...
 
 
 class Range(NamedTuple):
@@ -87,7 +97,7 @@ def checks_its_data(op: Any) -> bool:
 
 
 def asserted(
-    recorder: "Recorder", op: Any, args: Any, kwargs: dict[str, Any], result: Tensor, line: SourceLine | None
+    recorder: Recording, op: Any, args: Any, kwargs: dict[str, Any], result: Tensor, line: SourceLine | None
 ) -> Any:
     """Record eager's checks of the op's data, and give the arguments for the graph's op."""
     rule, divides = _RANGES.get(op.overloadpacket), op.overloadpacket in _DIVISIONS
@@ -106,7 +116,7 @@ def asserted(
     return args
 
 
-def _narrowed(recorder: "Recorder", wanted: Range) -> Range | None:
+def _narrowed(recorder: Recording, wanted: Range) -> Range | None:
     """An index is checked before it is expanded, and not at all if it and its range are constants."""
     graph, value = recorder.joint_graph, recorder.value(wanted.tensor)
     while value.step and value.step.op in _SAME_ELEMENTS:
