@@ -25,8 +25,9 @@ def saved_tensors_hooks_can_be_set_aside() -> None:
     packed: list[Tensor] = []
     with torch.autograd.graph.saved_tensors_hooks(packed.append, lambda _: packed[0]):
         with compat.without_saved_tensors_hooks():
+            assert not compat.has_saved_tensors_hooks()
             leaf().sin()
-        assert not packed
+        assert compat.has_saved_tensors_hooks() and not packed
         leaf().sin()
     assert packed
 
