@@ -566,3 +566,15 @@ def test_a_method_that_is_bound_anew_each_time_is_no_reason_to_trace(monkeypatch
     compiled = compile(lambda x: x + calendar.Calendar(2).getfirstweekday(), "eager", fullgraph=True)
     assert [compiled(torch.ones(())) for _ in range(3)] == [3] * 3
     assert compiled.stats.traces == 1
+
+
+def test_a_class_attribute_that_a_librarys_method_reads_is_guarded_for_a_subclass(monkeypatch):
+    class Own(torch.distributions.Exponential):
+        pass
+
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", False)
+    compiled = compile(lambda x: Own(torch.ones(())).log_prob(x), "eager")
+    assert compiled(-torch.ones(())) == 1
+    torch.distributions.Distribution.set_default_validate_args(True)
+    with pytest.raises(ValueError, match="support"):
+        compiled(-torch.ones(()))

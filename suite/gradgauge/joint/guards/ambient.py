@@ -127,7 +127,7 @@ class Ambient:
                 for static in (x for x in code.co_names if isinstance(vars(kind).get(x), staticmethod)):
                     self.readers[kind, static] = f"{name}.{static}", _Variable(kind, static)
         if not is_users:
-            self._note_method(frame)
+            self._note_method(frame, is_settled)
 
     def note_settled_call(self, frame: Any, by_the_model: bool) -> None:
         """For code of Python's or PyTorch's that the model calls, or that such code calls in turn."""
@@ -144,11 +144,10 @@ class Ambient:
         elif by_the_model:
             self._note_process_group(frame)
 
-    def _note_method(self, frame: Any) -> None:
+    def _note_method(self, frame: Any, is_settled: bool) -> None:
         """Each name that its class has for it, and what a method of Python's or PyTorch's takes of `self`."""
         if kind := _class_of(frame):
             code, stored = frame.f_code, {k: v for base in kind.__mro__[::-1] for k, v in vars(base).items()}
-            is_settled = scopes.is_settled(kind.__module__)
             taken = {x[1] for x in _dotted_names(code, "LOAD_FAST") if is_settled and x[0] in _OWN and x[1:]}
             for name, value in stored.items():
                 is_this = type(value) is types.FunctionType and value.__code__ is code
