@@ -16,6 +16,8 @@ _CATCH = "} catch (...) { if (!failed.exchange(true)) failure = std::current_exc
 
 def raising(source: str) -> str:
     """A kernel's source, which Inductor writes with each brace on a line of its own."""
+    if "TORCH_CHECK" not in source:
+        return source
     lines = source.split("\n")
     changed = list(lines)
 
@@ -23,7 +25,7 @@ def raising(source: str) -> str:
         start = [n for n in range(after, len(lines)) if lines[n].strip() == "{"][depth - 1]
         return start, lines.index(lines[start].replace("{", "}"), start)
 
-    for region in (n for n, line in enumerate(lines) if "TORCH_CHECK" in source and _REGION.fullmatch(line)):
+    for region in (n for n, line in enumerate(lines) if _REGION.fullmatch(line)):
         first, last = block(region)
         if any("TORCH_CHECK" in line for line in lines[first:last]):
             changed[region], changed[last] = _DECLARE + lines[region], _RETHROW
