@@ -14,7 +14,7 @@ from gradgauge.joint.autograd.executable import LOCK, Executable
 from gradgauge.joint.autograd.guard import GUARD
 from gradgauge.joint.ir.lines import as_refusal
 from gradgauge.joint.ir.program import Program
-from gradgauge.joint.ir.sizes import is_laid_out, laid_out
+from gradgauge.joint.ir.sizes import with_layout
 from gradgauge.joint.record.recorder import Recorder
 
 
@@ -67,7 +67,7 @@ class BatchedRun(torch.autograd.Function):
     @staticmethod
     def forward(job: BatchedProgram, *inputs: Tensor) -> tuple[Tensor, ...]:
         final, feed, _ = job.restated(inputs, job.executable.build_cache.decompositions())
-        dense = [inputs[n] if is_laid_out(inputs[n], None) else laid_out(inputs[n], None) for n in feed]
+        dense = [with_layout(inputs[n], None) for n in feed]
         outputs = tuple(final.executable(dense, {}))
         final.executable.program.require_asserts(outputs)
         return outputs

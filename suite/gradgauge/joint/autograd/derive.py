@@ -29,7 +29,7 @@ from gradgauge.joint.autograd.guard import Changes
 from gradgauge.joint.ir.linearity import nonlinear_steps
 from gradgauge.joint.ir.lines import SourceLine, Stopped, as_refusal
 from gradgauge.joint.ir.program import Assert, Scalar
-from gradgauge.joint.ir.sizes import Order, ShapeGuard, is_laid_out, laid_out, order_of
+from gradgauge.joint.ir.sizes import Order, ShapeGuard, order_of, with_layout
 from gradgauge.joint.record.hooks import MovedHook, unless_undefined
 from gradgauge.joint.record.recorder import Recorder
 from gradgauge.joint.record.substitutes import eager_keeps
@@ -301,7 +301,4 @@ def _hooked(hook: Any, number: int, gradients: tuple[Tensor | None, ...]) -> tup
 
 
 def _dense(tensor: Tensor | Scalar) -> Tensor | Scalar:
-    if isinstance(tensor, Scalar):
-        return tensor
-    order = order_of(tensor)
-    return tensor if is_laid_out(tensor, order) else laid_out(tensor, order)
+    return tensor if isinstance(tensor, Scalar) else with_layout(tensor, order_of(tensor))

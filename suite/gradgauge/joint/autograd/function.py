@@ -17,7 +17,7 @@ from gradgauge.joint.autograd.executable import Executable
 from gradgauge.joint.autograd.guard import GUARD
 from gradgauge.joint.ir.linearity import Steps
 from gradgauge.joint.ir.program import Scalar, constant_at
-from gradgauge.joint.ir.sizes import is_laid_out, laid_out, mapped
+from gradgauge.joint.ir.sizes import laid_out, mapped, with_layout
 
 _USES_BEFORE_NARROWING = 10
 ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
@@ -336,8 +336,7 @@ class GraphNode(torch.autograd.Function):
         if not ctx.is_packed:
             return ctx.saved_tensors
         orders = map(ctx.function.executable.program.orders.__getitem__, ctx.function.saved)
-        pairs = zip(ctx.saved_tensors, orders, strict=True)
-        return [x if is_laid_out(x, order) else laid_out(x, order) for x, order in pairs]
+        return [with_layout(x, order) for x, order in zip(ctx.saved_tensors, orders, strict=True)]
 
     @staticmethod
     def gradients(

@@ -14,7 +14,7 @@ from gradgauge.base import compat
 from gradgauge.engines.symbols import Size, evaluate
 from gradgauge.joint.ir.lines import SourceLine
 from gradgauge.joint.ir.program import Program, Scalar, constant_at
-from gradgauge.joint.ir.sizes import is_laid_out, laid_out
+from gradgauge.joint.ir.sizes import with_layout
 
 INTEGER_OFFSET = 2
 """A symbol is at least 2, so an integer from the data is its symbol less this."""
@@ -50,7 +50,7 @@ class EagerPrologue:
         inputs = [values[x] if isinstance(x, int) else constant_at(sizes, x) for x in self.feed]
         with torch.no_grad(), compat.no_autocast():
             made = self.program.run(inputs, sizes)
-            return [tensor if is_laid_out(tensor, None) else laid_out(tensor, None) for tensor in made]
+            return [with_layout(tensor, None) for tensor in made]
 
     def extend(self, values: list[Tensor], sizes: dict[str, Any], smallest: int) -> bool:
         """Add its results and their sizes. False if they have other sizes than those traced."""

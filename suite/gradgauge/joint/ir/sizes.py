@@ -108,6 +108,11 @@ def is_laid_out(tensor: Tensor, order: Order) -> bool:
     return dense and not tensor.is_conj() and not tensor.is_neg()
 
 
+def with_layout(tensor: Tensor, order: Order) -> Tensor:
+    """It copies only if it must."""
+    return tensor if is_laid_out(tensor, order) else laid_out(tensor, order)
+
+
 def laid_out(tensor: Tensor, order: Order) -> Tensor:
     """A dense copy."""
     if order is None:
